@@ -211,3 +211,9 @@ async def test_paused_partitions_stay_in_budget_and_starve_nobody(client, log, t
     for reader in list(log.buffers.readers):
         reader.close()
     assert log.buffers.free == BUDGET
+
+
+async def test_topics_are_listed_with_their_counts(client, topic):
+    await client.create_topic(partitions=3)
+    topics = await client._io.call(lambda log: log.topics())
+    assert topics[topic] == 3 and "__consumer_offsets" not in topics

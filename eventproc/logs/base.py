@@ -37,6 +37,10 @@ class Log(ABC):
         """Raises TopicNotFoundError, and never creates the topic."""
 
     @abstractmethod
+    async def topics(self) -> dict[str, int]:
+        """The partition count of every topic, apart from the broker's own."""
+
+    @abstractmethod
     async def create_topic(self, topic: str, partitions: int) -> None:
         """Returns once the topic can be written. Raises TopicExistsError."""
 
@@ -107,6 +111,15 @@ class Log(ABC):
                 await asyncio.wait([self._filler])
         finally:
             await self._disconnect()
+
+
+def same_topic(one: str | None, other: str | None) -> bool:
+    """Compares identities, which are LOG/TOPIC, or LOG alone where a broker has no ids for its topics."""
+    return same_log(one, other) and (one == other or "/" not in (one or "") or "/" not in (other or ""))
+
+
+def same_log(one: str | None, other: str | None) -> bool:
+    return (one or "").partition("/")[0] == (other or "").partition("/")[0]
 
 
 def topic_not_found(topic: str, namespace: str) -> TopicNotFoundError:

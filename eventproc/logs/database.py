@@ -47,6 +47,16 @@ class Database:
             topic_id, identity = self._topic(db, topic)
             return TopicInfo(self._count(db, topic_id), identity)
 
+    def topics(self) -> dict[str, int]:
+        if self._directory is not None and not os.path.exists(os.path.join(self._directory, FILE_NAME)):
+            raise ConfigurationError(
+                f"there is no log at {self._name}: check the path, or create a topic there"
+            )
+        with self._transaction("") as db:
+            return dict(
+                db.execute("SELECT name, count(*) FROM topics JOIN partitions ON topic = id GROUP BY id")
+            )
+
     def create_topic(self, topic: str, partitions: int) -> None:
         with self._transaction(topic, write=True, create=True) as db:
             added = db.execute(

@@ -40,6 +40,9 @@ class EmbeddedLog(Log):
     async def describe(self, topic: str) -> TopicInfo:
         return await self._read(self._reads.describe, topic)
 
+    async def topics(self) -> dict[str, int]:
+        return await self._read(self._reads.topics)
+
     async def create_topic(self, topic: str, partitions: int) -> None:
         await asyncio.wrap_future(self._write_thread.submit(self._writes.create_topic, topic, partitions))
 

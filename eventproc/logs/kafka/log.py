@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from aiokafka.protocol.admin import CreateTopicsRequest
+from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 
 from eventproc.logs.base import LATEST, Log, TopicInfo, topic_exists
@@ -32,6 +33,11 @@ class KafkaLog(Log):
 
     async def describe(self, topic: str) -> TopicInfo:
         return await self._cluster.retrying(lambda: self._cluster.refresh(topic))
+
+    async def topics(self) -> dict[str, int]:
+        request = MetadataRequest(None, allow_auto_topic_creation=False)
+        reply = await self._cluster.retrying(lambda: self._cluster.send_to_any(request))
+        return {name: len(partitions) for _, name, internal, partitions in reply.topics if not internal}
 
     async def create_topic(self, topic: str, partitions: int) -> None:
         async def create() -> int:
