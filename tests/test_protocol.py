@@ -12,7 +12,7 @@ from eventproc import CloseReason, ConfigurationError, DamagedRecordError, Owner
 from eventproc.coordination import messages as m
 from eventproc.coordination.balance import balance
 from eventproc.coordination.records import Keys
-from tests.support.rig import KEYS, LATENCY, Rig
+from tests.support.rig import KEYS, LATENCY, Rig, at
 
 
 def fleet(workers, tasks=32, **settings):
@@ -499,3 +499,58 @@ def test_no_worker_joins_on_a_store_that_gets_conditions_wrong(lie, words):
     error = node.saw(m.Problem)[0].error
     assert isinstance(error, ConfigurationError) and words in str(error)
     assert not node.saw(m.Joined) and rig.store.read(KEYS.plan) is None
+
+
+def test_a_reset_borrows_only_its_tasks_and_gives_them_back():
+    rig = fleet(3, tasks=9)
+    shares = [node.working() for node in rig.nodes]
+    owner = next(node for node in rig.nodes if 4 in node.working())
+    owner.mark(4, 50)
+    resetter = rig.add(reset={4: at(7)})
+    rig.run(9)
+    assert [node.working() for node in rig.nodes[:3]] == shares and not resetter.present
+    assert owner.running[4].checkpoints == at(7) and not resetter.saw(m.Start)
+    record = rig.record(KEYS.partition(4))
+    assert record["generation"] == 1 and record["moves"][-1]["why"] == "reset"
+    assert not [problem for node in rig.nodes for problem in node.saw(m.Problem)]
+    assert all(node.running[task].epoch <= 3 for node in rig.nodes for task in node.working() - {4})
+
+
+def test_a_reset_that_dies_holds_its_tasks_for_one_lease():
+    rig = fleet(1, tasks=2)
+    rig.nodes[0].closes_promptly = False
+    resetter = rig.add(reset={1: at(7)})
+    rig.run(4)
+    resetter.kill()
+    rig.nodes[0].poke(lambda: rig.nodes[0].close(1))
+    rig.run(16)
+    assert rig.nodes[0].working() == {0, 1} and rig.checkpoint(1) == 0
+
+
+def test_a_reset_that_landed_unseen_is_not_made_twice():
+    rig = fleet(1, tasks=1)
+    resetter = rig.add(reset={0: at(7)})
+
+    def fate(node, call):
+        if node is resetter and call.method == "write" and "/partitions/" in call.args[0]:
+            rig.fate = rig.prompt
+            resetter.freeze()
+            return LATENCY, None
+        return rig.prompt(node, call)
+
+    rig.fate = fate
+    rig.run(30)
+    rig.nodes[0].mark(0, 20)
+    resetter.thaw()
+    rig.run(12)
+    assert not resetter.present and rig.nodes[0].running[0].checkpoints == at(20)
+    assert rig.record(KEYS.partition(0))["generation"] == 1
+
+
+def test_a_reset_of_tasks_that_are_gone_takes_them_out_of_the_plan():
+    rig = fleet(2, tasks=6)
+    for node in rig.nodes:
+        node.worker.set_task_count(2)
+    rig.add(tasks=2, reset=dict.fromkeys(range(6), at(0)))
+    rig.run(12)
+    assert rig.counts() == [1, 1] and rig.record(KEYS.plan)["first_count"] == 2

@@ -9,6 +9,8 @@ Each run of a worker is a *member* that does three things, each as a routine wit
 - `watch` lists the group, and closes members whose heartbeat has stopped.
 - `tenure`, one for each task that the plan gives it, claims the task, checkpoints it and releases it.
 
+A reset is a member too. It takes no share, borrows the tasks through the plan, and has `reset` for `tenure`.
+
 `worker.Worker` is the state machine around these: replies and the time go in, and the store calls and
 actions in `messages` come out. `coordinator.Coordinator` drives one on a thread, against a real store.
 

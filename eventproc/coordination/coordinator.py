@@ -5,17 +5,16 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
 
 from eventproc.coordination import messages as m
-from eventproc.coordination.records import Checkpoint
+from eventproc.coordination.claim import Claim, Task
 from eventproc.coordination.store import PartitionManager
 from eventproc.coordination.worker import Worker
 from eventproc.model.errors import CheckpointError, OwnershipLostError, StallError, StoreError
-from eventproc.model.positions import CloseReason
 from eventproc.model.threads import DaemonThreads
 from eventproc.model.timing import clock
 
@@ -26,78 +25,12 @@ _STORE_THREADS = 128
 _LAST_CALLS = 0.5
 
 
-class Task(Protocol):
-    """The work under one claim. These are called on the coordinator's thread, and must not block."""
-
-    def marks(self) -> m.Offsets:
-        """The offsets that may be checkpointed now."""
-
-    def revoke(self, reason: CloseReason) -> None:
-        """Finish the call in hand, close, and then call `Claim.close`."""
-
-    def seal(self, patience: float) -> None:
-        """Allow no more calls or marks. The call in hand gets `patience` seconds to end by itself."""
-
-
 class Host(Protocol):
     """Runs the tasks. These too are called on the coordinator's thread."""
 
-    def start_task(self, claim: "Claim") -> Task: ...
+    def start_task(self, claim: Claim) -> Task: ...
 
     def notify(self, news: m.Joined | m.Settled | m.NeedStart | m.Problem | m.GoalReached) -> None: ...
-
-
-class Claim:
-    """A task's handle on its ownership. Any thread may use it."""
-
-    def __init__(self, coordinator: "Coordinator", start: m.Start) -> None:
-        self.task = start.task
-        self.epoch = start.epoch
-        self.lease = start.lease
-        self.checkpoints = start.checkpoints
-        self.stored: m.Offsets = {name: checkpoint.offset for name, checkpoint in start.checkpoints.items()}
-        self.ended = False
-        self._coordinator = coordinator
-        self._lock = threading.Lock()
-        self._flushes: list[tuple[m.Offsets, Future[None]]] = []
-
-    def covers(self, offsets: m.Offsets) -> bool:
-        return all(self.stored[name] >= offset for name, offset in offsets.items())
-
-    def flush(self, offsets: m.Offsets) -> Future[None]:
-        """The future ends once `offsets` are durable, or with OwnershipLostError."""
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()
-        with self._lock:
-            if self.ended or clock() >= self.lease.until:
-                future.set_exception(self.lost())
-            elif self.covers(offsets):
-                future.set_result(None)
-            else:
-                self._flushes.append((offsets, future))
-                self._coordinator.post(lambda worker: worker.mark(self.task, self.epoch, offsets))
-        return future
-
-    def close(self, offsets: m.Offsets, reached: m.Offsets | None) -> None:
-        self._coordinator.post(lambda worker: worker.closed(self.task, self.epoch, offsets, reached))
-
-    def lost(self) -> OwnershipLostError:
-        return OwnershipLostError(
-            f"this worker no longer owns partition {self.task} under epoch {self.epoch}, so the checkpoint "
-            "is refused; the next owner starts from the last stored one"
-        )
-
-    def settle(self, stored: m.Offsets, *, ended: bool = False) -> None:
-        with self._lock:
-            self.stored, self.ended = stored, ended
-            flushes, self._flushes = self._flushes, []
-            for offsets, future in flushes:
-                if self.covers(offsets):
-                    future.set_result(None)
-                elif ended:
-                    future.set_exception(self.lost())
-                else:
-                    self._flushes.append((offsets, future))
 
 
 class Coordinator:
@@ -121,7 +54,7 @@ class Coordinator:
         self._inbox: queue.SimpleQueue[Callable[[Worker], None]] = queue.SimpleQueue()
         self._store_threads = DaemonThreads("eventproc-store", _STORE_THREADS)
         self._thread = threading.Thread(target=self._run, name="eventproc-leases", daemon=True)
-        self._held: dict[int, tuple[Claim, Task]] = {}
+        self._held: dict[int, Claim] = {}
         self._unsaved: set[int] = set()
         self._last_problem: Exception | None = None
         self._left = False
@@ -140,11 +73,11 @@ class Coordinator:
         self._pulse = clock()
         self._worker.healthy = healthy
 
-    def set_start(self, task: int, start: Mapping[str, Checkpoint] | Exception) -> None:
+    def set_start(self, task: int, start: m.Checkpoints | Exception) -> None:
         self.post(lambda worker: worker.set_start(task, start))
 
-    def grow(self, task_count: int) -> None:
-        self.post(lambda worker: worker.grow(task_count))
+    def set_task_count(self, task_count: int) -> None:
+        self.post(lambda worker: worker.set_task_count(task_count))
 
     def stop(self, seal_at: float, give_up_at: float) -> None:
         """Leave the group. Tasks still open at `seal_at` are cut off, and the thread ends by `give_up_at`."""
@@ -162,6 +95,10 @@ class Coordinator:
     @property
     def stuck(self) -> bool:
         return self.stall is not None or self._store_threads.exhausted
+
+    @property
+    def not_yet_reset(self) -> list[int]:
+        return sorted(self._worker.to_reset.copy())
 
     def problems(self) -> list[Exception]:
         """What keeps this worker from its share of the work right now."""
@@ -231,9 +168,8 @@ class Coordinator:
     def _keep_time(self, now: float) -> None:
         if now >= self._checkpoint_at:
             self._checkpoint_at = now + self._checkpoint_interval
-            for claim, task in self._held.values():
-                if not claim.covers(marks := task.marks()):
-                    self._worker.mark(claim.task, claim.epoch, marks)
+            for claim in self._held.values():
+                claim.report_to(self._worker, claim.work.marks())
         if now >= self._seal_at:
             self._seal_at = math.inf
             for number in self._held:
@@ -256,10 +192,11 @@ class Coordinator:
     def _act(self, action: m.Action) -> None:
         match action:
             case m.Start():
-                claim = Claim(self, action)
-                self._held[action.task] = (claim, self._host.start_task(claim))
+                claim = Claim(action, self.post)
+                claim.work = self._host.start_task(claim)
+                self._held[action.task] = claim
             case m.Revoke(task, reason):
-                self._held[task][1].revoke(reason)
+                self._held[task].work.revoke(reason)
             case m.Abandon(task):
                 self._abandon(task)
                 late = StallError(
@@ -270,7 +207,7 @@ class Coordinator:
                 self._host.notify(m.Problem(late, task))
             case m.Stored(task, offsets):
                 if task in self._held:
-                    self._held[task][0].settle(offsets)
+                    self._held[task].settle(offsets)
             case m.Ended(task):
                 if task in self._held:
                     self._end(task)
@@ -284,14 +221,15 @@ class Coordinator:
                 self._host.notify(action)
 
     def _abandon(self, number: int) -> None:
-        claim, task = self._held[number]
-        task.seal(patience=0)
-        self._worker.closed(number, claim.epoch, task.marks())
+        claim = self._held[number]
+        claim.work.seal(patience=0)
+        claim.close_in(self._worker, claim.work.marks())
 
     def _end(self, number: int) -> None:
-        claim, task = self._held.pop(number)
-        task.seal(patience=self._config.handoff_timeout)
+        claim = self._held.pop(number)
+        claim.work.seal(patience=self._config.handoff_timeout)
         claim.settle(claim.stored, ended=True)
         # A loss earlier in the run has been reported, and work has gone on since. stop() is not about that.
-        if not claim.covers(task.marks()) and (self._worker.stopping or claim.lease.until == -math.inf):
+        unsaved = not claim.void and not claim.covers(claim.work.marks())
+        if unsaved and (self._worker.stopping or claim.lease.until == -math.inf):
             self._unsaved.add(number)

@@ -10,6 +10,7 @@ from eventproc.coordination.goal import Goal
 from eventproc.coordination.handoffs import Handoffs
 from eventproc.coordination.messages import Joined, Lease, Settled
 from eventproc.coordination.records import Keys, MemberRecord, Plan, PlanEntry
+from eventproc.coordination.reset import Reset
 from eventproc.coordination.routines import FOREVER, Routine, Routines, Steps
 from eventproc.coordination.store_check import check_store
 from eventproc.coordination.tenure import Tenure
@@ -46,6 +47,7 @@ class Member:
         self.goal = Goal(self)
         self.handoffs = Handoffs(config.interval)
 
+        self._share: set[int] = set()
         self._settled = False
         self._asked_for: int | None = None
         self._plan_wanted = True
@@ -65,8 +67,8 @@ class Member:
         return self.worker.stopping and not self.tenures
 
     def wants(self, task: int) -> bool:
-        owners = self.plan.owners if self.plan else ()
-        return not self.worker.leaving and task < len(owners) and owners[task] == self.id
+        done = self.config.reset is not None and task not in self.worker.to_reset
+        return task in self._share and not self.worker.leaving and not done
 
     def lists(self, member_id: str) -> bool:
         return self.plan is not None and member_id in self.plan.members
@@ -90,9 +92,9 @@ class Member:
 
     def reconsider(self) -> None:
         """Act on a change of the plan, or of what the worker wants."""
-        for task in range(len(self.plan.owners) if self.plan else 0):
+        for task in sorted(self._share):
             if self.wants(task) and task not in self.tenures:
-                self.tenures[task] = Tenure(self, task)
+                self.tenures[task] = (Tenure if self.config.reset is None else Reset)(self, task)
         for tenure in self.tenures.values():
             tenure.reconsider()
         self.note_progress()
@@ -187,7 +189,12 @@ class Member:
             topic=self.config.topic, group=self.config.group, members={}, first_count=count, owners=[]
         )
         members = {member: entry for member, entry in plan.members.items() if member not in self.gone}
-        members[self.id] = PlanEntry(self.config.lease_duration, self.worker.leaving)
+        reset = self.config.reset
+        leaving = self.worker.leaving or reset is not None
+        members[self.id] = PlanEntry(self.config.lease_duration, leaving, sorted(self.worker.to_reset))
+        # A reset of tasks that are gone drops them. Only once, or it would fight a worker that sees more.
+        if reset and max(reset) >= count and not self.joined:
+            plan = replace(plan, owners=plan.owners[:count], first_count=min(plan.first_count, count))
         if self.departing:
             del members[self.id]
         active = [member for member, entry in members.items() if not entry.leaving]
@@ -199,6 +206,7 @@ class Member:
 
     def _adopt(self, plan: Plan | None, version: str | None) -> None:
         self.plan, self.plan_version = plan, version
+        self._share = {task for task, owner in plan.wanted().items() if owner == self.id} if plan else set()
         if plan and self.id in plan.members:
             if not self.joined:
                 self.joined = True

@@ -9,6 +9,7 @@ from eventproc.model.positions import CloseReason
 
 #: An offset for each input of a task.
 Offsets = Mapping[str, int]
+Checkpoints = Mapping[str, Checkpoint]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,8 @@ class WorkerConfig:
     handoff_timeout: float
     #: For a run that ends: the offsets that each task should reach.
     goal: Mapping[int, Offsets] | None = None
+    #: For a run that does no work, and only gives these tasks new checkpoints. It ends with GoalReached.
+    reset: Mapping[int, Checkpoints] | None = None
 
 
 @dataclass
@@ -66,7 +69,7 @@ class NeedStart:
 class Start:
     task: int
     epoch: int
-    checkpoints: Mapping[str, Checkpoint]
+    checkpoints: Checkpoints
     lease: Lease
 
 

@@ -22,7 +22,10 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
 class PlanEntry(msgspec.Struct, frozen=True):
     lease_duration: _Seconds
+    #: It takes no share of the tasks.
     leaving: bool
+    #: Tasks that it wants for a moment, to reset them. Their owners get them back afterwards.
+    borrows: list[_Count] = []
 
 
 class Plan(Record, frozen=True, kw_only=True):
@@ -32,6 +35,11 @@ class Plan(Record, frozen=True, kw_only=True):
     first_count: _Count
     #: The wanted owner of each task. Its length is the current count.
     owners: list[str | None]
+
+    def wanted(self) -> dict[int, str | None]:
+        """Who should hold each task now. Of two members that would borrow one, the earlier goes first."""
+        lent = {task: member for member, entry in reversed(self.members.items()) for task in entry.borrows}
+        return dict(enumerate(self.owners)) | lent
 
 
 class MemberRecord(Record, frozen=True, kw_only=True):
@@ -46,6 +54,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
     offset: _Count
     #: Which incarnation of the input that offset belongs to.
     identity: str | None
+    #: Kafka's leader epoch of the event before `offset`, which shows whether the log was rewritten since.
+    leader_epoch: int | None = None
 
 
 class Move(msgspec.Struct, frozen=True):
@@ -69,6 +79,8 @@ class PartitionRecord(Record, frozen=True, kw_only=True):
     generation: _Count
     checkpoints: dict[str, Checkpoint]
     released_for: str | None = None
+    #: The error that its last owner could not get past.
+    parked: str | None = None
     finish: Finish | None = None
     moves: list[Move] = []
 

@@ -1,13 +1,22 @@
 """A member's dealings with one task: claim it, checkpoint it, release it."""
 
-from collections.abc import Mapping
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from eventproc.coordination.messages import Abandon, Ended, NeedStart, Offsets, Problem, Revoke, Start, Stored
-from eventproc.coordination.records import Checkpoint, Finish, Move, PartitionRecord
+from eventproc.coordination.messages import (
+    Abandon,
+    Checkpoints,
+    Ended,
+    NeedStart,
+    Offsets,
+    Problem,
+    Revoke,
+    Start,
+    Stored,
+)
+from eventproc.coordination.records import Finish, Move, PartitionRecord
 from eventproc.coordination.routines import FOREVER, Steps
 from eventproc.model.errors import DamagedRecordError, OwnershipLostError
 from eventproc.model.positions import CloseReason
@@ -45,7 +54,7 @@ class Tenure:
         self._task = task
         self._key = member.keys.partition(task)
         self._start_key = f"start of {task}"
-        self._start: Mapping[str, Checkpoint] | Exception | None = None
+        self._start: Checkpoints | Exception | None = None
         #: The member whose release it waits for.
         self._awaited: str | None = None
         # The record as last stored, and as it should be.
@@ -56,17 +65,22 @@ class Tenure:
     def holds(self, epoch: int) -> bool:
         return self.state in (State.RUNNING, State.REVOKED) and epoch == self._stored.epoch
 
-    def set_start(self, start: Mapping[str, Checkpoint] | Exception) -> None:
+    def set_start(self, start: Checkpoints | Exception) -> None:
         self._start = start
         self._member.routines.wake(self._routine)
 
-    def mark(self, offsets: Offsets) -> None:
-        checkpoints = {
-            name: replace(old, offset=max(old.offset, offsets.get(name, 0)))
-            for name, old in self._wanted.checkpoints.items()
-        }
-        self._wanted = replace(self._wanted, checkpoints=checkpoints)
-        self._member.routines.wake(self._routine)
+    def mark(self, marks: Checkpoints) -> None:
+        old = self._wanted.checkpoints
+        ahead = {name: mark for name, mark in marks.items() if mark.offset > old[name].offset}
+        self._want(checkpoints=old | ahead)
+
+    def note_parked(self, error: str | None) -> None:
+        self._want(parked=error)
+
+    def start_over(self, checkpoints: Checkpoints, why: str) -> None:
+        generation, old = self._wanted.generation + 1, self._wanted.checkpoints
+        self._want(generation=generation, checkpoints={**old, **checkpoints}, released_for=why, parked=None)
+        self.closed(None)
 
     def closed(self, reached: Offsets | None) -> None:
         if reached is not None:
@@ -86,13 +100,16 @@ class Tenure:
                 self._move_to(State.CLOSED)
         member.routines.wake(self._routine)
 
+    def _want(self, **changes: object) -> None:
+        if (wanted := replace(self._wanted, **changes)) != self._wanted:
+            self._wanted = wanted
+            self._member.routines.wake(self._routine)
+
     def _run(self) -> Steps[None]:
         member = self._member
         while member.wants(self._task):
             if (yield from self._claim()):
                 yield from self._hold()
-                self._move_to(State.CLAIMING)
-                member.emit(Ended(self._task))
         member.store.mended(self._key)
         member.store.mended(self._start_key)
         del member.tenures[self._task]
@@ -151,7 +168,7 @@ class Tenure:
             yield from member.fresh_plan(self._routine)
         return member.lists(record.owner)
 
-    def _start_for(self, record: PartitionRecord) -> Steps[Mapping[str, Checkpoint] | Exception | None]:
+    def _start_for(self, record: PartitionRecord) -> Steps[Checkpoints | Exception | None]:
         member = self._member
         if all(name in record.checkpoints for name in member.config.inputs):
             return {}
@@ -162,7 +179,7 @@ class Tenure:
             yield FOREVER
         return self._start
 
-    def _claim_of(self, record: PartitionRecord, start: Mapping[str, Checkpoint]) -> PartitionRecord:
+    def _claim_of(self, record: PartitionRecord, start: Checkpoints) -> PartitionRecord:
         member = self._member
         why = f"the lease of {record.owner} ended" if record.owner else record.released_for or "first claim"
         move = Move(record.epoch + 1, member.id, why, member.worker.wall_time())
@@ -175,6 +192,7 @@ class Tenure:
             epoch=move.epoch,
             checkpoints={**start, **record.checkpoints},
             released_for=None,
+            parked=None,
             finish=finish,
             moves=[*record.moves, move][-_MOVES_KEPT:],
         )
@@ -189,12 +207,18 @@ class Tenure:
             self._move_to(State.RUNNING)
             member.emit(Start(self._task, self._stored.epoch, self._stored.checkpoints, member.lease))
         self._note_tried()
+        yield from self._keep_record()
+        self._move_to(State.CLAIMING)
+        member.emit(Ended(self._task))
 
+    def _keep_record(self) -> Steps[None]:
+        member = self._member
         while self._stored.owner:
             if self._stored.finish:
                 member.goal.done(self._task)
             if self.state is State.CLOSED:
-                self._wanted = replace(self._wanted, owner=None, released_for=self._reason().value)
+                why = self._wanted.released_for or self._reason().value
+                self._wanted = replace(self._wanted, owner=None, released_for=why)
             if (record := self._wanted) == self._stored:
                 yield FOREVER
                 continue
@@ -214,7 +238,9 @@ class Tenure:
         except DamagedRecordError:
             return False
         kept = current is not None and all(
-            name in current.checkpoints and current.checkpoints[name].offset >= checkpoint.offset
+            name in current.checkpoints
+            and (current.generation, current.checkpoints[name].offset)
+            >= (release.generation, checkpoint.offset)
             for name, checkpoint in release.checkpoints.items()
         )
         if kept:

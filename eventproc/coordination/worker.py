@@ -3,13 +3,21 @@
 import itertools
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from eventproc.coordination.member import Member
-from eventproc.coordination.messages import Action, Call, Ended, Left, Offsets, Problem, WorkerConfig
-from eventproc.coordination.records import Checkpoint
+from eventproc.coordination.messages import (
+    Action,
+    Call,
+    Checkpoints,
+    Ended,
+    Left,
+    Offsets,
+    Problem,
+    WorkerConfig,
+)
 from eventproc.coordination.routines import FOREVER
-from eventproc.coordination.tenure import State
+from eventproc.coordination.tenure import State, Tenure
 from eventproc.model.errors import OwnershipLostError
 
 
@@ -38,6 +46,8 @@ class Worker:
         self.healthy = True
         self.stopping = False
         self.store_checked = False
+        #: What is left of `config.reset`.
+        self.to_reset = dict(config.reset or {})
         self.former_ids: deque[str] = deque(maxlen=8)
         self._stalled = False
         self._numbers = itertools.count(1)
@@ -70,24 +80,35 @@ class Worker:
     def reply(self, ticket: int, result: object) -> None:
         self.member.routines.resume(ticket, result)
 
-    def set_start(self, task: int, start: Mapping[str, Checkpoint] | Exception) -> None:
+    def set_start(self, task: int, start: Checkpoints | Exception) -> None:
         """Answer NeedStart. After an exception, the question comes again in a while."""
         if tenure := self.member.tenures.get(task):
             tenure.set_start(start)
 
-    def mark(self, task: int, epoch: int, offsets: Offsets) -> None:
-        """Have these offsets written, if they are ahead of the checkpoint."""
-        if (tenure := self.member.tenures.get(task)) and tenure.holds(epoch):
-            tenure.mark(offsets)
+    def mark(self, task: int, epoch: int, marks: Checkpoints) -> None:
+        """Have these written, if they are ahead of the stored checkpoints."""
+        if tenure := self._tenure(task, epoch):
+            tenure.mark(marks)
 
-    def closed(self, task: int, epoch: int, offsets: Offsets, reached: Offsets | None = None) -> None:
+    def note_parked(self, task: int, epoch: int, error: str | None) -> None:
+        """Show operators why the task stands still, or that it does no longer."""
+        if tenure := self._tenure(task, epoch):
+            tenure.note_parked(error)
+
+    def closed(self, task: int, epoch: int, marks: Checkpoints, reached: Offsets | None = None) -> None:
         """The task has stopped for good, with these last marks. `reached` says that it met the goal."""
-        if (tenure := self.member.tenures.get(task)) and tenure.holds(epoch):
-            tenure.mark(offsets)
+        if tenure := self._tenure(task, epoch):
+            tenure.mark(marks)
             tenure.closed(reached)
 
-    def grow(self, task_count: int) -> None:
-        self.task_count = max(self.task_count, task_count)
+    def start_over(self, task: int, epoch: int, checkpoints: Checkpoints, why: str) -> None:
+        """As `closed`, and the task is reset as it is released."""
+        if tenure := self._tenure(task, epoch):
+            tenure.start_over(checkpoints, why)
+
+    def set_task_count(self, task_count: int) -> None:
+        """The plan grows to this count, and is never cut back to it."""
+        self.task_count = task_count
         self.member.note_progress()
 
     def set_stalled(self, stalled: bool) -> None:
@@ -102,6 +123,10 @@ class Worker:
         else:
             self.member.end("it stopped")
             self.actions.append(Left())
+
+    def _tenure(self, task: int, epoch: int) -> Tenure | None:
+        tenure = self.member.tenures.get(task)
+        return tenure if tenure and tenure.holds(epoch) else None
 
     def _new_member(self, now: float) -> Member:
         return Member(self, f"{self.config.worker_id}-{next(self._numbers)}", now)

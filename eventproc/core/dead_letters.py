@@ -2,11 +2,11 @@
 
 from eventproc.logs.base import Log
 from eventproc.logs.partitioner import Partitioner
+from eventproc.model.errors import summary
 from eventproc.model.events import EventData
 
 _PREFIX = "eventproc.dead_letter."
 _FORMAT = 1
-_LONGEST_ERROR = 1000
 
 
 async def send_dead_letter(log: Log, topic: str, event: EventData, group: str, error: Exception) -> None:
@@ -18,9 +18,9 @@ async def send_dead_letter(log: Log, topic: str, event: EventData, group: str, e
         "offset": event.offset,
         "timestamp": event.timestamp,
         "group": group,
-        "error": f"{type(error).__name__}: {error}"[:_LONGEST_ERROR],
+        "error": summary(error),
     }
-    headers = [(_PREFIX + name, str(value).encode(errors="replace")) for name, value in added.items()]
+    headers = [(_PREFIX + name, str(value).encode()) for name, value in added.items()]
     # Stamped now, since retention could delete an old event's letter as soon as it is written.
     letter = EventData(event.body, event.key, [*event.raw_headers, *headers])
     count = (await log.describe(topic)).partition_count

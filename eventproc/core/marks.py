@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import Future
 from typing import NoReturn
 
-from eventproc.coordination.coordinator import Claim
+from eventproc.coordination.claim import Claim
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData, Origin
 

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from eventproc.coordination.coordinator import Claim
+from eventproc.coordination.claim import Claim
 from eventproc.core.surroundings import Surroundings
 from eventproc.model.errors import LogError
 from eventproc.model.timing import clock

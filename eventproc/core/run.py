@@ -12,7 +12,8 @@ from contextlib import suppress
 from functools import partial
 
 from eventproc.coordination import messages as m
-from eventproc.coordination.coordinator import Claim, Coordinator
+from eventproc.coordination.claim import Claim
+from eventproc.coordination.coordinator import Coordinator
 from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.coordination.records import Checkpoint
 from eventproc.coordination.store import PartitionManager
@@ -233,7 +234,7 @@ class Run:
                 info = await self._log.describe(self._topic)
                 if info.identity != self._identity:
                     break
-                coordinator.grow(info.partition_count)
+                coordinator.set_task_count(info.partition_count)
                 # A reader hears the end with each fetch, but one whose buffer is full does not fetch.
                 readers = [task.reader for task, _ in self._tasks.values() if not task.claim.ended]
                 full = [reader for reader in readers if reader and not reader.hungry]

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from eventproc.coordination.coordinator import STALL_LEASES, Claim
+from eventproc.coordination.claim import Claim
+from eventproc.coordination.coordinator import STALL_LEASES
+from eventproc.coordination.messages import Checkpoints, Offsets
+from eventproc.coordination.records import Checkpoint
 from eventproc.core.attempts import Attempts, HaltedError
 from eventproc.core.delivery import Delivery
 from eventproc.core.dispatch import Dispatcher, Gate, Outcome
@@ -21,7 +24,7 @@ from eventproc.core.partition_processor import (
 from eventproc.core.status import PartitionStatus, State
 from eventproc.core.surroundings import Surroundings
 from eventproc.logs.buffers import PartitionReader, out_of_range, wait_for_event
-from eventproc.model.errors import EventProcError, PositionError, StallError
+from eventproc.model.errors import EventProcError, PositionError, StallError, summary
 from eventproc.model.positions import CloseReason, EventPosition, check_position
 from eventproc.model.timing import clock
 
@@ -49,10 +52,17 @@ class PartitionTask:
         self._running: asyncio.Task[None] | None = None
         self._cut_off: asyncio.TimerHandle | None = None
 
-    # The coordinator calls these three from its thread.
+    # The coordinator calls these five from its thread.
 
     def marks(self) -> dict[str, int]:
         return self._marks.offsets()
+
+    def checkpoints(self, offsets: Offsets) -> Checkpoints:
+        return {self._topic: Checkpoint(offsets[self._topic], self._identity)}
+
+    def parked(self) -> str | None:
+        error = self._error or (self._attempts.failing if self._attempts.parked else None)
+        return None if error is None else summary(error)
 
     def revoke(self, reason: CloseReason) -> None:
         self._reason = self._reason or reason

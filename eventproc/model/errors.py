@@ -43,3 +43,12 @@ class OwnershipLostError(EventProcError):
 
 class StallError(EventProcError):
     """A hook or the event loop has made no progress for too long."""
+
+
+def summary(error: BaseException) -> str:
+    """An error as it is stored: short, and valid UTF-8 whatever its message does."""
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message cannot be shown)"
+    return f"{type(error).__name__}: {message}"[:1000].encode(errors="replace").decode()

@@ -16,6 +16,10 @@ KEYS = Keys("t", "g")
 LATENCY = 0.01
 
 
+def at(offset):
+    return {"t": Checkpoint(offset, None)}
+
+
 class Rig:
     def __init__(self, tasks, seed=0):
         self.tasks = tasks
@@ -64,9 +68,10 @@ class Rig:
         except DamagedRecordError as error:
             return error
         if call.method == "write" and result and "/partitions/" in call.args[0]:
-            offset = json.loads(call.args[1])["checkpoints"]["t"]["offset"]
-            assert offset >= self._checkpoints.get(call.args[0], 0), "a checkpoint moved back"
-            self._checkpoints[call.args[0]] = offset
+            record = json.loads(call.args[1])
+            position = record["generation"], record["checkpoints"]["t"]["offset"]
+            assert position >= self._checkpoints.get(call.args[0], (0, 0)), "a checkpoint moved back"
+            self._checkpoints[call.args[0]] = position
         return result
 
     def check_one_owner(self):
@@ -105,7 +110,7 @@ class Node:
     def mark(self, task, offset):
         self.marks[task] = offset
         self.poke(
-            lambda: task in self.running and self.worker.mark(task, self.running[task].epoch, {"t": offset})
+            lambda: task in self.running and self.worker.mark(task, self.running[task].epoch, at(offset))
         )
 
     def stop(self):
@@ -125,7 +130,7 @@ class Node:
 
     def close(self, task, reached=None):
         start = self.running.pop(task)
-        self.worker.closed(task, start.epoch, {"t": self.marks.pop(task, 0)}, reached)
+        self.worker.closed(task, start.epoch, at(self.marks.pop(task, 0)), reached)
 
     def poke(self, change=None):
         if self._frozen is not None:
@@ -162,7 +167,7 @@ class Node:
         self.log.append(action)
         match action:
             case m.NeedStart(task):
-                self.worker.set_start(task, {"t": Checkpoint(0, None)})
+                self.worker.set_start(task, at(0))
             case m.Start(task):
                 self.running[task] = action
                 self.rig.check_one_owner()
@@ -173,5 +178,7 @@ class Node:
             case m.Ended(task):
                 self.running.pop(task, None)
                 self.marks.pop(task, None)
+            case m.GoalReached() if self.worker.config.reset:
+                self.worker.stop()
             case m.Left():
                 self.present = False

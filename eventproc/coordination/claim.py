@@ -1,0 +1,105 @@
+"""Where a task and its coordinator meet."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
+from eventproc.coordination.messages import Checkpoints, Offsets, Start
+from eventproc.coordination.worker import Worker
+from eventproc.model.errors import OwnershipLostError
+from eventproc.model.positions import CloseReason
+from eventproc.model.timing import clock
+
+
+class Task(Protocol):
+    """The work under one claim. These are called on the coordinator's thread, and must not block."""
+
+    def marks(self) -> Offsets:
+        """The offsets that may be checkpointed now."""
+
+    def checkpoints(self, offsets: Offsets) -> Checkpoints:
+        """What to store for these offsets."""
+
+    def parked(self) -> str | None:
+        """The error that it cannot get past, if there is one."""
+
+    def revoke(self, reason: CloseReason) -> None:
+        """Finish the call in hand, close, and then call `Claim.close`."""
+
+    def seal(self, patience: float) -> None:
+        """Allow no more calls or marks. The call in hand gets `patience` seconds to end by itself."""
+
+
+class Claim:
+    """A task's handle on its ownership. Any thread may use it."""
+
+    #: Set by the coordinator, before it runs anything that this claim has posted.
+    work: Task
+
+    def __init__(self, start: Start, post: Callable[[Callable[[Worker], None]], None]) -> None:
+        self.task = start.task
+        self.epoch = start.epoch
+        self.lease = start.lease
+        self.checkpoints = start.checkpoints
+        self.stored: Offsets = {name: checkpoint.offset for name, checkpoint in start.checkpoints.items()}
+        self.ended = False
+        #: Whether the task has asked to start over, so that its marks no longer matter.
+        self.void = False
+        self._post = post
+        self._lock = threading.Lock()
+        self._flushes: list[tuple[Offsets, Future[None]]] = []
+
+    def covers(self, offsets: Offsets) -> bool:
+        return all(self.stored[name] >= offset for name, offset in offsets.items())
+
+    def flush(self, offsets: Offsets) -> Future[None]:
+        """The future ends once `offsets` are durable, or with OwnershipLostError."""
+        future: Future[None] = Future()
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            if self.ended or clock() >= self.lease.until:
+                future.set_exception(self.lost())
+            elif self.covers(offsets):
+                future.set_result(None)
+            else:
+                self._flushes.append((offsets, future))
+                self._post(lambda worker: self.report_to(worker, offsets))
+        return future
+
+    def close(self, offsets: Offsets, reached: Offsets | None) -> None:
+        self._post(lambda worker: self.close_in(worker, offsets, reached))
+
+    def start_over(self, checkpoints: Checkpoints, why: str) -> None:
+        """Close, and have the next claim start at these checkpoints, in a new generation."""
+        self.void = True
+        self._post(lambda worker: worker.start_over(self.task, self.epoch, checkpoints, why))
+
+    def lost(self) -> OwnershipLostError:
+        return OwnershipLostError(
+            f"this worker no longer owns partition {self.task} under epoch {self.epoch}, so the checkpoint "
+            "is refused; the next owner starts from the last stored one"
+        )
+
+    # The rest is for the coordinator's thread.
+
+    def report_to(self, worker: Worker, offsets: Offsets) -> None:
+        worker.note_parked(self.task, self.epoch, self.work.parked())
+        if not self.covers(offsets):
+            worker.mark(self.task, self.epoch, self.work.checkpoints(offsets))
+
+    def close_in(self, worker: Worker, offsets: Offsets, reached: Offsets | None = None) -> None:
+        worker.note_parked(self.task, self.epoch, self.work.parked())
+        worker.closed(self.task, self.epoch, self.work.checkpoints(offsets), reached)
+
+    def settle(self, stored: Offsets, *, ended: bool = False) -> None:
+        with self._lock:
+            self.stored, self.ended = stored, ended
+            flushes, self._flushes = self._flushes, []
+            for offsets, future in flushes:
+                if self.covers(offsets):
+                    future.set_result(None)
+                elif ended:
+                    future.set_exception(self.lost())
+                else:
+                    self._flushes.append((offsets, future))
