@@ -332,9 +332,9 @@ async def test_a_flush_covers_automatic_marks(client, topic, manager):
 
 
 @on_logs("local")
-async def test_a_topic_replaced_during_a_run_ends_it(client, tmp_path, manager):
+async def test_a_topic_replaced_during_a_job_ends_it(client, tmp_path, manager):
     await fill(client, 1)
-    processor = await client.receive("g", recorder(), manager, **QUICK)
+    processor = await client.receive("g", recorder(), manager, stop_at=EventPosition.from_offset(5), **QUICK)
     with closing(sqlite3.connect(tmp_path / "log/log.sqlite3")) as db, db:
         db.execute("UPDATE topics SET identity = 'another'")
     with pytest.raises(PositionError, match="replaced"):

@@ -82,13 +82,21 @@ async def test_an_idle_connection_is_replaced_before_it_is_used(proxy, client, t
     assert sum(api == API_VERSIONS for api, _ in proxy.requests) == 2
 
 
+def without_topic_ids(api, reply):
+    if api != API_VERSIONS:
+        return reply
+    versions = ApiVersionResponse_v2.decode(reply[4:] + bytes(4))
+    versions.api_versions = [(key, oldest, min(newest, 11)) for key, oldest, newest in versions.api_versions]
+    return reply[:4] + versions.encode()
+
+
 @pytest.mark.parametrize("shape", ["no topics", "no data"])
 async def test_throttled_fetches_skip_nothing_end_no_job_and_do_not_spin(
     proxy, client, topic, manager, shape
 ):
     def throttled(api, reply):
         if api != FETCH:
-            return reply
+            return without_topic_ids(api, reply)
         fetched = FetchResponse_v11.decode(reply[4:])
         fetched.topics = [] if shape == "no topics" else [(topic, [(0, 0, -1, -1, -1, [], -1, b"")])]
         return reply[:4] + fetched.encode()

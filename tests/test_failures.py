@@ -21,9 +21,19 @@ from eventproc import (
     StallError,
     TopicNotFoundError,
 )
-from eventproc.core import attempts, delivery
+from eventproc.core import delivery
+from eventproc.testing import ProcessorHarness
 from tests.conftest import on_logs
-from tests.support.helpers import QUICK, checkpoint, fill, recorder, run_to_end, until
+from tests.support.helpers import (
+    QUICK,
+    checkpoint,
+    fill,
+    numbered,
+    recorder,
+    run_to_end,
+    stored_record,
+    until,
+)
 from tests.support.proxy import PRODUCE
 from tests.support.reading import read_all
 
@@ -62,25 +72,31 @@ def processor(client, handler, policy, **options):
     return EventProcessor(client, "g", handler, **QUICK | {"on_failure": policy} | options)
 
 
-async def test_by_default_a_partition_is_retried_then_parked_and_tried_slowly(
-    client, topic, manager, errors, monkeypatch
-):
-    pauses, states, sleep = [], [], attempts.Attempts.sleep
-
-    async def at_once(self, duration):
-        pauses.append(duration)
-        states.append((worker.status().partitions["0"].state, worker.status().healthy, worker.status().alive))
-        assert checkpoint(manager, topic) <= 1
-        await sleep(self, 0)
-
-    monkeypatch.setattr(attempts.Attempts, "sleep", at_once)
-    await fill(client, 3)
+async def test_by_default_a_partition_is_retried_then_parked_and_tried_slowly():
     handler = failing(lambda offset, attempt: offset == 1 and attempt <= 5 and ValueError())
-    worker = processor(client, handler, None)
-    async with worker.running(manager, errors):
+    async with ProcessorHarness(handler) as harness:
+        await harness.send(numbered(3))
+        for failures, pause in enumerate([1, 2, 4, 30, 30], 1):
+            await harness.advance(pause - 0.5)
+            assert len(harness.errors) == failures and harness.checkpoint() <= 1
+            assert harness.status().state == ("retrying" if failures <= 3 else "parked")
+            await harness.advance(0.5)
+        assert harness.status().state == "running"
+    assert harness.checkpoint() == 3 and len(handler.starts) == 1
+
+
+async def test_a_parked_partition_is_unhealthy_and_its_record_says_why(client, topic, manager, monkeypatch):
+    monkeypatch.setattr(delivery, "LONGEST_PAUSE", 0.01)
+    await fill(client, 3)
+    faults = [ValueError("no such customer")]
+    handler = failing(lambda offset, _: offset == 1 and faults and faults[0])
+    async with processor(client, handler, FailurePolicy(retries=0, backoff=0)).running(manager) as worker:
+        await until(lambda: stored_record(manager, topic)["parked"] == "ValueError: no such customer")
+        status = worker.status()
+        assert (status.partitions["0"].state, status.healthy, status.alive) == ("parked", False, True)
+        faults.clear()
         await until(lambda: checkpoint(manager, topic) == 3 and worker.status().healthy)
-    assert pauses == [1, 2, 4, 30, 30] and len(errors) == 5 and len(handler.starts) == 1
-    assert states == [("retrying", False, True)] * 3 + [("parked", False, True)] * 2
+        assert stored_record(manager, topic)["parked"] is None
 
 
 @on_logs()

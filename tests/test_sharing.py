@@ -15,7 +15,7 @@ from eventproc import (
     StoreError,
 )
 from eventproc.coordination import coordinator
-from eventproc.core import dispatch, task
+from eventproc.core import runtime
 from tests.conftest import on_logs
 from tests.support.helpers import (
     QUICK,
@@ -125,8 +125,7 @@ async def test_a_loop_blocked_past_the_limit_gives_up_its_partitions(client, man
     assert "event loop has been blocked" in str(errors.of(StallError)[0])
 
 
-async def test_a_hook_that_runs_past_the_limit_is_reported(client, manager, errors, monkeypatch):
-    monkeypatch.setattr(task, "STALL_LEASES", 0.01)
+async def test_a_hook_that_runs_past_the_limit_is_reported(client, manager, errors):
     await fill(client, 1)
     go = asyncio.Event()
 
@@ -134,7 +133,8 @@ async def test_a_hook_that_runs_past_the_limit_is_reported(client, manager, erro
         async def process_event(self, event):
             await go.wait()
 
-    async with EventProcessor(client, "g", Handler, **QUICK).running(manager, errors) as processor:
+    processor = EventProcessor(client, "g", Handler, progress_timeout=0.3, **QUICK)
+    async with processor.running(manager, errors):
         await until(lambda: errors)
         assert "at offset 0" in str(errors.of(StallError)[0]) and not processor.status().alive
         go.set()
@@ -194,9 +194,9 @@ async def test_the_lease_is_checked_before_each_call_with_no_help_from_the_coord
     client, manager, monkeypatch, hook, plain
 ):
     await fill(client, 50)
-    suspended, real_clock, calls, closes = [0], dispatch.clock, [], []
-    # Only the dispatcher's clock jumps, as if its thread were the first to wake from a suspend.
-    monkeypatch.setattr(dispatch, "clock", lambda: real_clock() + suspended[0])
+    suspended, real_clock, calls, closes = [0], runtime.clock, [], []
+    # Only the partition's clock jumps, as if its thread were the first to wake from a suspend.
+    monkeypatch.setattr(runtime, "clock", lambda: real_clock() + suspended[0])
 
     def handle(self, given):
         calls.append(given)
@@ -222,7 +222,7 @@ async def test_a_lease_that_ends_between_two_quick_events_stops_the_second(
 ):
     await fill(client, 50)
     now, calls = [0.0], []
-    monkeypatch.setattr(dispatch, "clock", lambda: now[0])
+    monkeypatch.setattr(runtime, "clock", lambda: now[0])
 
     def handle(self, event):
         calls.append(event.offset)

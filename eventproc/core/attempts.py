@@ -1,37 +1,28 @@
 """What happens when a partition's hook fails: it is reported, and tried again until the partition halts."""
 
-import asyncio
-import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from eventproc.core.dispatch import Dispatcher, Gate, Hook, Outcome
+from eventproc.core.dispatch import Dispatcher, Hook, Outcome
 from eventproc.core.partition_processor import PartitionContext, PartitionProcessor, overrides
+from eventproc.core.permit import Gate, HaltedError
 from eventproc.core.reporting import Reporter
-from eventproc.logs.buffers import wait_for_event
-from eventproc.model.timing import clock, doubling_pause
+from eventproc.model.timing import doubling_pause
 
 _FIRST_RETRY = 0.25
 #: Also how often a parked event is tried again.
 LONGEST_PAUSE = 30.0
 
 
-class HaltedError(Exception):
-    """Unwinds a task once it may start no more work."""
-
-
 class Attempts:
-    def __init__(
-        self, dispatcher: Dispatcher, wake: asyncio.Event, reporter: Reporter, context: PartitionContext
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, reporter: Reporter, context: PartitionContext) -> None:
         #: The instance, from when its `initialize` has returned.
         self.processor: PartitionProcessor | None = None
         #: The last error of the call that is being retried.
         self.failing: Exception | None = None
         #: Whether that call has used up its retries, and is now tried only slowly.
         self.parked = False
-        self._dispatcher = dispatcher
-        self._wake = wake
+        self.dispatcher = dispatcher
         self._reporter = reporter
         self._context = context
 
@@ -39,10 +30,10 @@ class Attempts:
         self, processor: PartitionProcessor | None, name: str, *args: object, gate: Gate = Gate.WORK
     ) -> Outcome:
         if processor is None or not overrides(type(processor), name):
-            await self._dispatcher.wait_for_thread()
-            return Outcome(called=self._dispatcher.allows(gate))
+            await self.dispatcher.wait_for_thread()
+            return Outcome(called=self.dispatcher.permit.allows(gate))
         hook: Hook = getattr(processor, name)
-        return await self._dispatcher.call(hook, *args, gate=gate)
+        return await self.dispatcher.call(hook, *args, gate=gate)
 
     async def until_done(self, what: str, attempt: Callable[[], Awaitable[Outcome]]) -> Any:
         failures = 0
@@ -56,21 +47,9 @@ class Attempts:
             failures += 1
             self.failing = outcome.error
             await self.report(outcome.error, f"{what} failed", attempt=failures)
-            await self.sleep(doubling_pause(_FIRST_RETRY, failures, LONGEST_PAUSE))
+            await self.dispatcher.permit.sleep(doubling_pause(_FIRST_RETRY, failures, LONGEST_PAUSE))
 
     async def report(self, error: Exception, what: str, **details: object) -> None:
         self._reporter.report(error, self._context, what, **details)
         if failure := (await self.call_hook(self.processor, "process_error", error, gate=Gate.CLOSE)).error:
             self._reporter.report(failure, self._context, "process_error failed")
-
-    async def sleep(self, duration: float) -> None:
-        until = clock() + duration
-        while True:
-            self.check_halt()
-            if clock() >= until:
-                return
-            await wait_for_event(self._wake, None if until == math.inf else until - clock())
-
-    def check_halt(self) -> None:
-        if not self._dispatcher.allows(Gate.WORK):
-            raise HaltedError

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 from eventproc.core.run import Run, current_run
 from eventproc.model.errors import ConfigurationError
+from eventproc.model.threads import has_running_loop
 from eventproc.model.timing import Duration, seconds
 
 #: What a second signal leaves of the stop's time-out: enough for the last checkpoint.
@@ -33,11 +34,7 @@ def run_until_signal(begin: Callable[[], Run]) -> None:
                     )
             await asyncio.wrap_future(run.outcome)
 
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
+    if has_running_loop():
         raise ConfigurationError("run() would block this event loop; use `async with processor.running(...)`")
     asyncio.run(main())
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from eventproc.core.policy import FailurePolicy
 from eventproc.core.processor import EventProcessor
-from eventproc.core.settings import Factory, InitialPosition, ProcessorSettings
+from eventproc.core.settings import Factory, InitialPosition, LossChoice, ProcessorSettings
 from eventproc.model.checks import Faults
 from eventproc.model.positions import EventPosition
 from eventproc.model.retry import RetryOptions
@@ -100,6 +100,24 @@ class EventProcessorBuilder:
     def on_failure(self, policy: FailurePolicy) -> Self:
         """What to do when a handler keeps failing. By default its partition is parked."""
         return self._set(on_failure=policy)
+
+    def on_data_loss(
+        self, *, deleted: LossChoice = "park", truncated: LossChoice = "park", recreated: LossChoice = "park"
+    ) -> Self:
+        """Where to go on if the log has lost the next offset. "earliest" skips nothing that is left."""
+        return self._set(on_data_loss={"deleted": deleted, "truncated": truncated, "recreated": recreated})
+
+    def key_concurrency(self, n: int) -> Self:
+        """Up to `n` calls of `process_event` at once for each partition, in order for each key."""
+        return self._set(key_concurrency=n)
+
+    def progress_timeout(self, duration: Duration) -> Self:
+        """How long a partition with work to do may stand still before the processor is unhealthy."""
+        return self._set(progress_timeout=duration)
+
+    def tracing(self, provider: object = True) -> Self:
+        """An OpenTelemetry span for each call of the handler, from this TracerProvider or the global one."""
+        return self._set(tracing=provider)
 
     def mirror_offsets(self, enabled: bool = True) -> Self:
         """Copy checkpoints to the Kafka group's offsets, for lag monitors. On unless switched off."""

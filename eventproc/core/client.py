@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from eventproc.coordination.store import PartitionManager
@@ -46,8 +46,8 @@ class EventHubClient:
 
     def __init__(self, connection_string_or_namespace: str, topic: str | None = None, **options: Any) -> None:
         self._connection, budget = client_settings(connection_string_or_namespace, topic, options)
-        local = self._connection.scheme == "local"  # its path must not follow a later chdir
-        self._text = f"local://{self._connection.namespace}" if local else connection_string_or_namespace
+        # Parsed once, so that a local path does not follow a later chdir. Processors may read another topic.
+        self._endpoint = replace(self._connection.endpoint, topic=None)
         self._topic = self._connection.topic
         self._options = options
         self._io = IOThread(open_log(self._connection, budget))

@@ -5,28 +5,18 @@ import contextvars
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor, Future
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from eventproc.coordination.messages import Lease
 from eventproc.core.marks import Marks
+from eventproc.core.permit import Gate, Permit
 from eventproc.model.events import EventData
 from eventproc.model.threads import DaemonThreads
-from eventproc.model.timing import clock
 
 Hook = Callable[..., Any]
 
 # How long one partition keeps the loop, or a thread, before others get a turn.
 _LOOP_SLICE = 0.005
 _THREAD_SLICE = 0.05
-
-
-class Gate(Enum):
-    """What must hold for a call to be made."""
-
-    WORK = auto()  # the lease, and no request to close
-    CLOSE = auto()  # the lease
-    NONE = auto()
 
 
 class Outcome(NamedTuple):
@@ -38,23 +28,16 @@ class Outcome(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, lease: Lease, marks: Marks, scheduler: Executor | None, name: str) -> None:
-        #: Any thread may set these. After `halted` no work starts, and after `sealed` not even a clean close.
-        self.halted = self.sealed = False
+    def __init__(self, permit: Permit, marks: Marks, scheduler: Executor | None, name: str) -> None:
         #: When the call in hand began, give or take a slice.
         self.busy_since: float | None = None
-        self._lease = lease
+        self.permit = permit
         self._marks = marks
         self._own_thread = DaemonThreads(name)
         self._executor = scheduler or self._own_thread
         self._on_thread: Future[Any] | None = None
         # Carries context variables from start() to plain hooks, and from each of those to the next.
         self._context: contextvars.Context | None = None
-
-    def allows(self, gate: Gate) -> bool:
-        if gate is Gate.NONE:
-            return True
-        return not (self.sealed or (self.halted and gate is Gate.WORK)) and clock() < self._lease.until
 
     async def call(
         self,
@@ -68,17 +51,14 @@ class Dispatcher:
         await self.wait_for_thread()
         if on_loop or inspect.iscoroutinefunction(hook):
             return await self._call_here(hook, args, gate, last)
-        loop = asyncio.get_running_loop()
-        outcome: Outcome = await self._in_thread(self._call_blocking, loop, hook, args, gate, last)
+        outcome: Outcome = await self._in_thread(self._call_blocking, hook, args, gate, last)
         return outcome
 
     async def each(self, hook: Hook, events: list[EventData]) -> Exception | None:
         """Pass events to `hook` for one slice of time, or until it raises. `Marks.handled` says how far."""
         if inspect.iscoroutinefunction(hook):
             return await self._each_here(hook, events)
-        result: Exception | None = await self._in_thread(
-            self._each_blocking, asyncio.get_running_loop(), hook, events
-        )
+        result: Exception | None = await self._in_thread(self._each_blocking, hook, events)
         return result
 
     async def wait_for_thread(self) -> None:
@@ -97,11 +77,12 @@ class Dispatcher:
     # The next two are the per-event path, kept flat. They differ only in how they wait.
 
     async def _each_here(self, hook: Hook, events: list[EventData]) -> Exception | None:
-        marks, now = self._marks, clock
-        limit = self._begin(_LOOP_SLICE)
+        marks, permit, now = self._marks, self.permit, self.permit.now
+        self._begin(events[-1].offset)
+        permit.allow_for(_LOOP_SLICE)
         try:
             for event in events:
-                if now() >= limit or self.halted:
+                if now() >= permit.until:
                     break
                 await hook(event)
                 marks.settled = marks.last
@@ -110,17 +91,16 @@ class Dispatcher:
             return self._end(error)
         return self._end(None)
 
-    def _each_blocking(
-        self, loop: asyncio.AbstractEventLoop, hook: Hook, events: list[EventData]
-    ) -> Exception | None:
-        marks, now = self._marks, clock
-        limit = self._begin(_THREAD_SLICE)
+    def _each_blocking(self, hook: Hook, events: list[EventData]) -> Exception | None:
+        marks, permit, now = self._marks, self.permit, self.permit.now
+        self._begin(events[-1].offset)
+        permit.allow_for(_THREAD_SLICE)
         try:
             for event in events:
-                if now() >= limit or self.halted:
+                if now() >= permit.until:
                     break
                 if (result := hook(event)) is not None:
-                    self._await_from_thread(loop, result, Gate.CLOSE)
+                    self._await_from_thread(result, Gate.CLOSE)
                 marks.settled = marks.last
                 marks.handled = event.offset
         except BaseException as error:
@@ -128,9 +108,9 @@ class Dispatcher:
         return self._end(None)
 
     async def _call_here(self, hook: Hook, args: tuple[object, ...], gate: Gate, last: int | None) -> Outcome:
-        if not self.allows(gate):
+        if not self.permit.allows(gate):
             return Outcome(called=False)
-        self._begin(0, delivering=last is not None)
+        self._begin(last)
         try:
             if inspect.isawaitable(value := hook(*args)):
                 value = await value
@@ -139,44 +119,35 @@ class Dispatcher:
         self._end(None, last)
         return Outcome(value=value)
 
-    def _call_blocking(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        hook: Hook,
-        args: tuple[object, ...],
-        gate: Gate,
-        last: int | None,
-    ) -> Outcome:
-        if not self.allows(gate):
+    def _call_blocking(self, hook: Hook, args: tuple[object, ...], gate: Gate, last: int | None) -> Outcome:
+        if not self.permit.allows(gate):
             return Outcome(called=False)
-        self._begin(0, delivering=last is not None)
+        self._begin(last)
         try:
-            value = self._await_from_thread(loop, hook(*args), Gate.CLOSE if gate is Gate.WORK else gate)
+            value = self._await_from_thread(hook(*args), Gate.CLOSE if gate is Gate.WORK else gate)
         except BaseException as error:
             failure = self._end(error)
             return Outcome(called=failure is not None, error=failure)
         self._end(None, last)
         return Outcome(value=value)
 
-    def _await_from_thread(self, loop: asyncio.AbstractEventLoop, result: object, gate: Gate) -> object:
+    def _await_from_thread(self, result: object, gate: Gate) -> object:
         """A plain decorator makes an async hook look plain. Ignoring its coroutine would lose the event."""
         if not inspect.isawaitable(result):
             return result
 
         async def finish(awaitable: Awaitable[object]) -> object:
-            if not self.allows(gate):
+            if not self.permit.allows(gate):
                 if isinstance(awaitable, Coroutine):
                     awaitable.close()
                 raise _BarredError
             return await awaitable
 
-        return asyncio.run_coroutine_threadsafe(finish(result), loop).result()
+        return self.permit.runtime.block_on(finish(result))
 
-    def _begin(self, time_slice: float, *, delivering: bool = True) -> float:
-        """Return until when calls may start. A lease only ever grows, or ends along with `halted`."""
-        self._marks.begin(delivering=delivering)
-        self.busy_since = now = clock()
-        return min(self._lease.until, now + time_slice)
+    def _begin(self, last: int | None) -> None:
+        self._marks.begin(last)
+        self.busy_since = self.permit.now()
 
     def _end(self, error: BaseException | None, handled: int | None = None) -> Exception | None:
         """Settle the marks. Return the hook's failure, or raise what is not one, such as a cancellation."""

@@ -45,7 +45,7 @@ class Marks:
         self._flush: Future[None] | None = None
         #: The latest run of offsets that were passed over. A mark in it counts as one at its end.
         self._gap = range(-2, -2)
-        #: Whose events may be marked. None sends every mark to `refuse`, so marking takes a single check.
+        #: Whose events may be marked. None sends every mark to `add`, so marking takes a single check.
         self.origin: Origin | None = None
         #: The highest mark, that as of the start of the call in hand, and the last event handled.
         self.last = self.settled = self.handled = claim.stored[topic] - 1
@@ -57,10 +57,16 @@ class Marks:
             if self._durable and self._sealed is None:
                 self.origin = origin
 
-    def begin(self, *, delivering: bool) -> None:
+    @property
+    def position(self) -> int:
+        """The first offset that is still to be handled."""
+        return self.handled + 1
+
+    def begin(self, last: int | None) -> None:
+        """A hook is being called. If it gets events, `last` is the offset of the last."""
         with self._lock:
             self.settled = self.last = min(self.last, self.handled)
-            self._in_call, self._delivering = True, delivering
+            self._in_call, self._delivering = True, last is not None
 
     def end(self, *, failed: bool, handled: int | None = None) -> None:
         with self._lock:
@@ -82,6 +88,10 @@ class Marks:
                 self.handled = position - 1
                 self.last = self._across_gap(self.last)
 
+    def give_up(self, offset: int) -> None:
+        """This event was dead-lettered or skipped."""
+        self.skip_to(offset + 1)
+
     def offsets(self) -> dict[str, int]:
         with self._lock:
             return {self._topic: self._counted() + 1}
@@ -102,6 +112,10 @@ class Marks:
     @property
     def flushing(self) -> bool:
         return self._flush is not None and not self._flush.done()
+
+    def add(self, event: object) -> None:
+        """Takes the marks that `update_checkpoint` does not make by itself."""
+        self.refuse(event)
 
     def refuse(self, event: object) -> NoReturn:
         if not self._durable:

@@ -4,7 +4,9 @@ import asyncio
 from contextlib import suppress
 
 from eventproc.coordination.claim import Claim
+from eventproc.core.source import Source
 from eventproc.core.surroundings import Surroundings
+from eventproc.logs.base import same_topic
 from eventproc.model.errors import LogError
 from eventproc.model.timing import clock
 
@@ -15,16 +17,17 @@ _LONGEST_FINISH = 2.0
 
 
 class Mirror:
-    def __init__(self, shared: Surroundings, identity: str | None) -> None:
+    def __init__(self, shared: Surroundings, source: Source) -> None:
         self._shared = shared
         self._topic = shared.settings.connection.topic
-        self._identity = identity
+        self._source = source
         self._claims: dict[int, Claim] = {}
         self._sent: dict[int, int] = {}
         self._failing = False
 
     def follow(self, claim: Claim) -> None:
-        if claim.checkpoints[self._topic].identity == self._identity:  # or its offsets mean nothing here
+        # Otherwise its offsets mean nothing here.
+        if same_topic(claim.checkpoints[self._topic].identity, self._source.info.identity):
             self._claims[claim.task] = claim
             self._sent.pop(claim.task, None)
 

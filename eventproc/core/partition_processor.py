@@ -38,7 +38,8 @@ class PartitionProcessor:
     """Handles the events of one partition, in order. Each claim of a partition gets a new instance.
 
     Override `process_event` or `process_events`, and any other hook, as `async def` or plain `def`. One
-    instance's hooks never overlap. Plain ones run on a thread of the partition's own.
+    instance's hooks never overlap, except under `key_concurrency`. Plain ones run on a thread of the
+    partition's own.
     """
 
     def __init__(self, context: PartitionContext) -> None:
@@ -72,7 +73,10 @@ class PartitionProcessor:
 
     @final
     def update_checkpoint(self, event: EventData) -> None:
-        """Mark `event`, and all before it, as done. This does no I/O: marks are written in the background."""
+        """Mark `event` and all before it as done, or under `key_concurrency` that event alone.
+
+        This does no I/O: marks are written in the background.
+        """
         marks = self.__marks
         try:
             if marks is not None and event._origin is marks.origin is not None:
@@ -81,7 +85,7 @@ class PartitionProcessor:
                 return
         except AttributeError:
             pass  # not an event
-        self.__bound_marks().refuse(event)
+        self.__bound_marks().add(event)
 
     @final
     async def flush_checkpoint(self) -> None:
@@ -111,11 +115,16 @@ def overrides(cls: type[PartitionProcessor], hook: str) -> bool:
     return getattr(cls, hook) is not getattr(PartitionProcessor, hook)
 
 
-def check_class(cls: type) -> None:
+def check_class(cls: type, *, concurrent: bool) -> None:
     if not issubclass(cls, PartitionProcessor):
         raise ConfigurationError(f"the factory must give a PartitionProcessor, not a {cls.__name__}")
     if not overrides(cls, "process_event") and not overrides(cls, "process_events"):
         raise ConfigurationError(f"{cls.__name__} must define process_event or process_events")
+    if concurrent and overrides(cls, "process_events"):
+        raise ConfigurationError(
+            f"key_concurrency hands over single events, and {cls.__name__} defines process_events: "
+            "define process_event in its place, or leave key_concurrency out"
+        )
     for name in _HOOKS:
         hook = getattr(cls, name)
         if inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook):

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from eventproc.coordination.store import PartitionManager
@@ -12,7 +11,7 @@ from eventproc.core.reporting import ErrorHandler
 from eventproc.core.run import DEFAULT_STOP_TIMEOUT, Run, current_run
 from eventproc.core.settings import Factory, processor_settings
 from eventproc.core.status import ProcessorStatus
-from eventproc.model.endpoints import check_topic
+from eventproc.model.checks import partition_number
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.timing import Duration, seconds
 
@@ -37,21 +36,15 @@ class EventProcessor:
         from eventproc.core.client import EventHubClient  # which imports this module
 
         if isinstance(client := connection_string_or_client, EventHubClient):
-            settings = processor_settings(
-                client._text, client._topic, group, factory, client._options | options
+            topic = client._topic if topic is None else topic
+            self._settings = processor_settings(
+                client._endpoint, topic, group, factory, client._options | options
             )
-            connection = replace(
-                settings.connection, topic=check_topic(client._topic if topic is None else topic)
-            )
-            self._settings = replace(settings, connection=connection)
         else:
             self._settings = processor_settings(connection_string_or_client, topic, group, factory, options)
-        if self._settings.on_failure.dead_letter_topic == self._settings.connection.topic:
-            raise ConfigurationError(
-                "dead_letter_topic is the topic being read, so it would never end; name another"
-            )
         self._default_manager: PartitionManager | None = None
         self._run: Run | None = None
+        self._paused: set[int] = set()
 
     def __repr__(self) -> str:
         settings = self._settings
@@ -119,6 +112,21 @@ class EventProcessor:
         """A snapshot of this worker. It does no I/O, and any thread may call it."""
         return self._run.status() if self._run else ProcessorStatus(alive=False, healthy=False, partitions={})
 
+    def pause(self, partition_id: str | int) -> None:
+        """Hand this partition no more events, whenever this processor owns it. Any thread may call this.
+
+        The call in hand finishes. The lease is kept, and marks are still written.
+        """
+        self._paused.add(number := partition_number(partition_id))
+        if self._run:
+            self._run.apply_pause(number)
+
+    def resume(self, partition_id: str | int) -> None:
+        """Undo `pause`."""
+        self._paused.discard(number := partition_number(partition_id))
+        if self._run:
+            self._run.apply_pause(number)
+
     def _begin(
         self, manager: PartitionManager | None, error_handler: ErrorHandler | None, stop_timeout: Duration
     ) -> Run:
@@ -138,7 +146,7 @@ class EventProcessor:
         if self._run and not self._run.outcome.done():
             raise ConfigurationError("this processor is already running; await stop() first, or make another")
         timeout = seconds("stop_timeout", stop_timeout, allow_zero=True)
-        self._run = Run(self._settings, manager, error_handler, timeout)
+        self._run = Run(self._settings, manager, error_handler, timeout, self._paused)
         return self._run
 
 

@@ -41,14 +41,7 @@ class EventHubProducer:
         return None
 
     def _sending(self, events: EventData | Iterable[EventData]) -> Callable[[Log], Awaitable[None]]:
-        batch: list[Any] = [events]
-        if isinstance(events, Iterable) and not isinstance(batch[0], str | bytes | dict):
-            batch = list(events)
-        for kind in set(map(type, batch)):
-            if not issubclass(kind, EventData):
-                raise ConfigurationError(
-                    f"send takes EventData, not {kind.__name__}: wrap each body in EventData(body)"
-                )
+        batch = event_list(events)
         return lambda log: self._send(log, batch)
 
     async def _send(self, log: Log, events: list[EventData]) -> None:
@@ -78,3 +71,15 @@ class EventHubProducer:
                     self._count_failure = error
                     raise
                 self._counted_at = clock()
+
+
+def event_list(events: EventData | Iterable[EventData]) -> list[EventData]:
+    batch: list[Any] = [events]
+    if isinstance(events, Iterable) and not isinstance(batch[0], str | bytes | dict):
+        batch = list(events)
+    for kind in set(map(type, batch)):
+        if not issubclass(kind, EventData):
+            raise ConfigurationError(
+                f"send takes EventData, not {kind.__name__}: wrap each body in EventData(body)"
+            )
+    return batch

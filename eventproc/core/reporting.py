@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -19,6 +20,8 @@ class Reporter:
     """Calls the handler from a task of its own, so that a slow one holds up no partition."""
 
     def __init__(self, handler: ErrorHandler | None, logger: Logger) -> None:
+        #: How many errors of each class there have been.
+        self.counts: Counter[str] = Counter()
         self._handler = handler
         self._logger = logger
         self._queue: asyncio.Queue[tuple[Exception, PartitionContext | None]] = asyncio.Queue(_BACKLOG)
@@ -26,6 +29,7 @@ class Reporter:
     def report(
         self, error: Exception, context: PartitionContext | None, what: str, **details: object
     ) -> None:
+        self.counts[type(error).__name__] += 1
         logger = self._logger.bind(partition=context.partition_id) if context else self._logger
         if not isinstance(error, EventProcError):  # ours say all there is to say
             details["exc_info"] = error

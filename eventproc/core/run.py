@@ -6,6 +6,7 @@ import math
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -15,26 +16,25 @@ from eventproc.coordination import messages as m
 from eventproc.coordination.claim import Claim
 from eventproc.coordination.coordinator import Coordinator
 from eventproc.coordination.memory import InMemoryPartitionManager
-from eventproc.coordination.records import Checkpoint
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.mirror import Mirror
 from eventproc.core.reporting import ErrorHandler, Reporter
+from eventproc.core.runtime import Runtime
 from eventproc.core.settings import ProcessorSettings
-from eventproc.core.starts import Starts
+from eventproc.core.source import Source
 from eventproc.core.status import ProcessorStatus
 from eventproc.core.surroundings import Surroundings
 from eventproc.core.task import PartitionTask
 from eventproc.logs import open_log
+from eventproc.logs.buffers import PartitionReader
 from eventproc.model.errors import (
     ConfigurationError,
     DamagedRecordError,
-    EventProcError,
-    PositionError,
     StallError,
     StoreError,
 )
 from eventproc.model.logger import Logger
-from eventproc.model.positions import CloseReason, EventPosition
+from eventproc.model.positions import CloseReason
 from eventproc.model.timing import clock
 
 DEFAULT_STOP_TIMEOUT = 20.0
@@ -56,7 +56,10 @@ class Run:
         manager: PartitionManager | None,
         error_handler: ErrorHandler | None,
         stop_timeout: float,
+        paused: set[int],
     ) -> None:
+        self._paused = paused
+        self._pausing = threading.Lock()
         self._settings = settings
         self._manager = manager
         self._stop_timeout = stop_timeout
@@ -67,23 +70,26 @@ class Run:
         )
         self._log = open_log(settings.connection, settings.max_buffered_bytes)
         self._reporter = Reporter(error_handler, self._logger)
-        self._shared = Surroundings(
-            settings, self._log, self._logger, self._reporter, manager is not None, self._on_loop
-        )
         self.loop = asyncio.get_running_loop()
+        self.shared = Surroundings(
+            settings,
+            self._log,
+            self._logger,
+            self._reporter,
+            manager is not None,
+            self._on_loop,
+            Runtime(self.loop),
+        )
         self._context = contextvars.copy_context()
         self._context.run(current_run.set, self)
 
         self._coordinator: Coordinator | None = None
-        self._identity: str | None = None
-        self._starts: Starts | None = None
+        self._source: Source | None = None
         self._mirror: Mirror | None = None
-        self._stop_offsets: dict[int, int] | None = None
         self._tasks: dict[int, tuple[PartitionTask, asyncio.Task[None]]] = {}
         self._children: set[asyncio.Task[None]] = set()
         self._joined = False
         self._store_error: Exception | None = None
-        self._log_error: Exception | None = None
         self._failure: BaseException | None = None
         self._deadline = math.inf
         self._stopping = asyncio.Event()
@@ -122,20 +128,31 @@ class Run:
     def status(self) -> ProcessorStatus:
         if self.outcome.done():
             return ProcessorStatus(alive=False, healthy=False, partitions={})
-        tasks = [task for _, (task, _) in sorted(self._tasks.copy().items()) if not task.claim.ended]
-        partitions = {task.context.partition_id: task.status() for task in tasks}
+        tasks = self._owned()
+        partitions = {task.context.partition_id: task.monitor.status() for task in tasks}
         coordinator = self._coordinator
         errors = (*(coordinator.problems() if coordinator else ()), *filter(None, [self._log_error]))
-        alive = not (coordinator and coordinator.stuck) and not any(task.stall for task in tasks)
+        alive = not (coordinator and coordinator.stuck) and not any(task.monitor.stall() for task in tasks)
         serving = self.started.is_set() and not self.ending
-        healthy = serving and not errors and not any(each.error for each in partitions.values())
+        healthy = serving and not errors and all(each.error is None for each in partitions.values())
         return ProcessorStatus(alive=alive, healthy=healthy, partitions=partitions, errors=errors)
+
+    def apply_pause(self, partition: int) -> None:
+        """From any thread, after a change to the set of paused partitions."""
+        with self._pausing:
+            if found := self._tasks.get(partition):
+                found[0].pause(partition in self._paused)
+
+    @property
+    def _log_error(self) -> Exception | None:
+        return self._source.error if self._source else None
 
     # The coordinator calls these two from its thread.
 
     def start_task(self, claim: Claim) -> PartitionTask:
-        stop_at = None if self._stop_offsets is None else self._stop_offsets.get(claim.task, 0)
-        task = PartitionTask(self._shared, claim, self._identity, stop_at)
+        assert self._source is not None
+        stop_at = None if self._source.stops is None else self._source.stops.get(claim.task, 0)
+        task = PartitionTask(self.shared, claim, self._source.info.identity, stop_at)
         self._on_loop(partial(self._launch, task))
         return task
 
@@ -171,43 +188,35 @@ class Run:
 
     async def _start_and_watch(self) -> None:
         settings = self._settings
-        info = await self._log.describe(self._topic)
-        if dead_letters := settings.on_failure.dead_letter_topic:
-            await self._log.describe(dead_letters)  # so that a mistyped one shows now
-        partitions = range(info.partition_count)
-        self._identity = info.identity
         mirroring = settings.mirror_offsets and self._log.has_groups and self._manager is not None
-        self._starts = await Starts.survey(
-            self._log, self._topic, partitions, settings.initial_position, mirroring=mirroring
-        )
-        if settings.stop_at:
-            self._stop_offsets = await self._log.resolve(self._topic, partitions, settings.stop_at)
+        source = self._source = await Source.survey(self.shared, mirroring=mirroring)
         if self._stopping.is_set():
             return
         if self._manager is None:
             self._logger.warning("no partition manager: reading every partition, and storing no checkpoints")
         if mirroring:
-            self._mirror = Mirror(self._shared, info.identity)
+            self._mirror = Mirror(self.shared, source)
             self._spawn(self._mirror.run())
         coordinator = self._coordinator = Coordinator(
             InMemoryPartitionManager() if self._manager is None else self._manager,
-            self._worker_config(),
-            info.partition_count,
+            self._worker_config(source.stops),
+            source.info.partition_count,
             settings.checkpoint_interval,
             self,
         )
         coordinator.done.add_done_callback(lambda _: self._on_loop(self.request_stop))
         coordinator.start()
-        self._spawn(self._watch_topic(coordinator))
+        self._spawn(source.watch(coordinator.set_task_count, self._readers))
         self._spawn(self._limit_start())
         while True:
             await asyncio.sleep(settings.interval)
-            for task, _ in self._tasks.values():
-                task.check_progress()
+            for task, running in self._tasks.values():
+                if not (running.done() and task.claim.ended) and (stall := task.monitor.look()):
+                    self._reporter.report(stall, task.context, "partition stalled")
             coordinator.pulse(healthy=self.status().healthy)
 
-    def _worker_config(self) -> m.WorkerConfig:
-        settings, stops = self._settings, self._stop_offsets
+    def _worker_config(self, stops: dict[int, int] | None) -> m.WorkerConfig:
+        settings = self._settings
         return m.WorkerConfig(
             topic=self._topic,
             group=settings.consumer_group,
@@ -227,32 +236,11 @@ class Run:
             raise StoreError(f"could not join the group in {limit:g} s: {self._store_error or 'no answer'}")
         self.started.set()
 
-    async def _watch_topic(self, coordinator: Coordinator) -> None:
-        while True:
-            await asyncio.sleep(self._settings.interval)
-            try:
-                info = await self._log.describe(self._topic)
-                if info.identity != self._identity:
-                    break
-                coordinator.set_task_count(info.partition_count)
-                # A reader hears the end with each fetch, but one whose buffer is full does not fetch.
-                readers = [task.reader for task, _ in self._tasks.values() if not task.claim.ended]
-                full = [reader for reader in readers if reader and not reader.hungry]
-                ends = await self._log.resolve(
-                    self._topic, {r.partition for r in full}, EventPosition.latest()
-                )
-            except EventProcError as error:
-                if self._log_error is None:
-                    self._reporter.report(error, None, "cannot reach the topic")
-                self._log_error = error
-            else:
-                self._log_error = None
-                for reader in full:
-                    reader.end = max(reader.end or 0, ends[reader.partition])
-        raise PositionError(
-            f"topic {self._topic!r} has been replaced by another of that name, so its offsets no longer "
-            "match the checkpoints; use a new consumer group"
-        )
+    def _owned(self) -> list[PartitionTask]:
+        return [task for _, (task, _) in sorted(self._tasks.copy().items()) if not task.claim.ended]
+
+    def _readers(self) -> list[PartitionReader]:
+        return [task.reading.reader for task in self._owned() if task.reading.reader]
 
     def _launch(self, task: PartitionTask) -> None:
         _, former = self._tasks.get(task.claim.task, (None, None))
@@ -262,6 +250,7 @@ class Run:
             task.revoke(CloseReason.SHUTDOWN)
         running = self._spawn(task.run(former if former and not former.done() else None))
         self._tasks[task.claim.task] = (task, running)
+        self.apply_pause(task.claim.task)
 
     def _take_in(self, news: m.Joined | m.Settled | m.NeedStart | m.Problem | m.GoalReached) -> None:
         match news:
@@ -285,17 +274,18 @@ class Run:
                 self._reporter.report(error, None, "coordination failed")
             case m.Problem(error, int(number)):
                 task, _ = self._tasks.get(number, (None, None))
-                context = task.context if task else self._shared.context(number, 0)
+                context = task.context if task else self.shared.context(number, 0)
                 self._reporter.report(error, context, "coordination failed")
 
     async def _find_start(self, need: m.NeedStart) -> None:
-        assert self._coordinator is not None and self._starts is not None
+        assert self._coordinator is not None and self._source is not None
+        context = self.shared.context(need.task, need.epoch)
         try:
-            offset = await self._starts.offset(self._shared.context(need.task, need.epoch), added=need.added)
+            checkpoint = await self._source.first_checkpoint(context, added=need.added)
         except Exception as error:
             self._coordinator.set_start(need.task, error)
         else:
-            self._coordinator.set_start(need.task, {self._topic: Checkpoint(offset, self._identity)})
+            self._coordinator.set_start(need.task, {self._topic: checkpoint})
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Start a task that `_wind_down` awaits, and whose failure ends the run."""
@@ -329,7 +319,7 @@ class Run:
             await asyncio.wait(closing, timeout=self._time_left() * 0.9)
         if stuck := [number for number, (_, running) in self._tasks.items() if not running.done()]:
             self._logger.warning("hooks are still running at the deadline", partitions=stuck)
-        self._shared.out_of_time.set()
+        self.shared.out_of_time.set()
         if children := list(self._children):
             for child in children:
                 child.cancel()

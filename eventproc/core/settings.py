@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from eventproc.core.partition_processor import PartitionContext, PartitionProcessor, check_class
 from eventproc.core.policy import FailurePolicy
@@ -15,9 +15,11 @@ from eventproc.model.positions import EventPosition, check_position
 from eventproc.model.timing import seconds
 
 Factory = Callable[[PartitionContext], PartitionProcessor]
+LossChoice = Literal["park", "earliest", "latest"]
 InitialPosition = EventPosition | Callable[[PartitionContext], EventPosition | Awaitable[EventPosition]]
 
 _SMALLEST_BUFFER = 64 << 10
+_MOST_LANES = 10_000
 #: A lease must outlast one lost heartbeat and its resend.
 _INTERVALS_PER_LEASE = 3
 
@@ -39,6 +41,13 @@ class ProcessorSettings:
     auto_checkpoint: bool = False
     mirror_offsets: bool = True
     on_failure: FailurePolicy = field(default_factory=FailurePolicy)
+    deleted: LossChoice = "park"
+    truncated: LossChoice = "park"
+    recreated: LossChoice = "park"
+    key_concurrency: int | None = None
+    progress_timeout: float | None = None
+    #: False, True or a TracerProvider.
+    tracing: object = False
     scheduler: Executor | None = None
     max_buffered_bytes: int = 64 << 20
 
@@ -54,6 +63,24 @@ def _is_thread_pool(value: object) -> bool:
     return isinstance(value, Executor) and not isinstance(value, ProcessPoolExecutor)
 
 
+def _loss_choice(name: str, value: object) -> object:
+    if value not in ("park", "earliest", "latest"):
+        raise ConfigurationError(f"{name} must be 'park', 'earliest' or 'latest', not {value!r}")
+    return value
+
+
+def _tracing(name: str, value: object) -> object:
+    if value is False:
+        return value
+    try:
+        from opentelemetry.trace import TracerProvider
+    except ImportError:
+        raise ConfigurationError("tracing needs the tracing extra, as in pip install '.[tracing]'") from None
+    return kind("True, False or a TracerProvider", lambda it: it is True or isinstance(it, TracerProvider))(
+        name, value
+    )
+
+
 _flag = kind("True or False", lambda value: isinstance(value, bool))
 _SINGLE: dict[str, Check] = {
     "initial_position": kind(
@@ -66,6 +93,9 @@ _SINGLE: dict[str, Check] = {
     "auto_checkpoint": _flag,
     "mirror_offsets": _flag,
     "on_failure": kind("a FailurePolicy", lambda value: isinstance(value, FailurePolicy)),
+    "key_concurrency": lambda name, value: whole_number(name, value, 1, _MOST_LANES),
+    "progress_timeout": seconds,
+    "tracing": _tracing,
     "scheduler": kind("an executor of threads, such as a ThreadPoolExecutor", _is_thread_pool),
     "max_buffered_bytes": lambda name, value: whole_number(name, value, _SMALLEST_BUFFER),
 }
@@ -76,6 +106,7 @@ _NESTED: dict[str, dict[str, Check]] = {
         "max_wait": lambda name, value: seconds(name, value, allow_zero=True),
     },
     "load_balancing": {"interval": seconds, "lease_duration": seconds, "handoff_timeout": seconds},
+    "on_data_loss": dict.fromkeys(["deleted", "truncated", "recreated"], _loss_choice),
 }
 
 
@@ -86,6 +117,10 @@ def processor_settings(
     values = _checked_options(options, faults)
     with faults.noted():
         values["connection"] = parse_connection(connection, topic, options)
+        if values.get("on_failure", FailurePolicy()).dead_letter_topic == values["connection"].topic:
+            raise ConfigurationError(
+                "dead_letter_topic is the topic being read, so it would never end; name another"
+            )
     with faults.noted():
         values["consumer_group"] = check_group(group)
     with faults.noted():
@@ -95,7 +130,7 @@ def processor_settings(
                 "or a function that takes a PartitionContext and returns an instance"
             )
         if isinstance(factory, type):
-            check_class(factory)
+            check_class(factory, concurrent="key_concurrency" in values)
     faults.raise_any()
     return ProcessorSettings(factory=factory, **values)
 

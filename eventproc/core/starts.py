@@ -7,7 +7,7 @@ from typing import Self
 from eventproc.core.partition_processor import PartitionContext
 from eventproc.core.settings import InitialPosition
 from eventproc.logs.base import Log
-from eventproc.logs.buffers import out_of_range
+from eventproc.logs.losses import out_of_range
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.positions import EventPosition, check_position
 

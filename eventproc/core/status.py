@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-State = Literal["starting", "running", "retrying", "parked", "closing", "finished"]
+State = Literal["starting", "running", "retrying", "parked", "paused", "closing", "finished"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,8 @@ class PartitionStatus:
     lag: int | None
     #: What holds this partition up.
     error: Exception | None
+    #: For how many seconds it has had work to do and not moved, to within an interval.
+    standstill: float
 
 
 @dataclass(frozen=True, kw_only=True)

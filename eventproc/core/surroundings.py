@@ -1,13 +1,16 @@
 """What all the tasks of a run share."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from eventproc.core.marks import Marks
 from eventproc.core.partition_processor import PartitionContext
 from eventproc.core.reporting import Reporter
+from eventproc.core.runtime import Runtime
 from eventproc.core.settings import ProcessorSettings
+from eventproc.core.tally import Tally
 from eventproc.logs.base import Log
 from eventproc.model.logger import Logger
 
@@ -22,6 +25,8 @@ class Surroundings:
     durable: bool
     #: Runs a function on the event loop, from any thread.
     on_loop: Callable[[Callable[[], object]], None]
+    runtime: Runtime
+    tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
     #: Set when the stop's deadline has come, so that the next cancellation is final.
     out_of_time: asyncio.Event = field(default_factory=asyncio.Event)
 

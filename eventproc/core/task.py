@@ -7,26 +7,26 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from eventproc.coordination.claim import Claim
-from eventproc.coordination.coordinator import STALL_LEASES
 from eventproc.coordination.messages import Checkpoints, Offsets
-from eventproc.coordination.records import Checkpoint
-from eventproc.core.attempts import Attempts, HaltedError
-from eventproc.core.delivery import Delivery
-from eventproc.core.dispatch import Dispatcher, Gate, Outcome
+from eventproc.core.attempts import Attempts
+from eventproc.core.delivery import Delivery, handler_of
+from eventproc.core.dispatch import Dispatcher, Outcome
 from eventproc.core.feed import Feed
+from eventproc.core.keyed_marks import KeyedMarks
+from eventproc.core.lanes import Lanes
 from eventproc.core.marks import Marks
+from eventproc.core.monitor import Monitor
 from eventproc.core.partition_processor import (
     PartitionProcessor,
     check_class,
     has_plain_handler,
     has_plain_hook,
 )
-from eventproc.core.status import PartitionStatus, State
+from eventproc.core.permit import Gate, HaltedError, Permit
+from eventproc.core.reading import Reading
 from eventproc.core.surroundings import Surroundings
-from eventproc.logs.buffers import PartitionReader, out_of_range, wait_for_event
-from eventproc.model.errors import EventProcError, PositionError, StallError, summary
-from eventproc.model.positions import CloseReason, EventPosition, check_position
-from eventproc.model.timing import clock
+from eventproc.model.errors import EventProcError, PositionError, summary
+from eventproc.model.positions import CloseReason
 
 
 class PartitionTask:
@@ -36,19 +36,20 @@ class PartitionTask:
         self._topic = settings.connection.topic
         self._identity = identity
         self._stop_at = math.inf if stop_at is None else stop_at
-        self._marks = Marks(claim, self._topic, durable=shared.durable, auto=settings.auto_checkpoint)
+        kind = KeyedMarks if settings.key_concurrency else Marks
+        self._marks = kind(claim, self._topic, durable=shared.durable, auto=settings.auto_checkpoint)
         self.claim = claim
         self.context = shared.context(claim.task, claim.epoch, self._marks)
         self._logger = shared.logger.bind(partition=self.context.partition_id, epoch=claim.epoch)
-        name = f"eventproc-partition-{claim.task}"
-        self._dispatcher = Dispatcher(claim.lease, self._marks, settings.scheduler, name)
-        self._wake = asyncio.Event()
-        self._attempts = Attempts(self._dispatcher, self._wake, shared.reporter, self.context)
-        self._state: State = "starting"
+        self._permit = Permit(claim.lease, shared.runtime)
+        #: The partition's own calls come first. Each lane adds its own.
+        self._callers: list[Attempts] = []
+        self._attempts = self._new_caller()
+        self._dispatcher = self._attempts.dispatcher
+        self._lanes: Lanes | None = None
+        self.reading = Reading(shared, claim, self._attempts)
+        self.monitor = Monitor(shared, claim, self._marks, self._callers, self.reading)
         self._reason: CloseReason | None = None
-        self._error: Exception | None = None
-        self.stall: StallError | None = None
-        self.reader: PartitionReader | None = None
         self._running: asyncio.Task[None] | None = None
         self._cut_off: asyncio.TimerHandle | None = None
 
@@ -58,48 +59,36 @@ class PartitionTask:
         return self._marks.offsets()
 
     def checkpoints(self, offsets: Offsets) -> Checkpoints:
-        return {self._topic: Checkpoint(offsets[self._topic], self._identity)}
+        return {self._topic: self.reading.checkpoint(offsets[self._topic])}
 
     def parked(self) -> str | None:
-        error = self._error or (self._attempts.failing if self._attempts.parked else None)
+        error = self.monitor.parked()
         return None if error is None else summary(error)
 
     def revoke(self, reason: CloseReason) -> None:
         self._reason = self._reason or reason
-        self._dispatcher.halted = True
-        self._shared.on_loop(self._wake.set)
+        self._permit.halt()
+        self._shared.on_loop(self._permit.tell)
 
     def seal(self, patience: float) -> None:
-        self._dispatcher.sealed = True
-        self.revoke(CloseReason.OWNERSHIP_LOST)
+        self._reason = self._reason or CloseReason.OWNERSHIP_LOST
+        self._permit.seal()
         self._marks.seal()
+        self._shared.on_loop(self._permit.tell)
         self._shared.on_loop(partial(self._cancel_after, patience))
 
-    def status(self) -> PartitionStatus:
-        position, reader = self._marks.handled + 1, self.reader
-        state = self._state
-        if self._dispatcher.halted and state != "finished":
-            state = "closing"
-        elif self._attempts.failing is not None:
-            state = "parked" if self._attempts.parked else "retrying"
-        return PartitionStatus(
-            state=state,
-            position=position,
-            checkpoint=self.claim.stored[self._topic] if self._shared.durable else None,
-            lag=max(0, reader.end - position) if reader and reader.end is not None else None,
-            error=self.stall or self._error or self._attempts.failing or (reader.trouble if reader else None),
-        )
+    @property
+    def instance(self) -> PartitionProcessor | None:
+        return self._attempts.processor
 
-    def check_progress(self) -> None:
-        since, limit = self._dispatcher.busy_since, STALL_LEASES * self._settings.lease_duration
-        if since is None or clock() - since <= limit:
-            self.stall = None
-        elif self.stall is None:
-            self.stall = StallError(
-                f"a hook of partition {self.claim.task} has been running for over {limit:g} s, at offset "
-                f"{self._marks.handled + 1}; give the calls in it a time-out"
-            )
-            self._shared.reporter.report(self.stall, self.context, "partition stalled")
+    @property
+    def waiting_flushes(self) -> int:
+        return self._marks.waiting_flushes if isinstance(self._marks, KeyedMarks) else 0
+
+    def pause(self, paused: bool) -> None:
+        """From any thread."""
+        self._permit.pause(paused)
+        self._shared.on_loop(self._permit.tell)
 
     async def run(self, former: asyncio.Task[None] | None) -> None:
         """`former` ran this partition before in this process, and may still be in a hook."""
@@ -109,7 +98,7 @@ class PartitionTask:
             self._running = asyncio.current_task()
             await self._work_and_close()
             self._release()
-            await self._dispatcher.wait_for_thread()  # if `close` was cut off, the next task waits too
+            await self._wait_for_calls()  # if `close` was cut off, the next task waits too
         except asyncio.CancelledError:
             raise
         except BaseException:  # the run is about to fail, and should not wait for this partition
@@ -118,37 +107,44 @@ class PartitionTask:
         finally:
             if self._cut_off:
                 self._cut_off.cancel()
-            self._running = self._attempts.processor = None
-            self._dispatcher.close()
+            self._running = None
+            for caller in self._callers:
+                caller.processor = None
+                caller.dispatcher.close()
+            self._lanes = None
 
     async def _work_and_close(self) -> None:
         reached = False
         with self._surviving_cancel():
             try:
-                await self._work()
-                reached = True
+                reached = await self._work()
+                if not reached:
+                    self.revoke(CloseReason.REBALANCE)
             except HaltedError:  # with no reason given, it saw the lease end before the coordinator did
                 self._reason = self._reason or CloseReason.OWNERSHIP_LOST
-        if self.reader:
-            self.reader.close()
+        self.reading.close()
         closed = None
         with self._surviving_cancel():
             closed = await self._close()
         with self._surviving_cancel(), suppress(HaltedError):
             if closed and reached:
-                self._state = "finished"
+                self.monitor.state = "finished"
             elif self._reason is None:
                 # Nobody asked for this, so it will be claimed again and repeat what was not marked.
                 await asyncio.sleep(0)  # if the whole loop is ending, the run says so now
-                self._attempts.check_halt()
+                self._permit.check()
                 if not reached or closed is None:
                     stray = EventProcError("a hook was cancelled from outside, so the partition starts again")
                     self._shared.reporter.report(stray, self.context, "partition interrupted")
-                await self._attempts.sleep(self._settings.interval)
+                await self._permit.sleep(self._settings.interval)
 
     def _release(self) -> None:
         self._marks.seal()
-        finish = {self._topic: self._marks.handled + 1} if self._state == "finished" else None
+        position = self.marks()[self._topic] if self._shared.durable else self._marks.position
+        if restart := self.reading.restart(position):
+            self.claim.start_over({self._topic: restart[0]}, restart[1])
+            return
+        finish = {self._topic: self._marks.position} if self.monitor.state == "finished" else None
         self.claim.close(self.marks(), finish)
 
     @contextmanager
@@ -167,16 +163,17 @@ class PartitionTask:
 
     async def _outwait(self, former: asyncio.Task[None]) -> None:
         # Waits even if halted: a third task would otherwise wait only for this one, and overlap the first.
-        former.add_done_callback(lambda _: self._wake.set())
-        self._dispatcher.busy_since = clock()
+        former.add_done_callback(lambda _: self._permit.wake.set())
+        self._dispatcher.busy_since = self._permit.now()
         while not former.done():
-            await wait_for_event(self._wake, None)
-            if self._dispatcher.halted:
+            await self._permit.wait()
+            if self._permit.halted:
                 self.claim.close(self.marks(), None)
         self._dispatcher.busy_since = None
 
-    async def _work(self) -> None:
-        """Return at the stop position, or raise HaltedError."""
+    async def _work(self) -> bool:
+        """Return True at the stop position, and False to start over. Raises HaltedError."""
+        self._shared.tallies[self.claim.task].claims += 1
         processor = await self._attempts.until_done("factory", self._make_instance)
         if has_plain_hook(type(processor)):
             self._dispatcher.prepare_thread()
@@ -185,44 +182,64 @@ class PartitionTask:
         )
         self._attempts.processor = processor
         try:
-            start = await self._start_offset(position)
-            self.reader = self._shared.log.read(self._topic, self.claim.task, start, self._wake)
-            self._marks.start_at(start, self.reader.origin)
-            self._state = "running"
-            self._logger.info("partition started", offset=start)
-            parts = self._marks, self._dispatcher, self._attempts
-            feed = Feed(
-                self._settings, *parts, Delivery(self._shared, processor, *parts), self._wake, self._stop_at
-            )
-            await feed.run(processor, self.reader)
+            reader = await self.reading.open(position)
+            self._marks.start_at(reader.position, reader.origin)
+            self.monitor.state = "running"
+            self._logger.info("partition started", offset=reader.position)
+            feed = Feed(self._settings, self._marks, self._attempts, self._delivery(processor), self._stop_at)
+            while True:
+                try:
+                    await self.reading.check_unread(self._identity, self._stop_at)
+                    await feed.run(processor, reader)
+                    return True
+                except PositionError as error:
+                    if not await self.reading.recover(error):
+                        return False
+        except HaltedError:
+            if self._lanes:
+                await self._lanes.drain()
+            raise
         except EventProcError as error:
             # Trying again could only skip events, so the partition keeps its place and says why it stands.
-            if self.reader:
-                self.reader.close()
-            self._state, self._error = "parked", error
+            self.reading.close()
+            self.monitor.error = error
             await self._attempts.report(error, "partition parked")
-            await self._attempts.sleep(math.inf)
+            await self._permit.sleep(math.inf)
+            raise
+        finally:
+            if self._lanes:
+                self._lanes.cancel()
 
-    async def _start_offset(self, chosen: EventPosition | None) -> int:
-        checkpoint = self.claim.checkpoints[self._topic]
-        if checkpoint.identity != self._identity:
-            raise PositionError(
-                f"the checkpoint of partition {self.claim.task} is from another topic named "
-                f"{self._topic!r}, on another cluster or since recreated, so resuming could skip events; "
-                "use a new consumer group, or the store that belongs to this log"
-            )
-        start = checkpoint.offset
-        if chosen is not None:
-            check_position("what initialize() returns, if anything,", chosen)
-            start = await self._resolve(chosen)
-        # A fetch would notice an offset past the end, but a job that starts past its stop makes none.
-        if start > self._stop_at and start > (end := await self._resolve(EventPosition.latest())):
-            first = await self._resolve(EventPosition.earliest())
-            raise out_of_range(self._topic, self.claim.task, start, first, end)
-        return start
+    def _delivery(self, processor: PartitionProcessor) -> Delivery | Lanes:
+        hook, tally = handler_of(processor, self._settings), self._shared.tallies[self.claim.task]
+        if not isinstance(self._marks, KeyedMarks):
+            return Delivery(self._shared, hook, self._marks, self._attempts, tally)
+
+        def new_lane() -> Delivery:
+            attempts = self._new_caller()
+            attempts.processor = processor
+            return Delivery(self._shared, hook, self._marks, attempts, tally)
+
+        count = self._settings.key_concurrency or 1
+        self._lanes = Lanes(count, new_lane, self._permit, self._marks, self._attempts)
+        return self._lanes
+
+    def _new_caller(self) -> Attempts:
+        name = f"eventproc-partition-{self.claim.task}"
+        dispatcher = Dispatcher(self._permit, self._marks, self._settings.scheduler, name)
+        self._callers.append(Attempts(dispatcher, self._shared.reporter, self.context))
+        return self._callers[-1]
+
+    async def _wait_for_calls(self) -> None:
+        """A hook can outlast whoever awaited it."""
+        if self._lanes:
+            await self._lanes.wait_for_calls()
+        for caller in self._callers:
+            await caller.dispatcher.wait_for_thread()
 
     async def _close(self) -> bool:
         """Return whether the instance closed under its lease and without an error."""
+        await self._wait_for_calls()
         reason, outcome = self._reason or CloseReason.SHUTDOWN, Outcome(called=False)
         if reason is not CloseReason.OWNERSHIP_LOST:
             outcome = await self._attempts.call_hook(
@@ -236,24 +253,14 @@ class PartitionTask:
             )
         if outcome.error is not None:
             self._shared.reporter.report(outcome.error, self.context, "close failed")
-        self._logger.info("partition closed", reason=reason.value, offset=self._marks.handled + 1)
+        self._logger.info("partition closed", reason=reason.value, offset=self._marks.position)
         return reason is not CloseReason.OWNERSHIP_LOST and outcome.error is None
 
     async def _make_instance(self) -> Outcome:
         def make() -> PartitionProcessor:
             processor = self._settings.factory(self.context)
-            check_class(type(processor))
+            check_class(type(processor), concurrent=bool(self._settings.key_concurrency))
             PartitionProcessor.__init__(processor, self.context)  # in case the subclass did not
             return processor
 
         return await self._dispatcher.call(make, on_loop=not has_plain_handler(self._settings.factory))
-
-    async def _resolve(self, position: EventPosition) -> int:
-        async def attempt() -> Outcome:
-            try:
-                offsets = await self._shared.log.resolve(self._topic, [self.claim.task], position)
-            except EventProcError as error:
-                return Outcome(error=error)
-            return Outcome(value=offsets[self.claim.task])
-
-        return int(await self._attempts.until_done("reading", attempt))

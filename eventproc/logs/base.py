@@ -6,6 +6,7 @@ from collections.abc import Collection, Coroutine, Mapping, Sequence
 from typing import NamedTuple
 
 from eventproc.logs.buffers import Buffers, PartitionReader
+from eventproc.logs.losses import recreated
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import ConfigurationError, TopicExistsError, TopicNotFoundError
 from eventproc.model.events import EventData
@@ -120,6 +121,16 @@ def same_topic(one: str | None, other: str | None) -> bool:
 
 def same_log(one: str | None, other: str | None) -> bool:
     return (one or "").partition("/")[0] == (other or "").partition("/")[0]
+
+
+def check_identity(reader: PartitionReader, identity: str | None) -> bool:
+    """Return whether the reader may read the topic that has this identity, and fail it if not."""
+    if reader.identity != identity:
+        if reader.identity is not None and not same_topic(reader.identity, identity):
+            reader.fail(recreated(reader.topic, reader.partition, reader.position))
+            return False
+        reader.identity = max(reader.identity or "", identity or "", key=len)  # brokers get ids on upgrade
+    return True
 
 
 def topic_not_found(topic: str, namespace: str) -> TopicNotFoundError:

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from eventproc.model.errors import PositionError
 from eventproc.model.events import EventData, Origin
 from eventproc.model.timing import clock
 
@@ -25,6 +24,7 @@ class Chunk(NamedTuple):
     #: Where the log goes on. Offsets have gaps, so this can lie well past the last event.
     next_offset: int
     size: int
+    leader_epoch: int | None = None
 
 
 class PartitionReader:
@@ -42,6 +42,8 @@ class PartitionReader:
         self.trouble: Exception | None = None
         #: Why reading has ended for good. What is buffered can still be taken.
         self.failure: Exception | None = None
+        #: Which topic of this name the offsets belong to. Given None, the log fills it in.
+        self.identity: str | None = None
         self.fetch_offset = offset
         self.held = 0
         #: Bytes held for each byte fetched, so that a log asks for no more than will fit.
@@ -52,6 +54,23 @@ class PartitionReader:
         self._chunks: deque[Chunk] = deque()
         self._lent = 0
         self._suspended = False
+        #: Each change of leader epoch, with its first offset. Replaced whole, since other threads read it.
+        self._epochs: list[tuple[int, int | None]] = []
+
+    def expect(self, identity: str | None, leader_epoch: int | None) -> None:
+        """Fail, and not read on, unless this is the log in which the event before the first was read."""
+        self.identity = identity
+        self._epochs = [(-1, leader_epoch)]
+
+    def epoch_before(self, offset: int) -> int | None:
+        return next((epoch for first, epoch in reversed(self._epochs) if first < offset), None)
+
+    def go_on_from(self, offset: int) -> None:
+        """Resume after a failure, at or past the position."""
+        if offset > self.position:
+            self._note_epoch(self.position, None)
+        self.position, self.failure, self.trouble = offset, None, None
+        self.evict()
 
     def take(self, limit: int) -> list[EventData]:
         """Return up to `limit` events without waiting."""
@@ -103,6 +122,8 @@ class PartitionReader:
         return self.end is None or self.fetch_offset < self.end
 
     def put(self, chunk: Chunk) -> None:
+        if chunk.leader_epoch != self.epoch_before(chunk.next_offset):
+            self._note_epoch(self.fetch_offset, chunk.leader_epoch)
         self._chunks.append(chunk)
         self.fetch_offset = chunk.next_offset
         self.held += chunk.size
@@ -131,6 +152,9 @@ class PartitionReader:
         self._suspended = True
         self._release(self.held)
         self._wake.set()
+
+    def _note_epoch(self, first: int, epoch: int | None) -> None:
+        self._epochs = [*(change for change in self._epochs if change[0] < first), (first, epoch)]
 
     def _release(self, size: int) -> None:
         if size:
@@ -181,16 +205,3 @@ async def wait_for_event(event: asyncio.Event, timeout: float | None) -> None:
         if timer:
             timer.cancel()
     event.clear()
-
-
-def out_of_range(topic: str, partition: int, offset: int, first: int, end: int) -> PositionError:
-    if offset < first:
-        cause = f"the log now begins at {first}, so {first - offset} offsets were deleted unread"
-    elif offset <= end:
-        cause = "the log did not reach that far a moment ago, so it may have been truncated and written again"
-    else:
-        cause = f"the log ends at {end}, {offset - end} short of it, so it was truncated or recreated"
-    return PositionError(
-        f"cannot read topic {topic!r} partition {partition} from offset {offset}: {cause}. "
-        f"To go on, start from an offset between {first} and {end}, or use a new consumer group"
-    )

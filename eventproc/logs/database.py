@@ -108,20 +108,24 @@ class Database:
                 offsets[number] = found[0] if found else end
             return offsets
 
-    def all_bounds(self, topic: str) -> dict[int, tuple[int, int]]:
-        """The first offset and the end of every partition."""
+    def all_bounds(self, topic: str) -> tuple[str, dict[int, tuple[int, int]]]:
+        """The topic's identity, and the first offset and the end of every partition."""
         with self._transaction(topic) as db:
-            topic_id, _ = self._topic(db, topic)
+            topic_id, identity = self._topic(db, topic)
             rows = db.execute(
                 "SELECT number, first_offset, next_offset FROM partitions WHERE topic = ?", (topic_id,)
             )
-            return {number: (first, end) for number, first, end in rows}
+            return identity, {number: (first, end) for number, first, end in rows}
 
-    def read(self, origin: Origin, offset: int, max_bytes: int) -> tuple[list[EventData], int]:
+    def read(
+        self, origin: Origin, identity: str | None, offset: int, max_bytes: int
+    ) -> tuple[list[EventData], int]:
         """Events from `offset`, up to the one that reaches `max_bytes`, and the memory that they take."""
         events, size = [], 0
         with self._transaction(origin.topic) as db:
-            topic_id, _ = self._topic(db, origin.topic)
+            topic_id, found = self._topic(db, origin.topic)
+            if found != identity:
+                return [], 0
             cursor = db.execute(
                 "SELECT body, key, position, timestamp, headers FROM events"
                 " WHERE topic = ? AND number = ? AND position >= ? ORDER BY position",

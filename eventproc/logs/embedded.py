@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from eventproc.logs.base import Log, TopicInfo, no_such_partition
-from eventproc.logs.buffers import Chunk, PartitionReader, out_of_range
+from eventproc.logs.base import Log, TopicInfo, check_identity, no_such_partition
+from eventproc.logs.buffers import Chunk, PartitionReader
 from eventproc.logs.database import Database
+from eventproc.logs.losses import out_of_range
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import EventProcError
 from eventproc.model.events import EventData
@@ -67,13 +68,15 @@ class EmbeddedLog(Log):
 
     async def _fill_once(self) -> bool:
         filled = False
-        bounds: dict[str, dict[int, tuple[int, int]]] = {}
+        bounds: dict[str, tuple[str, dict[int, tuple[int, int]]]] = {}
         for reader in self.buffers.hungry():
             offset = reader.fetch_offset
             try:
                 if reader.topic not in bounds:
                     bounds[reader.topic] = await self._read(self._reads.all_bounds, reader.topic)
-                partitions = bounds[reader.topic]
+                identity, partitions = bounds[reader.topic]
+                if not check_identity(reader, identity):
+                    continue
                 if reader.partition not in partitions:
                     raise no_such_partition(reader.topic, reader.partition, len(partitions))
                 first, end = partitions[reader.partition]
@@ -91,7 +94,7 @@ class EmbeddedLog(Log):
         if not reader.room:
             return False
         events, size = await self._read(
-            self._reads.read, reader.origin, offset, min(reader.room, _READ_BYTES)
+            self._reads.read, reader.origin, reader.identity, offset, min(reader.room, _READ_BYTES)
         )
         # The reader may have been closed while the thread read.
         if not events or not reader.room or reader.fetch_offset != offset:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from eventproc.model.checks import Faults
 from eventproc.model.configuration import CONNECTION_OPTIONS
-from eventproc.model.endpoints import choose_topic, parse_endpoint
+from eventproc.model.endpoints import Endpoint, choose_topic, parse_endpoint
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.retry import Retries, RetryOptions
 from eventproc.model.security import Security, security_of
@@ -24,6 +24,8 @@ class ConnectionSettings:
     #: The brokers' addresses, the log's absolute directory, or the memory log's name.
     namespace: str
     topic: str
+    #: What the connection string said. It can stand in for that string.
+    endpoint: Endpoint = field(repr=False, compare=False)
     servers: tuple[tuple[str, int], ...]
     event_hubs: bool
     security: Security
@@ -48,7 +50,9 @@ def parse_connection(
     faults, endpoint = Faults(), None
     values: dict[str, Any] = {}
     with faults.noted():
-        endpoint = parse_endpoint(text, has_credential="credential" in given)
+        endpoint = (
+            text if isinstance(text, Endpoint) else parse_endpoint(text, has_credential="credential" in given)
+        )
         chosen_topic = choose_topic(endpoint.topic, topic)
     for name, value in given.items():
         with faults.noted():
@@ -72,6 +76,7 @@ def parse_connection(
         scheme=endpoint.scheme,
         namespace=endpoint.namespace,
         topic=chosen_topic,
+        endpoint=endpoint,
         servers=endpoint.servers,
         event_hubs=endpoint.event_hubs,
         security=security,

@@ -24,6 +24,11 @@ class LogError(EventProcError):
 class PositionError(LogError):
     """A checkpoint or start offset does not lie in the log, so going on could skip events."""
 
+    #: What became of the log, as on_data_loss names it.
+    _loss = ""
+    #: After a truncation, the first offset that is no longer what it was, if the broker can tell.
+    _cut_at: int | None = None
+
 
 class StoreError(EventProcError):
     """A call to the partition manager's store failed."""

@@ -18,6 +18,14 @@ _T = TypeVar("_T")
 caller_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("eventproc_caller", default=None)
 
 
+def has_running_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
 class DaemonThreads(Executor):
     """A pool that grows on demand. Unlike with ThreadPoolExecutor, a stuck call does not hold up exit."""
 

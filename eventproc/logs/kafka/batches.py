@@ -16,6 +16,7 @@ from eventproc.model.events import EventData, Origin, RawHeaders, make_event
 
 # Offsets in a batch: https://kafka.apache.org/documentation/#recordbatch
 _FRAME = struct.Struct(">qi")  # base offset, and the length of the rest
+_EPOCH = struct.Struct(">12xi")  # the partition's leader epoch, or -1
 _MAGIC_AT = 16
 _CODEC_AT = 22  # the low byte of the attributes
 _COUNT_AT = 57
@@ -66,13 +67,14 @@ def _chunk(reader: PartitionReader, raw: bytes, aborting: set[int]) -> Chunk:
     batch = DefaultRecordBatch(raw)
     if not batch.validate_crc():
         raise ValueError("its CRC does not match")
+    epoch = stamp if (stamp := _EPOCH.unpack_from(raw)[0]) >= 0 else None
     if batch.is_control_batch:
         # Compaction can leave a control batch with no record in it.
         if any(record.key[2:4] == _ABORT_KEY for record in batch):
             aborting.discard(batch.producer_id)
-        return Chunk(_nothing, batch.next_offset, _CHUNK_OVERHEAD)
+        return Chunk(_nothing, batch.next_offset, _CHUNK_OVERHEAD, epoch)
     if batch.is_transactional and batch.producer_id in aborting:
-        return Chunk(_nothing, batch.next_offset, _CHUNK_OVERHEAD)
+        return Chunk(_nothing, batch.next_offset, _CHUNK_OVERHEAD, epoch)
     if batch.compression_type:
         # Inflated here and not by aiokafka, so that the budget counts the real size.
         header = bytearray(raw[:_RECORDS_AT])
@@ -80,7 +82,7 @@ def _chunk(reader: PartitionReader, raw: bytes, aborting: set[int]) -> Chunk:
         raw = b"".join((header, _INFLATE[batch.compression_type](raw[_RECORDS_AT:])))
         batch = DefaultRecordBatch(raw)
     decoder = _Decoder(reader.origin, reader.fetch_offset, batch, raw)
-    return Chunk(decoder.take, batch.next_offset, len(raw) + _CHUNK_OVERHEAD)
+    return Chunk(decoder.take, batch.next_offset, len(raw) + _CHUNK_OVERHEAD, epoch)
 
 
 def _legacy_chunk(reader: PartitionReader, raw: bytes) -> Chunk:

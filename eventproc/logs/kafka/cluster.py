@@ -14,6 +14,7 @@ from aiokafka.protocol.metadata import MetadataRequest
 from eventproc.logs.base import TopicInfo, no_such_partition, topic_not_found
 from eventproc.logs.kafka.connection import FAILURES, Address, Connection, explain
 from eventproc.logs.kafka.errors import TransientError, check
+from eventproc.logs.kafka.protocol import Describe
 from eventproc.logs.kafka.tokens import NoTokenError, Tokens
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import ConfigurationError, LogError
@@ -34,6 +35,9 @@ class Cluster:
         )
         self._brokers: dict[int, Address] = {}
         self._leaders: dict[str, dict[int, int]] = {}
+        #: As of each topic's last refresh.
+        self.topic_ids: dict[str, bytes | None] = {}
+        self.identities: dict[str, str | None] = {}
         # A broker answers one connection's requests in order, so work that must not queue has its own lane.
         self._connections: dict[tuple[Address, str], Connection] = {}
         self._connecting: defaultdict[tuple[Address, str], asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -117,15 +121,16 @@ class Cluster:
         raise TransientError("the cluster has no controller")
 
     async def refresh(self, topic: str) -> TopicInfo:
-        reply = await self.send_to_any(MetadataRequest([topic], allow_auto_topic_creation=False))
+        reply = await self.send_to_any(Describe(topic))
         self._brokers = {node: (host, port) for node, host, port, *_ in reply.brokers}
-        code, *_, partitions = reply.topics[0]
+        code, topic_id, leaders = Describe.read(reply)
         if code == _UNKNOWN_TOPIC:
             self.forget(topic)
             raise topic_not_found(topic, self.settings.namespace)
         check(code, f"describe topic {topic!r}")
-        self._leaders[topic] = {number: leader for _, number, leader, *_ in partitions}
-        return TopicInfo(len(partitions), reply.cluster_id)
+        identity = f"{reply.cluster_id}/{topic_id.hex()}" if topic_id else reply.cluster_id
+        self._leaders[topic], self.topic_ids[topic], self.identities[topic] = leaders, topic_id, identity
+        return TopicInfo(len(leaders), identity)
 
     def forget(self, topic: str) -> None:
         """Stop trusting what is known of the topic's leaders."""

@@ -6,7 +6,7 @@ from eventproc.model.errors import ConfigurationError, LogError
 
 _NOT_AUTHORIZED = {29, 30, 31}
 # The codes that the protocol guide calls retriable and that our requests can meet. aiokafka lacks several.
-_RETRIABLE = {3, 5, 6, 7, 9, 13, 14, 15, 16, 19, 20, 41, 56, 74, 75, 78, 88, 89}
+_RETRIABLE = {3, 5, 6, 7, 9, 13, 14, 15, 16, 19, 20, 41, 56, 74, 75, 78, 88, 89, 100, 103}
 
 
 class TransientError(LogError):

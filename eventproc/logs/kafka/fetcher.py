@@ -8,20 +8,18 @@ drained its buffer never waits for a long poll to end. A reader can be in both: 
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
-from typing import Any
 
-from aiokafka.protocol.fetch import FetchRequest
-
-from eventproc.logs.base import EARLIEST, LATEST
-from eventproc.logs.buffers import Buffers, PartitionReader, out_of_range
+from eventproc.logs.base import EARLIEST, LATEST, check_identity
+from eventproc.logs.buffers import Buffers, PartitionReader
 from eventproc.logs.kafka.batches import unpack
 from eventproc.logs.kafka.cluster import Cluster, no_leader
 from eventproc.logs.kafka.connection import Address
 from eventproc.logs.kafka.errors import TransientError, check
+from eventproc.logs.kafka.protocol import Answer, Fetch, Wanted
+from eventproc.logs.losses import out_of_range, truncated
 from eventproc.model.errors import EventProcError
 from eventproc.model.timing import clock
 
-READ_COMMITTED = 1
 _OUT_OF_RANGE = 1
 _WAIT_MS = {"tail": 500, "catch-up": 50}
 _SHORTEST_EMPTY_FETCH = 0.05
@@ -31,6 +29,8 @@ _REPLY_BYTES = 4 << 20
 _QUIET_FAILURES = 2
 
 OffsetsAt = Callable[[str, Collection[int], int], Awaitable[dict[int, int]]]
+#: For each topic and partition in a request, its reader and the offset asked for.
+Asked = dict[tuple[str, int], tuple[PartitionReader, int]]
 
 
 class Fetcher:
@@ -58,7 +58,10 @@ class Fetcher:
             if reader in self._failing and self._failing[reader][1] > now:
                 continue
             leader = self._cluster.known_leader(reader.topic, reader.partition)
-            (by_leader[leader] if leader else lost[reader.topic]).append(reader)
+            if not leader:
+                lost[reader.topic].append(reader)
+            elif check_identity(reader, self._cluster.identities[reader.topic]):
+                by_leader[leader].append(reader)
 
         for topic in lost.keys() - self._locating:
             self._locating.add(topic)
@@ -72,12 +75,24 @@ class Fetcher:
         self, requests: asyncio.TaskGroup, leader: Address, lane: str, readers: list[PartitionReader]
     ) -> None:
         # A request names a partition once, so a second reader of it waits for the next.
-        asked: dict[tuple[str, int], tuple[PartitionReader, int]] = {}
+        asked: Asked = {}
         if readers and (leader, lane) not in self._in_flight:
             for reader in readers:
                 asked.setdefault((reader.topic, reader.partition), (reader, reader.fetch_offset))
             self._in_flight[leader, lane] = {reader for reader, _ in asked.values()}
-            requests.create_task(self._fetch(leader, lane, asked))
+            # Made here, so that it has the topic ids against which the readers were just checked.
+            requests.create_task(self._fetch(leader, lane, asked, self._request(lane, asked)))
+
+    def _request(self, lane: str, asked: Asked) -> Fetch:
+        topics: defaultdict[str, list[Wanted]] = defaultdict(list)
+        for reader, offset in asked.values():
+            # The broker sends the first partition's first batch whatever its size. Readers take turns at
+            # being first, so one whose batches exceed this still moves.
+            size = max(1, min(int(reader.room / reader.inflation), _PARTITION_BYTES))
+            topics[reader.topic].append(Wanted(reader.partition, offset, reader.epoch_before(offset), size))
+        ids = {topic: self._cluster.topic_ids[topic] for topic in topics}
+        wait_ms = min(_WAIT_MS[lane], self._cluster.broker_wait_ms)
+        return Fetch(topics, ids, wait_ms, max(1, min(self._buffers.free, _REPLY_BYTES)))
 
     async def _locate(self, topic: str, readers: list[PartitionReader]) -> None:
         failure = None
@@ -91,18 +106,8 @@ class Fetcher:
         self._locating.remove(topic)
         self._buffers.changed()
 
-    async def _fetch(
-        self, leader: Address, lane: str, asked: dict[tuple[str, int], tuple[PartitionReader, int]]
-    ) -> None:
-        topics: defaultdict[str, list[tuple[int, int, int]]] = defaultdict(list)
-        for reader, offset in asked.values():
-            # The broker sends the first partition's first batch whatever its size. Readers take turns at
-            # being first, so one whose batches exceed this still moves.
-            size = min(int(reader.room / reader.inflation), _PARTITION_BYTES)
-            topics[reader.topic].append((reader.partition, offset, max(1, size)))
-        reply_bytes = max(1, min(self._buffers.free, _REPLY_BYTES))
-        wait_ms, sent = min(_WAIT_MS[lane], self._cluster.broker_wait_ms), clock()
-        request = FetchRequest(wait_ms, 1, reply_bytes, READ_COMMITTED, list(topics.items()))
+    async def _fetch(self, leader: Address, lane: str, asked: Asked, request: Fetch) -> None:
+        sent = clock()
         try:
             reply = await self._cluster.send(leader, request, lane)
             check(getattr(reply, "error_code", 0), "fetch")
@@ -111,34 +116,38 @@ class Fetcher:
                 self._failed(reader, error)
                 self._cluster.forget(reader.topic)
         else:
-            for topic, partitions in reply.topics:
-                for answer in partitions:
-                    reader, offset = asked[topic, answer[0]]
-                    if reader.fetch_offset == offset:
-                        await self._accept(leader, reader, answer, reply.API_VERSION)
+            answers = list(request.read(reply))
+            for answer in answers:
+                reader, offset = asked[answer.topic, answer.partition]
+                if reader.fetch_offset == offset and not reader.failure:
+                    await self._accept(leader, reader, answer)
             # A throttled fetch comes back empty and at once. Asking again at once would prolong that.
-            if not any(answer[-1] for _, partitions in reply.topics for answer in partitions):
+            if not any(answer.data for answer in answers):
                 await asyncio.sleep(sent + _SHORTEST_EMPTY_FETCH - clock())
         del self._in_flight[leader, lane]
         self._buffers.changed()
 
-    async def _accept(
-        self, leader: Address, reader: PartitionReader, answer: tuple[Any, ...], version: int
-    ) -> None:
-        _, code, _, last_stable, *_, data = answer
+    async def _accept(self, leader: Address, reader: PartitionReader, answer: Answer) -> None:
         try:
-            if code == _OUT_OF_RANGE:
+            if answer.code == _OUT_OF_RANGE:
                 await self._explain_range(leader, reader)
                 return
-            check(code, f"read topic {reader.topic!r} partition {reader.partition}")
-            aborted = answer[5 if version >= 5 else 4]
-            unpack(reader, data or b"", aborted or ())
+            check(answer.code, f"read topic {reader.topic!r} partition {reader.partition}")
+            if answer.epoch_ends_at is not None:
+                self._diverged(reader, answer.epoch_ends_at)
+            unpack(reader, answer.data or b"", answer.aborted or ())
         except EventProcError as error:
             self._failed(reader, error)
             self._cluster.forget(reader.topic)
         else:
-            reader.heard(last_stable if last_stable >= 0 else reader.end)
+            reader.heard(answer.last_stable if answer.last_stable >= 0 else reader.end)
             self._failing.pop(reader, None)
+
+    def _diverged(self, reader: PartitionReader, epoch_ends_at: int) -> None:
+        if epoch_ends_at < reader.fetch_offset:
+            reader.fail(truncated(reader.topic, reader.partition, reader.fetch_offset, epoch_ends_at))
+        else:  # a replica that was built after compaction removed all of an epoch has never heard of it
+            reader.expect(reader.identity, None)
 
     async def _explain_range(self, leader: Address, reader: PartitionReader) -> None:
         topic, partition, offset = reader.topic, reader.partition, reader.fetch_offset
@@ -147,6 +156,8 @@ class Fetcher:
             return  # a deposed leader's log can be short, so ask the new one
         first = (await self._offsets_at(topic, [partition], EARLIEST))[partition]
         end = (await self._offsets_at(topic, [partition], LATEST))[partition]
+        if reader.fetch_offset != offset:
+            return  # the other lane's answer came first, and the reader has moved on
         # Final even if the log has since grown past the offset: what lies there now is other events.
         reader.fail(out_of_range(topic, partition, offset, first, end))
 

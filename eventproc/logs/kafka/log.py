@@ -11,9 +11,10 @@ from eventproc.logs.base import LATEST, Log, TopicInfo, topic_exists
 from eventproc.logs.kafka.cluster import Cluster
 from eventproc.logs.kafka.connection import Address
 from eventproc.logs.kafka.errors import TransientError, check
-from eventproc.logs.kafka.fetcher import READ_COMMITTED, Fetcher
+from eventproc.logs.kafka.fetcher import Fetcher
 from eventproc.logs.kafka.groups import Groups
 from eventproc.logs.kafka.producer import Producer
+from eventproc.logs.kafka.protocol import READ_COMMITTED
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import TopicNotFoundError
 from eventproc.model.events import EventData

@@ -1,0 +1,139 @@
+"""Keeps many events of one partition in flight, in order for each key."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from eventproc.core.attempts import Attempts
+from eventproc.core.delivery import Delivery
+from eventproc.core.keyed_marks import KeyedMarks
+from eventproc.core.permit import HaltedError, Permit
+from eventproc.model.errors import ConfigurationError
+from eventproc.model.events import EventData
+
+#: The most events of one key in a lane. A planned move has to wait for this many calls in a row.
+DEPTH = 16
+#: The most events that may be handled and not marked, since each has to be remembered.
+MOST_UNMARKED = 100_000
+#: A mark from a task of the user's own wakes nobody.
+_MARK_POLL = 0.1
+
+
+class Lanes:
+    """A lane serves one key at a time, and has its own thread and its own retries."""
+
+    batched = False
+
+    def __init__(
+        self,
+        count: int,
+        new_lane: Callable[[], Delivery],
+        permit: Permit,
+        marks: KeyedMarks,
+        attempts: Attempts,
+    ) -> None:
+        self._count = count
+        self._new_lane = new_lane
+        self._permit = permit
+        self._marks = marks
+        self._attempts = attempts
+        self._free: list[Delivery] = []
+        self._queues: dict[bytes | int, deque[EventData]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failing: set[Delivery] = set()
+        #: The highest offset whose call has begun.
+        self._edge = -1
+        self._failure: BaseException | None = None
+
+    async def deliver(self, events: list[EventData]) -> None:
+        """Return once each event has its place in a lane. Raises HaltedError."""
+        for event in events:
+            key = event.offset if event.key is None else event.key
+            if len(self._marks.unmarked) >= MOST_UNMARKED:
+                await self._await_marks()
+            while not self._has_room(key):
+                await self._permit.wait()
+                self._permit.check()
+            self._marks.take(event.offset)
+            if key in self._queues:
+                self._queues[key].append(event)
+            else:
+                self._queues[key] = deque([event])
+                lane = self._free.pop() if self._free else self._new_lane()
+                task = self._permit.runtime.spawn(self._serve(lane, key))
+                self._tasks.add(task)
+                task.add_done_callback(self._ended)
+        await asyncio.sleep(0)
+
+    def busy(self) -> bool:
+        """Whether calls are under way. Raises what has broken a lane, such as a cancellation."""
+        if self._failure:
+            raise self._failure
+        return bool(self._queues)
+
+    async def drain(self) -> None:
+        """After a halt, wait for what lies below the edge. Leaving that would repeat what lies above it."""
+        self._permit.tell()  # of a lease that has ended, they may not have heard
+        while self.busy():
+            await self._permit.wait()
+
+    def cancel(self) -> None:
+        self._marks.leave(-1)
+        for task in self._tasks:
+            task.cancel()
+
+    async def wait_for_calls(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _has_room(self, key: bytes | int) -> bool:
+        if self.busy() and any(lane.attempts.parked for lane in self._failing):
+            return False
+        queue = self._queues.get(key)
+        return len(self._queues) < self._count if queue is None else len(queue) < DEPTH
+
+    async def _serve(self, lane: Delivery, key: bytes | int) -> None:
+        queue = self._queues[key]
+        try:
+            while queue:
+                await self._take_turn(queue[0])
+                if error := await lane.call_first(queue[0]):
+                    self._failing.add(lane)
+                    await lane.settle([queue[0]], error)
+                    self._failing.remove(lane)
+                queue.popleft()
+                self._permit.wake.set()
+        except HaltedError:
+            self._marks.leave(queue[0].offset)
+            self._permit.wake.set()
+        del self._queues[key]
+        self._free.append(lane)
+
+    async def _take_turn(self, event: EventData) -> None:
+        """A halt or a pause holds back only what lies beyond the edge."""
+        if event.offset > self._edge:
+            try:
+                await self._permit.sleep()
+            except HaltedError:
+                if event.offset > self._edge:  # it can have moved during a pause
+                    raise
+            self._edge = max(self._edge, event.offset)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if failure := asyncio.CancelledError() if task.cancelled() else task.exception():
+            self._failure = self._failure or failure
+            self._permit.wake.set()
+
+    async def _await_marks(self) -> None:
+        error = ConfigurationError(
+            f"{MOST_UNMARKED:,} events have been handled and not marked, from offset "
+            f"{self._marks.oldest_unmarked()}. Under key_concurrency a mark covers its own event alone: "
+            "mark every event, or use auto_checkpoint"
+        )
+        self._attempts.failing, self._attempts.parked = error, True
+        await self._attempts.report(error, "partition parked")
+        while len(self._marks.unmarked) >= MOST_UNMARKED:
+            self.busy()
+            await self._permit.sleep(_MARK_POLL)
+        self._attempts.failing, self._attempts.parked = None, False

@@ -1,0 +1,38 @@
+"""The errors for an offset that no longer means what it did."""
+
+from eventproc.model.errors import PositionError
+
+
+def out_of_range(topic: str, partition: int, offset: int, first: int, end: int) -> PositionError:
+    if offset < first:
+        cause = f"the log now begins at {first}, so {first - offset} offsets were deleted unread"
+    elif offset <= end:
+        cause = "the log did not reach that far a moment ago, so it may have been truncated and written again"
+    else:
+        cause = f"the log ends at {end}, {offset - end} short of it, so it was truncated or recreated"
+    cause += f". To go on, start from an offset between {first} and {end}"
+    return _lost("deleted" if offset < first else "truncated", topic, partition, offset, cause)
+
+
+def truncated(topic: str, partition: int, offset: int, cut_at: int) -> PositionError:
+    cause = (
+        f"the log was truncated at {cut_at}, so {offset - cut_at} offsets that were read are gone, "
+        f"or hold other events. To go on, start from offset {cut_at}"
+    )
+    error = _lost("truncated", topic, partition, offset, cause)
+    error._cut_at = cut_at
+    return error
+
+
+def recreated(topic: str, partition: int, offset: int) -> PositionError:
+    cause = (
+        "that offset is from another topic of this name, since recreated or on another cluster, so resuming "
+        "could skip events. To go on, start from the earliest offset, or use this log's own store"
+    )
+    return _lost("recreated", topic, partition, offset, cause)
+
+
+def _lost(loss: str, topic: str, partition: int, offset: int, cause: str) -> PositionError:
+    error = PositionError(f"cannot read topic {topic!r} partition {partition} from offset {offset}: {cause}")
+    error._loss = loss
+    return error

@@ -1,0 +1,199 @@
+"""ProcessorHarness: a PartitionProcessor under the real delivery code, with no broker and no waiting."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Self
+
+from eventproc.core.partition_processor import PartitionProcessor
+from eventproc.core.producer import event_list
+from eventproc.core.settings import Factory, processor_settings
+from eventproc.core.status import PartitionStatus
+from eventproc.logs.base import no_such_partition
+from eventproc.logs.partitioner import Partitioner
+from eventproc.model.checks import kind, partition_number, whole_number
+from eventproc.model.errors import ConfigurationError
+from eventproc.model.events import EventData
+from eventproc.model.positions import CloseReason
+from eventproc.model.threads import has_running_loop
+from eventproc.model.timing import Duration, seconds
+from eventproc.testing.manual_runtime import CallingThread
+from eventproc.testing.stage import Stage
+from eventproc.testing.stand_ins import ListLog
+
+_Events = EventData | Iterable[EventData]
+_MOST_PARTITIONS = 1000
+#: So that ten steps of 0.1 s reach a timer at 1 s.
+_ROUNDING = 1e-9
+
+
+class ProcessorHarness:
+    """Tests your own PartitionProcessor. `options` are those of EventProcessor.
+
+    Each action returns once the hooks have nothing left to do. Time stands still between calls of `advance`.
+    Use `async with` and the coroutines, or `with` and their `_blocking` twins, which run every hook on the
+    calling thread.
+    """
+
+    def __init__(
+        self,
+        factory: Factory,
+        *,
+        partitions: int = 1,
+        topic: str = "events",
+        group: str = "test",
+        **options: Any,
+    ) -> None:
+        whole_number("partitions", partitions, 1, _MOST_PARTITIONS)
+        self._settings = processor_settings("memory://harness", topic, group, factory, options)
+        if self._settings.stop_at:
+            raise ConfigurationError(
+                "a harness has no use for stop_at: call close() when the test has sent all"
+            )
+        #: Every error that an error handler would have been given.
+        self.errors: list[Exception] = []
+        self._topic = topic
+        self._now = 0.0
+        began = time.time()
+        self._log = ListLog(self._settings, lambda: int((began + self._now) * 1000))
+        self._log.events[topic] = [[] for _ in range(partitions)]
+        self._letters: list[EventData] = []
+        if dead_letter_topic := self._settings.on_failure.dead_letter_topic:
+            self._log.events[dead_letter_topic] = [self._letters]
+        self._partitioner = Partitioner(first_turn=0)
+        self._checkpoints: list[int | None] = [None] * partitions
+        self._instances: dict[int, PartitionProcessor] = {}
+        self._epoch = 0
+        self._stage: Stage | None = None
+        self._thread: CallingThread | None = None
+
+    async def send(self, events: _Events, partition_id: str | int | None = None) -> None:
+        """Add events to the log, and have them handled. With no `partition_id`, their keys place them."""
+        batch = event_list(events)
+        if partition_id is None:
+            await self._log.append(self._topic, self._partitioner.place(batch, len(self._checkpoints)))
+        else:
+            await self._log.append(self._topic, {self._number(partition_id): batch})
+        await self._rest()
+
+    async def advance(self, duration: Duration) -> None:
+        """Let time pass, with the retries, batch waits, idle calls and checkpoint writes that fall due."""
+        end = self._now + seconds("duration", duration, allow_zero=True)
+        stage = await self._rest()
+        while (due := stage.runtime.next_due) <= end + _ROUNDING:
+            self._move_to(due, stage)
+            stage.runtime.wake_due()
+            await self._rest()
+        self._move_to(end, stage)
+        await self._rest()
+
+    async def crash(self) -> None:
+        """As kill -9 and a restart: no `close`, and new instances start from the stored checkpoints."""
+        if self._stage:
+            await self._end(self._stage.crash())
+        await self._rest()
+
+    async def close(self, reason: CloseReason = CloseReason.SHUTDOWN) -> None:
+        """Close the instances, and store their marks unless ownership is lost. A later action starts anew."""
+        kind("a CloseReason", lambda value: isinstance(value, CloseReason))("reason", reason)
+        if self._stage:
+            await self._end(self._stage.close(reason))
+
+    def send_blocking(self, events: _Events, partition_id: str | int | None = None) -> None:
+        self._block(lambda: self.send(events, partition_id))
+
+    def advance_blocking(self, duration: Duration) -> None:
+        self._block(lambda: self.advance(duration))
+
+    def crash_blocking(self) -> None:
+        self._block(self.crash)
+
+    def close_blocking(self, reason: CloseReason = CloseReason.SHUTDOWN) -> None:
+        self._block(lambda: self.close(reason))
+
+    def checkpoint(self, partition_id: str | int = 0) -> int | None:
+        """The stored offset, where the next instance would start. None before the first action."""
+        return self._checkpoints[self._number(partition_id)]
+
+    @property
+    def dead_letters(self) -> list[EventData]:
+        return list(self._letters)
+
+    def instance(self, partition_id: str | int = 0) -> Any:
+        """The partition's latest instance whose `initialize` has returned."""
+        if (found := self._instances.get(self._number(partition_id))) is None:
+            raise ConfigurationError(
+                "no instance has started: send an event or advance, and look at `errors`"
+            )
+        return found
+
+    def status(self, partition_id: str | int = 0) -> PartitionStatus:
+        """As in `EventProcessor.status().partitions`."""
+        if self._stage is None:
+            raise ConfigurationError("nothing is running: send an event or advance first")
+        return self._stage.tasks[self._number(partition_id)].monitor.status()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._stage:
+            self.close_blocking()
+
+    async def _rest(self) -> Stage:
+        if self._stage is None:
+            self._epoch += 1
+            stage = Stage(self._settings, self._log, self.errors, lambda: self._now, self._thread)
+            await stage.prepare(self._checkpoints, self._epoch)
+            self._stage = stage
+        elif self._stage.runtime.loop is not asyncio.get_running_loop():
+            raise ConfigurationError("this harness runs on another loop: keep to one form until close()")
+        try:
+            await self._stage.rest()
+        finally:
+            self._take_notes(self._stage)
+        return self._stage
+
+    async def _end(self, ending: Coroutine[None, None, None]) -> None:
+        stage, self._stage = self._stage, None
+        assert stage is not None
+        try:
+            await ending
+        finally:
+            self._take_notes(stage)
+
+    def _take_notes(self, stage: Stage) -> None:
+        for number, task in enumerate(stage.tasks):
+            self._checkpoints[number] = task.claim.stored[self._topic]
+            if task.instance is not None:
+                self._instances[number] = task.instance
+
+    def _move_to(self, moment: float, stage: Stage) -> None:
+        interval = self._settings.checkpoint_interval
+        if (moment + _ROUNDING) // interval > (self._now + _ROUNDING) // interval:
+            stage.write_marks()
+        self._now = max(self._now, moment)
+
+    def _number(self, partition_id: str | int) -> int:
+        if (number := partition_number(partition_id)) >= len(self._checkpoints):
+            raise no_such_partition(self._topic, number, len(self._checkpoints))
+        return number
+
+    def _block(self, action: Callable[[], Coroutine[None, None, None]]) -> None:
+        if has_running_loop():
+            raise ConfigurationError(
+                "the blocking form would block this event loop: use `async with` and await"
+            )
+        self._thread = self._thread or CallingThread()
+        try:
+            self._thread.run(action())
+        finally:
+            if self._stage is None:
+                self._thread.close()
+                self._thread = None
