@@ -1,0 +1,94 @@
+"""A processor's state as Prometheus metrics."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, get_args
+
+from eventproc.core.processor import EventProcessor
+from eventproc.core.status import State
+from eventproc.model.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_METRICS = {
+    "alive": ("gauge", "1 unless a restart would help"),
+    "healthy": ("gauge", "1 if the processor runs and nothing is held up"),
+    "owned_partitions": ("gauge", "How many partitions this worker owns"),
+    "errors": ("counter", "Errors reported, by class"),
+    "partition_state": ("gauge", "1 for the state that the partition is in"),
+    "position": ("gauge", "The next offset to handle"),
+    "checkpoint": ("gauge", "The stored offset"),
+    "lag": ("gauge", "Offsets from the position to the end of the log"),
+    "standstill_seconds": ("gauge", "How long the partition has had work to do and not moved"),
+    "claims": ("counter", "How often this worker has started the partition"),
+    "events_handled": ("counter", "Events whose handler returned"),
+    "events_dead_lettered": ("counter", "Events written to the dead-letter topic"),
+    "events_skipped": ("counter", "Events skipped by the failure policy"),
+    "handler_failures": ("counter", "Calls of the handler that failed"),
+    "handler_seconds": ("counter", "Time spent in calls of the handler"),
+}
+
+
+class PrometheusCollector:
+    """Register it with prometheus_client: `REGISTRY.register(PrometheusCollector(processor))`."""
+
+    def __init__(self, *processors: EventProcessor) -> None:
+        try:
+            from prometheus_client import Metric
+        except ImportError:
+            raise ConfigurationError(
+                "metrics need the metrics extra, as in pip install '.[metrics]'"
+            ) from None
+        check_processors(processors)
+        self._new_metric = Metric
+        self._processors = processors
+
+    def collect(self) -> "list[Metric]":
+        metrics = {
+            name: self._new_metric(f"eventproc_{name}", text, kind) for name, (kind, text) in _METRICS.items()
+        }
+        for processor in self._processors:
+            for name, labels, value in _samples(processor):
+                metric = metrics[name]
+                if value is not None:
+                    suffix = "_total" if metric.type == "counter" else ""
+                    metric.add_sample(metric.name + suffix, labels_of(processor) | labels, float(value))
+        return list(metrics.values())
+
+
+def labels_of(processor: EventProcessor) -> dict[str, str]:
+    return {"topic": processor._settings.connection.topic, "group": processor._settings.consumer_group}
+
+
+def check_processors(processors: tuple[EventProcessor, ...]) -> None:
+    if not processors or not all(isinstance(each, EventProcessor) for each in processors):
+        raise ConfigurationError("pass the EventProcessors to watch, each as an argument of its own")
+    if len({tuple(labels_of(each).values()) for each in processors}) < len(processors):
+        raise ConfigurationError("two of these processors have the same topic and group; watch them apart")
+
+
+def _samples(processor: EventProcessor) -> Iterator[tuple[str, dict[str, str], float | None]]:
+    status = processor.status()
+    yield "alive", {}, status.alive
+    yield "healthy", {}, status.healthy
+    yield "owned_partitions", {}, len(status.partitions)
+    for partition, each in status.partitions.items():
+        where = {"partition": partition}
+        for state in get_args(State):
+            yield "partition_state", where | {"state": state}, state == each.state
+        yield "position", where, each.position
+        yield "checkpoint", where, each.checkpoint
+        yield "lag", where, each.lag
+        yield "standstill_seconds", where, each.standstill
+    if run := processor._run:
+        # Copies, since this is not the loop's thread.
+        for name, count in dict(run.shared.reporter.counts).items():
+            yield "errors", {"error": name}, count
+        for number, tally in run.shared.tallies.copy().items():
+            where = {"partition": str(number)}
+            yield "claims", where, tally.claims
+            yield "events_handled", where, tally.handled
+            yield "events_dead_lettered", where, tally.dead_lettered
+            yield "events_skipped", where, tally.skipped
+            yield "handler_failures", where, tally.failures
+            yield "handler_seconds", where, tally.handler_seconds

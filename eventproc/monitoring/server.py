@@ -1,0 +1,120 @@
+"""Serves health checks and metrics on a thread of its own, so that it answers while the loop is blocked."""
+
+import json
+import socket
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from types import SimpleNamespace
+from typing import Self
+
+from eventproc.core.processor import EventProcessor
+from eventproc.model.checks import whole_number
+from eventproc.model.errors import ConfigurationError
+from eventproc.monitoring.metrics import PrometheusCollector, check_processors, labels_of
+
+_TEXT = "text/plain; charset=utf-8"
+
+
+class MonitoringServer:
+    """Answers GET /health, /alive and /metrics from now until `close`. Port 0 takes any free one."""
+
+    def __init__(self, *processors: EventProcessor, port: int, host: str = "127.0.0.1") -> None:
+        check_processors(processors)
+        whole_number("port", port, 0, 65535)
+        try:
+            self._server = _Server(processors, host, port)
+        except OSError as error:
+            raise ConfigurationError(
+                f"cannot serve monitoring on {host}:{port}: {error.strerror}; choose another address"
+            ) from error
+        self.port: int = self._server.socket.getsockname()[1]
+        threading.Thread(
+            target=self._server.serve_forever, args=[0.1], name="eventproc-http", daemon=True
+        ).start()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Server(ThreadingTCPServer):
+    daemon_threads = allow_reuse_address = True
+
+    def __init__(self, processors: tuple[EventProcessor, ...], host: str, port: int) -> None:
+        self.processors = processors
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def handle(self) -> None:
+        with suppress(OSError):  # probes hang up early
+            super().handle()
+
+    def do_GET(self) -> None:
+        path, processors = self.path.partition("?")[0], self.server.processors
+        if path in ("/health", "/alive"):
+            reports = [_report(each) for each in processors]
+            good = all(report["healthy" if path == "/health" else "alive"] for report in reports)
+            self._reply(
+                200 if good else 503, "application/json", json.dumps({"processors": reports}).encode()
+            )
+        elif path == "/metrics":
+            self._reply(*_metrics(processors))
+        else:
+            self._reply(404, _TEXT, b"the paths are /health, /alive and /metrics\n")
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Probes come every few seconds, and are no news."""
+
+    def _reply(self, status: int, kind: str, body: bytes) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def _metrics(processors: tuple[EventProcessor, ...]) -> tuple[int, str, bytes]:
+    try:
+        collector = PrometheusCollector(*processors)
+    except ConfigurationError as error:
+        return 501, _TEXT, f"{error}\n".encode()
+    from prometheus_client import REGISTRY, generate_latest
+
+    # With the process's own, and the user's. They may have registered this collector there too.
+    others = [metric for metric in REGISTRY.collect() if not metric.name.startswith("eventproc_")]
+    both = SimpleNamespace(collect=lambda: [*collector.collect(), *others])
+    return 200, "text/plain; version=0.0.4; charset=utf-8", generate_latest(both)
+
+
+def _report(processor: EventProcessor) -> dict[str, object]:
+    """Errors by class only: nobody has to sign in here, and a message can hold an event's content."""
+    status = processor.status()
+    held_up = {
+        partition: {"state": each.state, "position": each.position, "error": type(each.error).__name__}
+        for partition, each in status.partitions.items()
+        if each.error is not None
+    }
+    errors = [type(error).__name__ for error in status.errors]
+    return {
+        **labels_of(processor),
+        "alive": status.alive,
+        "healthy": status.healthy,
+        "errors": errors,
+        "held_up": held_up,
+    }
