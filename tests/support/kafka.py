@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,8 @@ from tests.support.servers import CACHE, MissingTool, cached, free_ports, servin
 
 VERSION = "4.4.0"
 LIBS = CACHE / f"kafka-{VERSION}"
-_API_VERSIONS = bytes.fromhex("0000000a 0012 0000 00000001 ffff")
+HOST = "127.0.0.1"
+API_VERSIONS = bytes.fromhex("0000000a 0012 0000 00000001 ffff")
 
 POM = f"""<project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
@@ -70,43 +72,60 @@ def java(*arguments):
     ]
 
 
+def node_settings(node_id, data, port, controllers):
+    """For a node that is both broker and controller. `controllers` has each node's port for the latter."""
+    copies = min(len(controllers), 3)
+    in_sync = copies // 2 + 1
+    settings = {
+        "process.roles": "broker,controller",
+        "node.id": node_id,
+        "log.dirs": data,
+        "controller.quorum.voters": ",".join(f"{node}@{HOST}:{at}" for node, at in controllers.items()),
+        "controller.listener.names": "CONTROLLER",
+        "inter.broker.listener.name": "DIRECT",
+        "listeners": f"DIRECT://{HOST}:{port},CONTROLLER://{HOST}:{controllers[node_id]}",
+        "advertised.listeners": f"DIRECT://{HOST}:{port}",
+        "listener.security.protocol.map": "DIRECT:PLAINTEXT,CONTROLLER:PLAINTEXT",
+        "default.replication.factor": copies,
+        "min.insync.replicas": in_sync,
+        "transaction.state.log.min.isr": in_sync,
+        "share.coordinator.state.topic.min.isr": in_sync,
+        "log.cleaner.backoff.ms": 200,
+        "log.cleaner.dedupe.buffer.size": 8 << 20,
+        "log.retention.ms": -1,  # tests send events with old timestamps
+    }
+    for topic in "offsets.topic", "transaction.state.log", "share.coordinator.state.topic":
+        settings |= {f"{topic}.replication.factor": copies, f"{topic}.num.partitions": 1}
+    return settings
+
+
+def format_nodes(configs, options=()):
+    """Make a new cluster's storage. `configs` has each node's settings by the file to write them to."""
+    require_java()
+    cached(LIBS.name, fetch)
+    cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+    def format_node(config):
+        config.write_text("".join(f"{name}={value}\n" for name, value in configs[config].items()))
+        command = java("kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", "-c", config)
+        subprocess.run([*command, *options], check=True, stdout=subprocess.DEVNULL)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(format_node, configs))
+
+
 @contextmanager
 def running_broker(listeners=(), more_settings=None, format_options=()):
     """`listeners` are further ones, each as (name, protocol, port, advertised address)."""
-    require_java()
-    cached(LIBS.name, fetch)
     port, controller, proxy_port, proxy_target = free_ports(4)
-    host = "127.0.0.1"
+    proxied = "PROXIED", "PLAINTEXT", proxy_target, f"{HOST}:{proxy_port}"
     with tempfile.TemporaryDirectory(prefix="eventproc-kafka-") as home:
-        settings = {
-            "process.roles": "broker,controller",
-            "node.id": 1,
-            "log.dirs": f"{home}/data",
-            "controller.quorum.voters": f"1@{host}:{controller}",
-            "controller.listener.names": "CONTROLLER",
-            "inter.broker.listener.name": "DIRECT",
-            "listeners": f"DIRECT://{host}:{port},CONTROLLER://{host}:{controller},"
-            f"PROXIED://{host}:{proxy_target}",
-            "advertised.listeners": f"DIRECT://{host}:{port},PROXIED://{host}:{proxy_port}",
-            "listener.security.protocol.map": "DIRECT:PLAINTEXT,CONTROLLER:PLAINTEXT,PROXIED:PLAINTEXT",
-            "transaction.state.log.min.isr": 1,
-            "share.coordinator.state.topic.min.isr": 1,
-            "log.cleaner.backoff.ms": 200,
-            "log.cleaner.dedupe.buffer.size": 8 << 20,
-            "log.retention.ms": -1,  # tests send events with old timestamps
-        }
-        for topic in "offsets.topic", "transaction.state.log", "share.coordinator.state.topic":
-            settings |= {f"{topic}.replication.factor": 1, f"{topic}.num.partitions": 1}
-        for name, protocol, bound, advertised in listeners:
-            settings["listeners"] += f",{name}://{host}:{bound}"
+        settings = node_settings(1, f"{home}/data", port, {1: controller})
+        for name, protocol, bound, advertised in proxied, *listeners:
+            settings["listeners"] += f",{name}://{HOST}:{bound}"
             settings["advertised.listeners"] += f",{name}://{advertised}"
             settings["listener.security.protocol.map"] += f",{name}:{protocol}"
-        settings |= more_settings or {}
         config = Path(home, "server.properties")
-        config.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        format_storage = java("kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", "-c", config)
-        subprocess.run([*format_storage, *format_options], check=True, stdout=subprocess.DEVNULL)
-
-        with serving(java("kafka.Kafka", config), port, _API_VERSIONS):
-            yield Broker(f"{host}:{port}", proxy_port, proxy_target)
+        format_nodes({config: settings | (more_settings or {})}, format_options)
+        with serving(java("kafka.Kafka", config), port, API_VERSIONS):
+            yield Broker(f"{HOST}:{port}", proxy_port, proxy_target)

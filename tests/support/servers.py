@@ -1,6 +1,8 @@
 """What the fixtures share in fetching and running servers on loopback."""
 
 import fcntl
+import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -35,21 +37,94 @@ def free_ports(count):
 
 
 @contextmanager
+def reserved_ports(count):
+    """For servers that restart. Each port stays bound, so nobody is given it while its server is down."""
+    with ExitStack() as stack:
+        holders = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for holder in holders:
+            holder.bind(("127.0.0.1", 0))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield [holder.getsockname()[1] for holder in holders]
+
+
+def freeze(process):
+    """Send SIGSTOP, and return whether the process has stopped rather than ended."""
+    process.send_signal(signal.SIGSTOP)
+    with suppress(ChildProcessError):
+        return (
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
+        )
+    return False
+
+
+class Server:
+    """The process of `command`, which is up once its reply to `question` starts with `answer`."""
+
+    def __init__(self, command, port, question, answer=b"", **options):
+        self.port = port
+        self.process = None
+        #: Started, and not since killed, stopped or frozen.
+        self.running = False
+        self._command, self._options = command, options
+        self._probe = port, question, answer
+
+    def __enter__(self):
+        self._output = tempfile.TemporaryFile("a+b")
+        return self
+
+    def __exit__(self, *_):
+        if self.process:
+            self.kill()
+        self._output.close()
+
+    def launch(self):
+        self.process = subprocess.Popen(
+            self._command, stdout=self._output, stderr=subprocess.STDOUT, **self._options
+        )
+
+    def wait_until_up(self):
+        deadline = time.monotonic() + 90
+        while not _answers(*self._probe):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{self._command[0]} did not start:\n{self.output()}")
+            time.sleep(0.1)
+        self.running = True
+
+    def start(self):
+        self.launch()
+        self.wait_until_up()
+
+    def kill(self):
+        self.running = False
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        """Shut it down cleanly."""
+        self.running = False
+        self.process.terminate()
+        self.process.wait(90)
+
+    def freeze(self):
+        self.running = False
+        if not freeze(self.process):
+            raise RuntimeError(f"{self._command[0]} had ended:\n{self.output()}")
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+        self.running = True
+
+    def output(self):
+        self._output.seek(0)
+        return self._output.read().decode(errors="replace")
+
+
+@contextmanager
 def serving(command, port, question, answer=b"", **options):
     """Run `command`, from when its reply to `question` starts with `answer`."""
-    with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, **options)
-        try:
-            deadline = time.monotonic() + 90
-            while not _answers(port, question, answer):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    output.seek(0)
-                    raise RuntimeError(f"{command[0]} did not start:\n{output.read().decode()}")
-                time.sleep(0.1)
-            yield
-        finally:
-            process.kill()
-            process.wait()
+    with Server(command, port, question, answer, **options) as server:
+        server.start()
+        yield server
 
 
 def _answers(port, question, answer):

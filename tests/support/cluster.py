@@ -1,0 +1,154 @@
+"""A real Kafka cluster on loopback, whose nodes can be killed, stopped, frozen and started again."""
+
+import io
+import socket
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from aiokafka.protocol.admin import AlterPartitionReassignmentsRequest_v0, CreateTopicsRequest_v3
+from aiokafka.protocol.api import RequestStruct, Response
+from aiokafka.protocol.metadata import MetadataRequest_v5
+from aiokafka.protocol.types import Array, Int32, Schema, String
+
+from tests.support.kafka import API_VERSIONS, HOST, format_nodes, java, node_settings
+from tests.support.servers import Server, reserved_ports
+
+_SETTINGS = {
+    # A silent node loses its partitions after 3 s instead of 9, and may register again that much sooner.
+    "broker.heartbeat.interval.ms": 500,
+    "broker.session.timeout.ms": 3000,
+    "auto.leader.rebalance.enable": "false",
+}
+_PATIENCE = 120
+
+
+class Partition(NamedTuple):
+    leader: int
+    replicas: list[int]
+    in_sync: list[int]
+
+
+class Node(Server):
+    """`start` brings it back on its old port and data."""
+
+    def __init__(self, node_id, home, port):
+        self.id = node_id
+        self.address = f"{HOST}:{port}"
+        #: Its log directory, in which partition 0 of topic "t" is "t-0".
+        self.data = home / f"data-{node_id}"
+        self.config = home / f"node-{node_id}.properties"
+        super().__init__(java("kafka.Kafka", self.config), port, API_VERSIONS)
+
+    def ask(self, request):
+        message = request.build_request_header(1, "tests").encode() + request.encode()
+        with socket.create_connection((HOST, self.port), timeout=10) as link, link.makefile("rb") as replies:
+            link.sendall(len(message).to_bytes(4) + message)
+            size = int.from_bytes(replies.read(4))
+            if not size or len(data := replies.read(size)) < size:
+                raise ConnectionError(f"node {self.id} closed the connection")
+        request.parse_response_header(reply := io.BytesIO(data))
+        return request.RESPONSE_TYPE.decode(reply)
+
+    def partitions(self, topic):
+        """As this node knows them, by number."""
+        *_, found = self.ask(MetadataRequest_v5([topic], False)).topics[0]
+        return {
+            number: Partition(leader, replicas, in_sync) for _, number, leader, replicas, in_sync, _ in found
+        }
+
+
+class Cluster:
+    def __init__(self, nodes):
+        self.nodes = nodes
+        self.servers = ",".join(node.address for node in nodes)
+        self.url = f"kafka://{self.servers}"
+
+    def create_topic(self, topic, partitions):
+        """With up to three replicas. Returns once they are in sync."""
+        request = CreateTopicsRequest_v3(
+            [(topic, partitions, min(len(self.nodes), 3), [], [])], 10_000, False
+        )
+        # It is refused until enough nodes have registered.
+        self._until(f"create {topic}", lambda: self._ask(request) and self._running()[0].partitions(topic))
+        self.wait_in_sync(topic)
+
+    def wait_in_sync(self, topic):
+        """Return the partitions, once the running nodes agree that all have a leader and every replica."""
+
+        def whole(partition):
+            return partition.leader > 0 and len(partition.in_sync) == len(partition.replicas)
+
+        return self._wait_for(f"get {topic} in sync", topic, whole)
+
+    def wait_for_failover(self, topic, node):
+        """Return the partitions, once the running nodes agree that they all have other leaders than this."""
+        return self._wait_for(f"replace node {node.id}", topic, lambda p: p.leader not in (-1, node.id))
+
+    def move_leaders(self, topic, leaders):
+        """Elect these nodes, given by partition, with none going down. Returns once they all lead."""
+
+        def moved():
+            now = self._running()[0].partitions(topic)
+            order = [(p, [to, *(n for n in now[p].replicas if n != to)]) for p, to in leaders.items()]
+            self._ask(AlterPartitionReassignmentsRequest_v0(10_000, [(topic, order)]))
+            self._ask(_ElectPreferredLeaders([(topic, list(leaders))], 10_000))
+            return all(now[p].leader == to for p, to in leaders.items())
+
+        self._until(f"move the leaders of {topic}", moved)
+
+    def _running(self):
+        return [node for node in self.nodes if node.running]
+
+    def _ask(self, request):
+        return self._running()[0].ask(request)
+
+    def _wait_for(self, action, topic, holds):
+        def agreed():
+            first, *others = (node.partitions(topic) for node in self._running())
+            return all(view == first for view in others) and all(map(holds, first.values())) and first
+
+        return self._until(action, agreed)
+
+    def _until(self, action, condition):
+        deadline = time.monotonic() + _PATIENCE
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                if result := condition():
+                    return result
+            time.sleep(0.1)
+        said = "".join(f"\nnode {node.id}:\n{node.output()[-2000:]}" for node in self.nodes)
+        raise TimeoutError(f"the cluster did not {action} in {_PATIENCE} s{said}")
+
+
+@contextmanager
+def running_cluster(size=3, more_settings=None):
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="eventproc-cluster-")))
+        ports = stack.enter_context(reserved_ports(2 * size))
+        controllers = dict(enumerate(ports[size:], 1))
+        nodes = [stack.enter_context(Node(n, home, port)) for n, port in enumerate(ports[:size], 1)]
+        shared = _SETTINGS | (more_settings or {})
+        format_nodes({n.config: node_settings(n.id, n.data, n.port, controllers) | shared for n in nodes})
+        for node in nodes:  # none answers before a majority is up
+            node.launch()
+        for node in nodes:
+            node.wait_until_up()
+        yield Cluster(nodes)
+
+
+class _Elected(Response):
+    """Left unread, since the metadata tells who leads."""
+
+    API_KEY, API_VERSION, SCHEMA = 43, 0, Schema()
+
+
+class _ElectPreferredLeaders(RequestStruct):
+    """aiokafka lacks this request."""
+
+    API_KEY, API_VERSION, RESPONSE_TYPE = 43, 0, _Elected
+    SCHEMA = Schema(
+        ("topics", Array(("topic", String("utf-8")), ("partitions", Array(Int32)))), ("timeout_ms", Int32)
+    )
