@@ -101,8 +101,12 @@ class Fetcher:
         except EventProcError as error:
             failure = error
         for reader in readers:
-            if failure or not self._cluster.known_leader(topic, reader.partition):
-                self._failed(reader, failure or no_leader(topic, reader.partition))
+            if failure:
+                self._failed(reader, failure)
+            elif not check_identity(reader, self._cluster.identities[topic]):
+                continue  # a new topic may well lack the partition
+            elif not self._cluster.known_leader(topic, reader.partition):
+                self._failed(reader, no_leader(topic, reader.partition))
         self._locating.remove(topic)
         self._buffers.changed()
 
