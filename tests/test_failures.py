@@ -302,3 +302,25 @@ async def test_a_wrong_dead_letter_topic_is_refused(client, topic, manager, to_d
 def test_a_bad_policy_is_refused_with_the_fix(arguments, words):
     with pytest.raises(ConfigurationError, match=words):
         FailurePolicy(**arguments)
+
+
+@on_logs("local", "kafka")
+async def test_a_parked_partition_holds_up_no_other_and_stays_in_its_budget(client, topic, manager):
+    budget, held = 256 << 10, []
+
+    class Handler(PartitionProcessor):
+        async def process_event(self, event):
+            if self.partition_id == "0":
+                raise ValueError
+            held.append(sum(reader.held for reader in worker._run.shared.log.buffers.readers))
+            self.update_checkpoint(event)
+
+    await client.create_topic(partitions=2)
+    for _ in range(40):
+        await client.send([EventData(bytes(1000))] * 100)
+    worker = processor(client, Handler, FailurePolicy(retries=0), max_buffered_bytes=budget)
+    async with worker.running(manager):
+        await until(lambda: checkpoint(manager, topic, 1) == 2000)
+        await until(lambda: worker.status().partitions["0"].lag == 2000)
+        assert worker.status().partitions["0"].state == "parked"
+    assert 0 < max(held) <= budget + 60_000  # one batch may go over

@@ -138,6 +138,16 @@ def test_a_pages_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def test_each_failure_on_the_guarantees_page_names_tests_that_exist():
+    tests = re.findall(r"def (test_\w+)", "".join(path.read_text() for path in ROOT.glob("tests/test_*.py")))
+    rows = re.findall(r"^\| (?!failure|---).*\|(.*)\|$", (ROOT / "docs/guarantees.md").read_text(), re.M)
+    names = [name.strip(" `") for row in rows for name in row.split(",")]
+    assert (
+        len(names) > 20
+        and [name for name in names if not name or not any(name in test for test in tests)] == []
+    )
+
+
 def test_the_benchmark_runs(broker):  # the fixture is here for its check of the tools
     command = [sys.executable, "-m", "benchmarks.consume", "--events=5000", "--rounds=1"]
     assert len(re.findall(r"\d\.\d\dx$", subprocess.check_output(command, cwd=ROOT, text=True), re.M)) == 3
