@@ -22,7 +22,7 @@ _LOOKS = 50
 
 
 class FilePartitionManager(PartitionManager):
-    """Shares partitions among the processes of one machine. The directory is created on first use."""
+    """Shares partitions among the processes of one machine. The directory is created by the first write."""
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         if not os.fspath(directory) or "://" in os.fspath(directory):
@@ -30,7 +30,7 @@ class FilePartitionManager(PartitionManager):
         self._directory = Path(directory).expanduser().absolute()
         self._root = self._directory / _LAYOUT
         self._scratch = self._directory / "tmp"
-        self._opened = False
+        self._found = self._writable = False
 
     def __repr__(self) -> str:
         return f"FilePartitionManager({str(self._directory)!r})"
@@ -60,6 +60,7 @@ class FilePartitionManager(PartitionManager):
 
     def write(self, key: str, data: bytes, version: str | None) -> str | None:
         record, new = self._path(key), uuid.uuid4().hex
+        self._prepare()
         outdated: Iterable[Path] = ()
         if version is None:
             won = self._create(record, data, new)
@@ -78,6 +79,7 @@ class FilePartitionManager(PartitionManager):
 
     def delete(self, key: str) -> None:
         record, trash = self._path(key), self._scratch / uuid.uuid4().hex
+        self._prepare()
         self._scratch.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):
             record.rename(trash)
@@ -132,7 +134,7 @@ class FilePartitionManager(PartitionManager):
     def _missing(self, error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
             raise error
-        if not self._root.is_dir():
+        if self._found and not self._root.is_dir():
             raise StoreError(f"the checkpoint directory {self._directory} has vanished; put it back")
 
     def _path(self, key: str) -> Path:
@@ -141,12 +143,19 @@ class FilePartitionManager(PartitionManager):
         return self._root.joinpath(*parents, name + _SUFFIX)
 
     def _open(self) -> None:
-        if self._opened:
+        if self._found:
             return
         if others := [path.name for path in self._directory.glob("format-*") if path.name != _LAYOUT]:
             raise ConfigurationError(
                 f"{self._directory} holds {others[0]}, and this release reads {_LAYOUT}; upgrade eventproc"
             )
+        self._found = self._root.is_dir()
+
+    def _prepare(self) -> None:
+        """For writers only, so that a look at a store needs no right to write, and creates nothing."""
+        if self._writable:
+            return
+        self._missing(FileNotFoundError())
         try:
             _make_durably(self._root)
             if not os.access(self._root, os.R_OK | os.W_OK | os.X_OK):
@@ -156,7 +165,7 @@ class FilePartitionManager(PartitionManager):
                 f"cannot keep checkpoints in {self._directory}: {error.strerror}; "
                 "choose a directory that this process may write"
             ) from error
-        self._opened = True
+        self._found = self._writable = True
 
 
 def open_url(url: str) -> FilePartitionManager:
