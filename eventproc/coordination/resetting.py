@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from eventproc.coordination import messages as m
 from eventproc.coordination.claim import Claim, Task
 from eventproc.coordination.coordinator import Coordinator
+from eventproc.coordination.records import Keys, PartitionRecord, decode
 from eventproc.coordination.store import PartitionManager
 from eventproc.model.errors import ConfigurationError, DamagedRecordError, StoreError
 from eventproc.model.timing import clock
@@ -23,13 +24,14 @@ def reset_checkpoints(
     task_count: int,
     targets: Mapping[int, m.Checkpoints],
     timeout: float,
-) -> None:
+) -> dict[int, m.Checkpoints]:
     """Block until each target is stored. A live owner hands its task over first, and then gets it back.
 
     `task_count` is the topic's count now. Targets beyond it also take those tasks out of the plan.
+    Returns the checkpoints that were replaced, which include what each owner stored as it handed over.
     """
     if not targets:
-        return
+        return {}
     config = m.WorkerConfig(
         topic=topic,
         group=group,
@@ -42,7 +44,9 @@ def reset_checkpoints(
         reset=targets,
     )
     host, deadline = _Host(), clock() + timeout
-    coordinator = Coordinator(manager, config, task_count, _INTERVAL, host)
+    keys = Keys(topic, group)
+    witness = _Witness(manager, {keys.partition(task): task for task in targets})
+    coordinator = Coordinator(witness, config, task_count, _INTERVAL, host)
     coordinator.done.add_done_callback(lambda _: host.over.set())
     coordinator.start()
     try:
@@ -58,6 +62,35 @@ def reset_checkpoints(
             f"{len(targets) - len(left)} of {len(targets)} partitions were reset, and {left} may not be: "
             f"{cause}. Look at the checkpoints, and repeat this for those partitions"
         )
+    return witness.replaced
+
+
+class _Witness(PartitionManager):
+    """Notes what each reset writes over. A look beforehand cannot tell, since an owner works on meanwhile."""
+
+    def __init__(self, manager: PartitionManager, tasks: Mapping[str, int]) -> None:
+        self.replaced: dict[int, m.Checkpoints] = {}
+        self._manager = manager
+        self._tasks = tasks
+        self._seen: dict[tuple[str, str | None], bytes] = {}
+
+    def read(self, key: str) -> tuple[bytes, str] | None:
+        if (found := self._manager.read(key)) and key in self._tasks:
+            self._seen[key, found[1]] = found[0]
+        return found
+
+    def list(self, prefix: str) -> dict[str, str]:
+        return self._manager.list(prefix)
+
+    def write(self, key: str, data: bytes, version: str | None) -> str | None:
+        if seen := self._seen.pop((key, version), None):
+            old, new = decode(PartitionRecord, key, seen), decode(PartitionRecord, key, data)
+            if new.generation > old.generation:
+                self.replaced[self._tasks[key]] = old.checkpoints
+        return self._manager.write(key, data, version)
+
+    def delete(self, key: str) -> None:
+        self._manager.delete(key)
 
 
 class _Host:
