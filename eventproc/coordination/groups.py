@@ -1,0 +1,173 @@
+"""Reads groups from a store, for people to look at. Nothing here writes, and no lease depends on it."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+from eventproc.coordination.records import Checkpoint, Keys, MemberRecord, PartitionRecord, Plan, R, decode
+from eventproc.coordination.store import PartitionManager
+from eventproc.model.errors import ConfigurationError, DamagedRecordError, StoreError, summary
+from eventproc.model.threads import DaemonThreads
+from eventproc.model.timing import clock, doubling_pause
+
+_A = TypeVar("_A")
+_T = TypeVar("_T")
+
+#: A dead worker's records look like a live one's, and hold no time. Only watching them tells the two apart.
+Liveness = Literal["alive", "dead", "unknown"]
+
+_READS_AT_ONCE = 32
+_ATTEMPTS = 4
+
+
+class GroupEntry(NamedTuple):
+    topic: str
+    group: str
+    #: None without a readable plan.
+    partition_count: int | None
+    damage: str | None
+
+
+@dataclass(frozen=True)
+class MemberView:
+    #: "alive" once its heartbeat is seen to change, and "dead" once it has not for a whole lease.
+    state: Liveness
+    leaving: bool
+    lease_duration: float | None
+    record: MemberRecord | None
+    damage: str | None
+
+
+@dataclass(frozen=True)
+class PartitionView:
+    #: None if it is damaged, or has never been claimed.
+    record: PartitionRecord | None = None
+    damage: str | None = None
+    checkpoint: Checkpoint | None = None
+    owner_state: Liveness | None = None
+
+
+@dataclass(frozen=True)
+class GroupView:
+    topic: str
+    group: str
+    plan: Plan | None
+    #: What is wrong with the plan.
+    damage: str | None
+    members: dict[str, MemberView]
+    partitions: dict[int, PartitionView]
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.plan or self.damage or self.partitions)
+
+
+def list_groups(manager: PartitionManager) -> list[GroupEntry]:
+    def entry(names: tuple[str, str]) -> GroupEntry:
+        plan, _, damage = _read(manager, Plan, f"groups/{'/'.join(names)}/fleet/plan")
+        if plan:
+            return GroupEntry(plan.topic, plan.group, len(plan.owners), None)
+        # Only the plan has the real names. The key gives them too, unless they were cut.
+        topic, group = (unquote(name.partition("-")[2].replace("~", "%")) for name in names)
+        return GroupEntry(topic, group, None, damage)
+
+    keys = (key.split("/") for key in _persist(manager.list, "groups/"))
+    entries = _each(entry, {(parts[1], parts[2]) for parts in keys if len(parts) > 3})
+    return sorted(entries, key=lambda entry: (entry.topic, entry.group))
+
+
+class GroupReader:
+    """Keep one to look again: it learns who is alive, and reads only the partitions that have changed."""
+
+    def __init__(
+        self, manager: PartitionManager, topic: str, group: str, now: Callable[[], float] = clock
+    ) -> None:
+        self._manager = manager
+        self._topic, self._group = topic, group
+        self._keys = Keys(topic, group)
+        self._now = now
+        self._records: dict[int, tuple[PartitionRecord | None, str | None, str | None]] = {}
+        #: Each member's version, when that was first seen, and whether it took the place of another.
+        self._beats: dict[str, tuple[str | None, float, bool]] = {}
+
+    def read(self) -> GroupView:
+        plan, _, damage = _read(self._manager, Plan, self._keys.plan)
+        self._read_partitions(plan)
+        # Again, because an owner counts as gone only if a plan that was read after its record lacks it.
+        plan, _, damage = _read(self._manager, Plan, self._keys.plan)
+        members = self._read_members(plan)
+        partitions = {}
+        for number, (record, _, broken) in self._records.items():
+            state: Liveness | None = None
+            if record and record.owner:
+                state = members[record.owner].state if record.owner in members else "dead"
+            checkpoint = record.checkpoints.get(self._topic) if record else None
+            partitions[number] = PartitionView(record, broken, checkpoint, state)
+        return GroupView(self._topic, self._group, plan, damage, members, partitions)
+
+    def _read_partitions(self, plan: Plan | None) -> None:
+        def read(number: int) -> tuple[PartitionRecord | None, str | None, str | None]:
+            known = self._records.get(number)
+            if known and known[0] and known[1] == listed.get(str(number)):
+                return known
+            return _read(self._manager, PartitionRecord, self._keys.partition(number))
+
+        listed = self._list(self._keys.partition(0).removesuffix("0"))
+        # The plan has the count: a listing may lag, and keeps the records of partitions that are gone.
+        numbers = range(len(plan.owners)) if plan else sorted(map(int, filter(str.isdecimal, listed)))
+        self._records = dict(zip(numbers, _each(read, numbers), strict=True))
+
+    def _read_members(self, plan: Plan | None) -> dict[str, MemberView]:
+        entries = plan.members if plan else {}
+        names = list(entries if plan else self._list(self._keys.members))
+        asked = self._now()
+        found = _each(lambda name: _read(self._manager, MemberRecord, self._keys.member(name)), names)
+        answered, members, beats = self._now(), {}, {}
+        for name, (record, version, damage) in zip(names, found, strict=True):
+            former, since, beating = self._beats.get(name, (version, answered, False))
+            if version != former:
+                since, beating = answered, record is not None
+            beats[name] = version, since, beating
+            entry = entries.get(name)
+            lease = entry.lease_duration if entry else record.lease_duration if record else None
+            state: Liveness = "alive" if beating else "unknown"
+            if (record and record.closed) or (lease and asked >= since + lease):
+                state = "dead"
+            members[name] = MemberView(state, bool(entry and entry.leaving), lease, record, damage)
+        self._beats = beats
+        return members
+
+    def _list(self, prefix: str) -> Mapping[str, str]:
+        versions = _persist(self._manager.list, prefix)
+        return {key.removeprefix(prefix): version for key, version in versions.items()}
+
+
+def _read(manager: PartitionManager, kind: type[R], key: str) -> tuple[R | None, str | None, str | None]:
+    """The record, its version, and what is wrong with it."""
+    try:
+        found = _persist(manager.read, key)
+        return (decode(kind, key, found[0]), found[1], None) if found else (None, None, None)
+    except DamagedRecordError as error:
+        return None, None, str(error)
+
+
+def _persist(call: Callable[[str], _T], key: str) -> _T:
+    """Backends leave retries to their caller, and a cloud store drops a call now and then."""
+    failures = 0
+    while True:
+        try:
+            return call(key)
+        except (ConfigurationError, DamagedRecordError):
+            raise
+        except Exception as error:
+            failures += 1
+            if failures == _ATTEMPTS:
+                cause = error if isinstance(error, StoreError) else summary(error)
+                raise StoreError(f"the store failed to give {key!r}: {cause}") from error
+        time.sleep(doubling_pause(0.1, failures, 1))
+
+
+def _each(call: Callable[[_A], _T], items: Iterable[_A]) -> list[_T]:
+    return list(DaemonThreads("eventproc-groups", _READS_AT_ONCE, keep_idle=False).map(call, items))
