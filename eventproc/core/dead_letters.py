@@ -1,12 +1,25 @@
-"""Writes the events that a handler could not take to the dead-letter topic."""
+"""Dead letters: writing the events that a handler could not take, and sending them back."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from eventproc.logs.base import Log
 from eventproc.logs.partitioner import Partitioner
-from eventproc.model.errors import summary
+from eventproc.model.errors import ConfigurationError, summary
 from eventproc.model.events import EventData
 
 _PREFIX = "eventproc.dead_letter."
 _FORMAT = 1
+
+
+class Letter(NamedTuple):
+    """Where a dead letter's event came from, who gave it up, and the event as it was."""
+
+    topic: str
+    partition: int
+    group: str
+    event: EventData
 
 
 async def send_dead_letter(log: Log, topic: str, event: EventData, group: str, error: Exception) -> None:
@@ -25,3 +38,42 @@ async def send_dead_letter(log: Log, topic: str, event: EventData, group: str, e
     letter = EventData(event.body, event.key, [*event.raw_headers, *headers])
     count = (await log.describe(topic)).partition_count
     await log.append(topic, Partitioner().place([letter], count))
+
+
+def open_letter(letter: EventData) -> Letter | None:
+    """None if this is no dead letter. Raises ConfigurationError if it is one of another format."""
+    headers = letter.raw_headers
+    # An event that was given up more than once has a set of headers for each time, the latest last.
+    starts = [index for index, (name, _) in enumerate(headers) if name == f"{_PREFIX}format"]
+    if not starts:
+        return None
+    earlier, last = headers[: starts[-1]], headers[starts[-1] :]
+    added = {name: (value or b"").decode(errors="replace") for name, value in last}
+    if (version := added[f"{_PREFIX}format"]) != str(_FORMAT):
+        raise ConfigurationError(
+            f"the dead letter at partition {letter.partition_id} offset {letter.offset} has format "
+            f"{version[:20]!r}, and this release reads format {_FORMAT}; upgrade eventproc"
+        )
+    kept = [*earlier, *(header for header in last if not header[0].startswith(_PREFIX))]
+    try:
+        topic, partition, group = (added[_PREFIX + name] for name in ("topic", "partition", "group"))
+        # Stamped anew, for the same reason as the letter was.
+        return Letter(topic, int(partition), group, EventData(letter.body, letter.key, kept))
+    except (KeyError, ValueError):
+        return None
+
+
+async def send_back(log: Log, letters: Iterable[Letter], to_topic: str | None) -> None:
+    """Return once each event is durable in its own topic, or else in `to_topic`."""
+    by_topic: defaultdict[str, list[Letter]] = defaultdict(list)
+    for letter in letters:
+        by_topic[to_topic or letter.topic].append(letter)
+    for topic, bound in by_topic.items():
+        count, partitioner = (await log.describe(topic)).partition_count, Partitioner()
+        placed: defaultdict[int, list[EventData]] = defaultdict(list)
+        for letter in bound:
+            # Its first producer may have chosen the partition, or hashed the key in another way.
+            home = topic == letter.topic and 0 <= letter.partition < count
+            (partition,) = [letter.partition] if home else partitioner.place([letter.event], count)
+            placed[partition].append(letter.event)
+        await log.append(topic, placed)
