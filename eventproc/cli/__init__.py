@@ -1,0 +1,68 @@
+"""The `eventproc` command. A subcommand is a module with `register(commands)`, listed in `_COMMANDS`."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib import metadata
+
+from eventproc.cli import checkpoints, dead_letters, output, run, send, status, tail, topics
+from eventproc.cli.arguments import Parser, UsageError, without_urls
+from eventproc.model.errors import EventProcError
+
+_COMMANDS = run, status, checkpoints, topics, send, tail, dead_letters
+_FAILED, _MISUSED = 1, 2
+#: A shell reports death by a signal as this plus its number.
+_SIGNALLED = 128
+_SIGPIPE = 13
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which gets the same cleaning up as Ctrl-C."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                former = signal.signal(signal.SIGTERM, _terminate)
+                restore.callback(signal.signal, signal.SIGTERM, former or signal.SIG_DFL)
+            args = _parser().parse_args(words)
+            args.words = words
+            return int(args.command(args) or 0)
+    except output.ReaderGoneError:
+        return _SIGNALLED + _SIGPIPE
+    except KeyboardInterrupt as interrupt:
+        if hasattr(interrupt, "__notes__"):  # it cut a write short, and the user must know where
+            output.note(f"eventproc: {output.one_line(interrupt, 'interrupted')}")
+        return _SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+    except (EventProcError, OSError) as error:
+        output.note(f"eventproc: {without_urls(output.one_line(error), words)}")
+        return _MISUSED if isinstance(error, UsageError) else _FAILED
+    except Exception:
+        output.note(*without_urls(traceback.format_exc(), words).splitlines())
+        return _FAILED
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="eventproc", description="Run and operate processors of partitioned event streams.")
+    parser.add_argument("--version", action="version", version=f"eventproc {_version()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        module.register(commands)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("eventproc")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated

@@ -1,0 +1,156 @@
+"""`eventproc checkpoints`: export, import and reset."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from eventproc.cli import exports
+from eventproc.cli.arguments import (
+    POSITIONS,
+    Args,
+    Commands,
+    add_actions,
+    add_command,
+    add_partitions,
+    position,
+)
+from eventproc.cli.inputs import opened_input
+from eventproc.cli.log_access import Extent, opened_log
+from eventproc.cli.output import counted, note, show, table
+from eventproc.cli.store_access import find_group, open_store
+from eventproc.coordination.groups import GroupReader, GroupView
+from eventproc.coordination.records import Checkpoint
+from eventproc.coordination.resetting import reset_checkpoints
+from eventproc.coordination.store import PartitionManager
+from eventproc.logs.base import same_log, same_topic
+from eventproc.model.checks import check_group
+from eventproc.model.errors import DamagedRecordError, PositionError
+
+#: For owners to hand over, on top of the lease that a dead one has to run out.
+_PATIENCE = 60.0
+
+
+def register(commands: Commands) -> None:
+    actions = add_actions(commands, "checkpoints", "export, import or reset a group's checkpoints")
+    add_command(actions, "export", _export, "print a group's checkpoints", "--store", "--topic", "--group")
+    writing = "--store", "--log", "--group", "--dry-run"
+    about = "store exported checkpoints, under the file's group or --group; workers may be running"
+    parser = add_command(actions, "import", _import, about, *writing)
+    parser.add_argument("file", metavar="FILE", help="- for stdin")
+    about = "move a group's checkpoints; workers may be running"
+    parser = add_command(actions, "reset", _reset, about, *writing, "--topic")
+    parser.add_argument("--to", type=position, required=True, metavar="POSITION", help=POSITIONS)
+    add_partitions(parser)
+
+
+def _export(args: Args) -> None:
+    _, view = find_group(args, open_store(args))
+    _refuse_damage(view, view.partitions)
+    show(*exports.encode(view.topic, view.group, _checkpoints(view)).split("\n"))
+
+
+def _import(args: Args) -> None:
+    with opened_input(args.file) as source:
+        topic, group, checkpoints = exports.decode(source.read(exports.LARGEST_FILE + 1))
+    group = check_group(group if args.group is None else args.group, "the group")
+    manager = open_store(args)
+    with opened_log(args, topic) as log:
+        extent = log.extent(topic)
+    for partition, checkpoint in checkpoints.items():
+        if not same_topic(checkpoint.identity, extent.identity):
+            other = (
+                "an earlier topic"
+                if same_log(checkpoint.identity, extent.identity)
+                else "another log's topic"
+            )
+            raise PositionError(
+                f"the checkpoint of partition {partition} is from {other} named {topic!r}, so its offset "
+                f"means nothing here: its identity is {checkpoint.identity}, and not {extent.identity}"
+            )
+    extent.choose(checkpoints)
+    view = GroupReader(manager, topic, group).read()
+    targets = {partition: replace(at, identity=extent.identity) for partition, at in checkpoints.items()}
+    _write(manager, view, extent, targets, dry_run=args.dry_run)
+    if left_out := sorted(extent.ends.keys() - targets.keys()):
+        note(f"the file lacks partitions {left_out}: each keeps its checkpoint, or starts as a new one does")
+
+
+def _reset(args: Args) -> None:
+    manager = open_store(args)
+    _, view = find_group(args, manager)
+    with opened_log(args, view.topic) as log:
+        found = log.extent(view.topic)
+        offsets = log.resolve(view.topic, found.choose(args.partition), args.to)
+        extent = log.extent(view.topic)  # afterwards, or a busy topic's "latest" would lie past its end
+    targets = {partition: Checkpoint(offset, found.identity) for partition, offset in offsets.items()}
+    _write(manager, view, extent, targets, dry_run=args.dry_run)
+
+
+def _write(
+    manager: PartitionManager,
+    view: GroupView,
+    extent: Extent,
+    targets: dict[int, Checkpoint],
+    *,
+    dry_run: bool,
+) -> None:
+    extent.check({partition: at.offset for partition, at in targets.items()})
+    if len(targets) == len(extent.ends):
+        gone = view.partitions.keys() - extent.ends.keys()
+        targets = targets | dict.fromkeys(gone, Checkpoint(0, extent.identity))
+    _refuse_damage(view, targets)
+    before = _checkpoints(view)
+    if not dry_run:
+        if view.members:
+            note("waiting for the group's workers to hand the partitions over")
+        lease = max((member.lease_duration or 0 for member in view.members.values()), default=0)
+        wanted = {partition: {view.topic: at} for partition, at in targets.items()}
+        try:
+            replaced = reset_checkpoints(
+                manager, view.topic, view.group, len(extent.ends), wanted, _PATIENCE + lease
+            )
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note("some checkpoints may have changed: see `eventproc status`")
+            raise
+        before = {partition: old[view.topic] for partition, old in replaced.items() if view.topic in old}
+    rows = [(n, *_change(before.get(n), at, gone=n not in extent.ends)) for n, at in sorted(targets.items())]
+    show(*table(["PARTITION", "BEFORE", "AFTER", "EFFECT"], rows))
+    subject = (
+        f"{counted(len(targets), 'checkpoint')} of {'' if view.exists else 'the new '}group {view.group}"
+    )
+    done = f"{subject} on topic {view.topic}: {_totals(before, targets, extent)}"
+    note(f"dry run: would set {done}" if dry_run else f"set {done}")
+
+
+def _step(old: Checkpoint | None, new: Checkpoint) -> int | None:
+    """How far a checkpoint moves on, if the two can be compared."""
+    return new.offset - old.offset if old and same_topic(old.identity, new.identity) else None
+
+
+def _change(old: Checkpoint | None, new: Checkpoint, *, gone: bool) -> tuple[int | None, int | None, str]:
+    before, step = old.offset if old else None, _step(old, new)
+    if gone:
+        return before, None, "dropped, as the topic no longer has it"
+    if step is None:
+        return before, new.offset, "replaces a checkpoint of another topic" if old else "first checkpoint"
+    return before, new.offset, f"{'skips' if step > 0 else 'repeats'} {abs(step):,}" if step else "none"
+
+
+def _totals(before: Mapping[int, Checkpoint], targets: Mapping[int, Checkpoint], extent: Extent) -> str:
+    found = [_step(before.get(n), at) for n, at in targets.items() if n in extent.ends]
+    steps = [step for step in found if step is not None]
+    repeated, skipped = sum(-step for step in steps if step < 0), sum(step for step in steps if step > 0)
+    parts = [f"{counted(repeated, 'offset')} repeated, {skipped:,} skipped"] if steps else []
+    if None in found:
+        parts.append(f"{counted(found.count(None), 'partition')} had none on this topic")
+    return "; ".join(parts)
+
+
+def _checkpoints(view: GroupView) -> dict[int, Checkpoint]:
+    return {number: each.checkpoint for number, each in view.partitions.items() if each.checkpoint}
+
+
+def _refuse_damage(view: GroupView, partitions: Iterable[int]) -> None:
+    for damage in view.damage, *(view.partitions[n].damage for n in partitions if n in view.partitions):
+        if damage:
+            raise DamagedRecordError(damage)

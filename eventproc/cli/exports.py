@@ -1,0 +1,73 @@
+"""The file that `checkpoints export` writes and `checkpoints import` reads."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+
+from eventproc.coordination.records import Checkpoint
+from eventproc.model.endpoints import check_topic
+from eventproc.model.errors import ConfigurationError
+
+_FORMAT = 1
+LARGEST_FILE = 16 << 20
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    partition: _Count
+    offset: _Count
+    identity: str | None
+    leader_epoch: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+
+
+class _Export(_Envelope):
+    topic: str
+    group: str
+    checkpoints: list[_Entry]
+
+
+def encode(topic: str, group: str, checkpoints: Mapping[int, Checkpoint]) -> str:
+    entries = [_Entry(n, at.offset, at.identity, at.leader_epoch) for n, at in sorted(checkpoints.items())]
+    return json.dumps(msgspec.to_builtins(_Export(_FORMAT, topic, group, entries)), indent=2)
+
+
+def decode(data: bytes) -> tuple[str, str, dict[int, Checkpoint]]:
+    """The topic, the group and the checkpoints."""
+    try:
+        if len(data) > LARGEST_FILE:
+            raise ValueError("it is too large")
+        # json, unlike msgspec, reads the UTF-16 and byte-order marks that a Windows shell's `>` writes.
+        content = json.loads(data, object_pairs_hook=_without_repeats)
+        if (version := msgspec.convert(content, _Envelope).format) != _FORMAT:
+            raise ConfigurationError(
+                f"the file has format {version}, and this release reads format {_FORMAT}; upgrade eventproc"
+            )
+        export = msgspec.convert(content, _Export)
+    except (ValueError, RecursionError) as error:
+        raise ConfigurationError(f"the file is not as `checkpoints export` writes it: {error}") from None
+    try:
+        check_topic(export.topic)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"the file's topic is {export.topic!r}, but {error}") from None
+    checkpoints = {}
+    for entry in export.checkpoints:
+        if entry.partition in checkpoints:
+            raise ConfigurationError(f"the file has partition {entry.partition} twice; keep one")
+        checkpoints[entry.partition] = Checkpoint(entry.offset, entry.identity, entry.leader_epoch)
+    if not checkpoints:
+        raise ConfigurationError("the file has no checkpoints")
+    return export.topic, export.group, checkpoints
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"an object has {repeated[0]!r} twice")
+    return dict(pairs)

@@ -1,0 +1,78 @@
+"""Turns JSON Lines into events, in bounded memory."""
+
+import codecs
+from collections.abc import Iterator
+from io import BufferedIOBase
+
+import msgspec
+
+from eventproc.model.errors import EventProcError
+from eventproc.model.events import EventData
+
+#: In bytes. It fits Kafka's default limit, and Event Hubs'.
+LONGEST_LINE = 1_000_000
+_CHUNK = 256 << 10
+
+
+class BadLineError(EventProcError):
+    def __init__(self, line: int, fault: str) -> None:
+        super().__init__(f"line {line} {fault}")
+
+
+def batches(source: BufferedIOBase, key_field: str | None) -> Iterator[tuple[list[EventData], int]]:
+    """Yield the events that have come, with the number of the last line read, without waiting for more.
+
+    All events before a bad line are yielded before it raises BadLineError.
+    """
+    done = 0
+    for lines in _lines(source):
+        events = []
+        for number, line in enumerate(lines, done + 1):
+            body = line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r")
+            try:
+                if len(body) > LONGEST_LINE:
+                    raise BadLineError(number, f"is longer than {LONGEST_LINE:,} bytes")
+                if body.strip():
+                    events.append(_event(number, body, key_field))
+            except BadLineError:
+                yield events, number - 1
+                raise
+        done += len(lines)
+        yield events, done
+
+
+def _lines(source: BufferedIOBase) -> Iterator[list[bytes]]:
+    rest = b""
+    # An endless line is passed on as far as it has been read, to be refused.
+    while len(rest) <= LONGEST_LINE + _CHUNK and (chunk := source.read1(_CHUNK)):
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield lines
+    if rest:
+        yield [rest]
+
+
+def _event(number: int, body: bytes, key_field: str | None) -> EventData:
+    try:
+        # As a handler's event.json() will, so that what is sent can be read.
+        value = msgspec.json.decode(body.decode())
+    except UnicodeDecodeError:
+        raise BadLineError(number, "is not UTF-8: save the input in that encoding") from None
+    except (ValueError, RecursionError) as error:
+        raise BadLineError(number, f"is not one whole JSON value ({error}){_hint(body)}") from None
+    if key_field is None:
+        return EventData(body)
+    if not isinstance(value, dict) or key_field not in value:
+        raise BadLineError(number, f"has no field {key_field!r} to be its key")
+    if type(key := value[key_field]) not in (str, int):
+        raise BadLineError(number, f"has a {key_field!r} that is neither a string nor a whole number")
+    return EventData(body, str(key))
+
+
+def _hint(body: bytes) -> str:
+    if b"\0" in body:
+        return ": save the input as UTF-8, not UTF-16"
+    if b"\r" in body:
+        return ": end each line with LF or CRLF, not CR alone"
+    if body.strip() in (b"[", b"{"):
+        return ": put each event on one line, as `jq -c` does, with no array around them"
+    return ""

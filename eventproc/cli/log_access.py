@@ -1,0 +1,146 @@
+"""The log that the command line names, for blocking code."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from eventproc.cli.arguments import Args, UsageError, needed, setting
+from eventproc.cli.configuration import connection_options
+from eventproc.core.io_thread import IOThread
+from eventproc.logs import open_log
+from eventproc.logs.base import Log, no_such_partition
+from eventproc.logs.buffers import PartitionReader, wait_for_event
+from eventproc.model.connection import parse_connection
+from eventproc.model.endpoints import check_topic, parse_endpoint
+from eventproc.model.errors import PositionError
+from eventproc.model.events import EventData
+from eventproc.model.positions import EventPosition
+
+_T = TypeVar("_T")
+
+_BUFFER_BYTES = 16 << 20
+_BATCH = 1000
+
+
+class Extent(NamedTuple):
+    """What a topic holds."""
+
+    topic: str
+    identity: str | None
+    firsts: dict[int, int]
+    ends: dict[int, int]
+
+    def choose(self, partitions: Collection[int] | None) -> list[int]:
+        """Those, in order, or else all."""
+        for partition in partitions or ():
+            if partition not in self.ends:
+                raise no_such_partition(self.topic, partition, len(self.ends))
+        return sorted(set(partitions or self.ends))
+
+    def fault(self, partition: int, offset: int) -> str | None:
+        first, end = self.firsts[partition], self.ends[partition]
+        if first <= offset <= end:
+            return None
+        return f"offset {offset} is outside partition {partition}, which runs from {first} to {end}"
+
+    def check(self, offsets: Mapping[int, int]) -> None:
+        for partition, offset in offsets.items():
+            if fault := self.fault(partition, offset):
+                raise PositionError(fault)
+
+
+class LogAccess:
+    """The log runs on its own thread, so a slow pipe holds up no broker, and Ctrl-C lands in plain code."""
+
+    def __init__(self, io: IOThread) -> None:
+        self.io = io
+
+    def call(self, call: Callable[[Log], Awaitable[_T]]) -> _T:
+        future = self.io.submit(call)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, closing would wait for it
+
+    def resolve(self, topic: str, partitions: Collection[int], position: EventPosition) -> dict[int, int]:
+        return self.call(lambda log: log.resolve(topic, partitions, position))
+
+    def extent(self, topic: str) -> Extent:
+        info = self.call(lambda log: log.describe(topic))
+        partitions = range(info.partition_count)
+        firsts = self.resolve(topic, partitions, EventPosition.earliest())
+        return Extent(topic, info.identity, firsts, self.resolve(topic, partitions, EventPosition.latest()))
+
+
+class Reading:
+    """Reads several partitions, each in order, and up to `ends` if those are given."""
+
+    def __init__(self, log: LogAccess, topic: str, ends: Mapping[int, int] | None) -> None:
+        self._log, self._topic, self._ends = log, topic, ends
+        self._readers: list[PartitionReader] = []
+        self._wake = asyncio.Event()
+        self._failure: Exception | None = None
+        #: Why an endless reading is held up. One with ends raises that.
+        self.trouble: Exception | None = None
+
+    def start(self, offsets: Mapping[int, int]) -> None:
+        async def start(log: Log) -> None:
+            self._readers += [log.read(self._topic, *place, self._wake) for place in sorted(offsets.items())]
+
+        self._log.call(start)
+
+    def __iter__(self) -> Iterator[list[EventData]]:
+        """A batch can be empty: one comes at least every second."""
+        while self._readers:
+            yield self._log.call(self._take)
+
+    async def _take(self, _: Log) -> list[EventData]:
+        events: list[EventData] = []
+        if self._failure:
+            raise self._failure
+        self.trouble = None
+        for reader in list(self._readers):
+            taken = reader.take(_BATCH)
+            if self._ends is not None and reader.position >= (end := self._ends[reader.partition]):
+                taken = [event for event in taken if event.offset < end]
+                reader.close()
+                self._readers.remove(reader)
+            elif not taken and (error := reader.failure or reader.trouble):
+                if reader.failure or self._ends is not None:
+                    self._failure = error  # for the next call, so that what was taken is passed on
+                else:
+                    self.trouble = error
+            events += taken
+        if not events and self._readers and not self._failure:
+            await wait_for_event(self._wake, 1)
+        return events
+
+
+@contextmanager
+def opened_log(args: Args, topic: str | None) -> Iterator[LogAccess]:
+    # Settings always name a topic, although a log serves them all.
+    settings = parse_connection(
+        needed(args, "log"), topic or topic_in_url(args) or "any", connection_options(args)
+    )
+    io = IOThread(open_log(settings, _BUFFER_BYTES))
+    try:
+        yield LogAccess(io)
+    finally:
+        io.close()
+        io.join()
+
+
+def topic_in_url(args: Args) -> str | None:
+    url = setting(args, "log") if "log" in args else None
+    return parse_endpoint(url, has_credential=False).topic if url else None
+
+
+def named_topic(args: Args) -> str | None:
+    return topic_in_url(args) if args.topic is None else check_topic(args.topic)
+
+
+def needed_topic(args: Args) -> str:
+    if not (topic := named_topic(args)):
+        raise UsageError("the topic is missing: pass --topic NAME")
+    return topic

@@ -1,0 +1,125 @@
+"""All that the command prints: data on stdout, the rest on stderr, and no control character in either."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TextIO
+
+import structlog
+
+from eventproc.model.errors import EventProcError
+from eventproc.model.timing import clock
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class ReaderGoneError(Exception):
+    """Whoever read stdout has closed it, as `head` does."""
+
+
+def safe(text: str) -> str:
+    """Spell out what a terminal would obey, line breaks too."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def show(*lines: str, afresh: bool = False) -> None:
+    """With `afresh`, they replace what a terminal shows."""
+    start = "" if not afresh else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
+    try:
+        _write(sys.stdout, start + _joined(lines))
+    except BrokenPipeError:
+        raise ReaderGoneError from None
+    except OSError as error:
+        raise EventProcError(f"cannot write the output: {error.strerror}") from error
+
+
+def show_json(*values: object) -> None:
+    """One a line, in ASCII, so that JSON's own escapes hide every control character."""
+    show(*map(json.dumps, values))
+
+
+def note(*lines: str) -> None:
+    with suppress(OSError):
+        _write(sys.stderr, _joined(lines))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    cells = [header, *(["-" if cell is None else safe(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def one_line(error: BaseException, message: str | None = None) -> str:
+    """An error with its notes, and with the library's advice put in the command's terms."""
+    text = "; ".join([message or str(error), *getattr(error, "__notes__", ())])
+    text = text.replace("EventHubClient.create_topic(partitions=...)", "`eventproc topics create`")
+    return text.replace(":\n- ", ": ").replace("\n- ", "; ")
+
+
+class Progress:
+    """One line that changes on a terminal, and a line now and then in a file."""
+
+    def __init__(self) -> None:
+        self._in_place = sys.stderr.isatty()
+        self._pause = 0.2 if self._in_place else 5.0
+        self._due = clock() + self._pause
+
+    def update(self, text: str) -> None:
+        if clock() >= self._due:
+            self._due = clock() + self._pause
+            with suppress(OSError):
+                _write(sys.stderr, _CLEAR_LINE + safe(text) if self._in_place else _joined([text]))
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._in_place:
+            with suppress(OSError):
+                _write(sys.stderr, _CLEAR_LINE)
+
+
+def log_to_stderr(level: int) -> None:
+    """With plain tracebacks: rich's would print local variables, and so secrets and events."""
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.dev.ConsoleRenderer(colors=False, exception_formatter=structlog.dev.plain_traceback),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: _Logger(),
+    )
+
+
+class _Logger:
+    def msg(self, message: str) -> None:
+        note(*message.split("\n"))
+
+    debug = info = warning = error = critical = exception = msg
+
+
+def _joined(lines: Iterable[str]) -> str:
+    return "".join(f"{safe(line)}\n" for line in lines)
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError:
+        # Python would try what is left in the buffer again at exit, and complain.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise

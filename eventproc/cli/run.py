@@ -1,0 +1,50 @@
+"""`eventproc run`: runs a processor, in this process or in several."""
+
+import logging
+
+from eventproc.cli.arguments import Args, Commands, add_command, duration, number
+from eventproc.cli.output import log_to_stderr
+from eventproc.cli.supervised import Link
+from eventproc.cli.supervisor import Supervisor
+from eventproc.cli.target import load
+from eventproc.core.run import DEFAULT_STOP_TIMEOUT
+
+
+def register(commands: Commands) -> None:
+    about = "run a processor until SIGTERM, Ctrl-C or its stop position"
+    parser = add_command(commands, "run", _run, about, "--store", "--log", "--topic", "--group")
+    parser.add_argument(
+        "target",
+        metavar="MODULE:NAME",
+        help="an EventProcessor or a function that returns one; or, with --log, --topic and --group, "
+        "a PartitionProcessor class or factory",
+    )
+    parser.add_argument(
+        "--workers", type=number(1, 256), metavar="N", help="run N processes, and restart those that crash"
+    )
+    parser.add_argument(
+        "--stop-timeout",
+        type=duration,
+        default=DEFAULT_STOP_TIMEOUT,
+        metavar="SECONDS",
+        help=f"how long a stop may take. Default: {DEFAULT_STOP_TIMEOUT:g}",
+    )
+
+
+def _run(args: Args) -> int:
+    log_to_stderr(logging.INFO)  # before the import, so that the target's own set-up of structlog wins
+    if link := Link.inherited(args.stop_timeout):
+        return link.reporting(lambda: _work(args, link))
+    if args.workers:
+        return Supervisor(args.words, args.workers, args.stop_timeout).run()
+    _work(args, None)
+    return 0
+
+
+def _work(args: Args, link: Link | None) -> None:
+    """The life of one worker process. Its index is `link.index`, which a restart keeps, or else 0."""
+    processor, manager = load(args)
+    if link:
+        link.run(processor, manager)
+    else:
+        processor.run(manager, stop_timeout=args.stop_timeout)

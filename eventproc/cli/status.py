@@ -1,0 +1,85 @@
+"""`eventproc status`: the groups in a store, or who holds what in one of them."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from eventproc.cli.arguments import Args, Commands, add_command, duration, setting
+from eventproc.cli.log_access import LogAccess, opened_log
+from eventproc.cli.output import note, one_line, show, show_json
+from eventproc.cli.report import Report, group_lines, group_report, list_lines, list_report, unreadable
+from eventproc.cli.store_access import find_group, groups_in, open_store
+from eventproc.coordination.groups import GroupReader, GroupView
+from eventproc.model.errors import EventProcError, StoreError
+from eventproc.model.timing import clock
+
+_REFRESH = 2.0
+_POLL = 0.5
+
+
+def register(commands: Commands) -> None:
+    about = "list the groups in a store, or show a group's owners, checkpoints, lag and moves"
+    parser = add_command(
+        commands, "status", _status, about, "--store", "--log", "--topic", "--group", "--json"
+    )
+    parser.add_argument("--watch", action="store_true", help=f"show it again every {_REFRESH:g} s")
+    parser.add_argument(
+        "--wait",
+        type=duration,
+        default=15.0,
+        metavar="SECONDS",
+        help="the longest wait for heartbeats to show who is alive. Default: 15",
+    )
+
+
+def _status(args: Args) -> None:
+    manager = open_store(args)
+    if args.group is None:
+        _present(args, lambda: list_report(groups_in(manager), args.topic), list_lines)
+        return
+    reader, view = find_group(args, manager)
+    with ExitStack() as stack:
+        log = stack.enter_context(opened_log(args, view.topic)) if setting(args, "log") else None
+        if args.watch:
+            _present(args, lambda: _report(reader.read(), log), group_lines)
+        else:
+            _present(args, lambda: _report(_settled(reader, view, args.wait), log), group_lines)
+
+
+def _settled(reader: GroupReader, view: GroupView, wait: float) -> GroupView:
+    """Look until every member has been seen alive or dead."""
+    deadline = clock() + wait
+    while any(member.state == "unknown" for member in view.members.values()) and clock() < deadline:
+        time.sleep(_POLL)
+        view = reader.read()
+    return view
+
+
+def _report(view: GroupView, log: LogAccess | None) -> Report:
+    try:
+        return group_report(view, log.extent(view.topic) if log else None, None)
+    except EventProcError as error:  # the store has much to say when the broker is away
+        return group_report(view, None, one_line(error))
+
+
+def _present(args: Args, look: Callable[[], Report], lines: Callable[[Report], list[str]]) -> None:
+    report = look()
+    while True:
+        if args.json:
+            show_json(report)
+        else:
+            show(*lines(report), afresh=args.watch)
+        if not args.watch:
+            break
+        report = _next(look)
+    if faults := unreadable(report):
+        raise EventProcError(faults[0] + (f" (and {len(faults) - 1} more)" if faults[1:] else ""))
+
+
+def _next(look: Callable[[], Report]) -> Report:
+    while True:
+        time.sleep(_REFRESH)
+        try:
+            return look()
+        except StoreError as error:
+            note(f"eventproc: {error}; still trying")

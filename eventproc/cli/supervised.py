@@ -1,0 +1,127 @@
+"""A worker's end of the socket to its supervisor.
+
+The supervisor sends a byte for each signal that it gets, and the socket closes if it dies. The worker sends
+lines of `News`. Signals are not passed on as signals, because a service manager may send one to every process
+as well, and a worker would take the pair for a request to hurry.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from enum import StrEnum, auto
+from typing import Self
+
+from eventproc.cli.arguments import UsageError
+from eventproc.cli.output import one_line
+from eventproc.coordination.store import PartitionManager
+from eventproc.core.processor import EventProcessor
+from eventproc.model.errors import ConfigurationError, DamagedRecordError, EventProcError
+
+#: Holds a worker's index and its socket's descriptor.
+VARIABLE = "_EVENTPROC_WORKER"
+#: What a second signal leaves of the stop's time-out, as in `EventProcessor.run`.
+HURRIED = 2.0
+#: How long after the time-out a process may take to exit.
+GRACE = 3.0
+
+
+class News(StrEnum):
+    # Sent before the start, since a handler can crash the process before `start()` has returned.
+    LOADED = auto()
+    FINISHED = auto()  # it ended by itself, as at its stop position
+    MISUSED = auto()
+    UNFIT = auto()  # a restart would not help
+    UNREACHABLE = auto()  # the log or the store kept it from starting
+    FAILED = auto()
+
+
+class Link:
+    def __init__(self, index: int, descriptor: int, stop_timeout: float) -> None:
+        self.index = index
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._stop_timeout = stop_timeout
+        self._processor: EventProcessor | None = None
+        self._started = self._asked_to_stop = False
+        threading.Thread(target=self._listen, name="eventproc-link", daemon=True).start()
+
+    @classmethod
+    def inherited(cls, stop_timeout: float) -> Self | None:
+        """None unless a supervisor started this process."""
+        if not (value := os.environ.pop(VARIABLE, None)):
+            return None
+        index, descriptor = map(int, value.split())
+        return cls(index, descriptor, stop_timeout)
+
+    def reporting(self, work: Callable[[], None]) -> int:
+        """The supervisor prints an error, so that one which all workers meet is printed once."""
+        try:
+            work()
+        except (EventProcError, OSError) as error:
+            if isinstance(error, UsageError):
+                news = News.MISUSED
+            elif self._started:
+                news = News.FAILED
+            else:
+                lasting = isinstance(error, ConfigurationError | DamagedRecordError)
+                news = News.UNFIT if lasting else News.UNREACHABLE
+            self._tell(news, one_line(error))
+            return 1
+        finally:
+            _end_after(self._stop_timeout)  # a thread that the target left running would keep the process
+        if not self._asked_to_stop:
+            self._tell(News.FINISHED)
+        return 0
+
+    def run(self, processor: EventProcessor, manager: PartitionManager | None) -> None:
+        async def run() -> None:
+            starting = asyncio.create_task(processor.start(manager))
+            await asyncio.sleep(0)  # before it has begun, stop() would do nothing
+            self._processor = processor
+            await starting
+            self._started = True
+            await processor.wait()
+
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: self._stop(self._stop_timeout))
+        # A file or a pipe that all workers share should get whole lines, and lose none to a crash.
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        self._tell(News.LOADED)
+        asyncio.run(run())
+
+    def _tell(self, news: News, message: str = "") -> None:
+        with suppress(OSError):
+            self._socket.sendall(json.dumps([news, message]).encode() + b"\n")
+
+    def _listen(self) -> None:
+        with suppress(OSError):
+            self._socket.recv(1)
+        self._stop(self._stop_timeout)
+        with suppress(OSError):
+            if self._socket.recv(1):
+                self._stop(HURRIED)
+
+    def _stop(self, timeout: float) -> None:
+        """On a thread, so that it works while a handler blocks the loop."""
+
+        def stop(processor: EventProcessor) -> None:
+            with suppress(Exception):  # the main thread gets the same error
+                asyncio.run(processor.stop(timeout))
+
+        self._asked_to_stop = True
+        if self._processor is None:
+            os._exit(0)  # it holds nothing yet
+        threading.Thread(target=stop, args=[self._processor], daemon=True).start()
+        _end_after(timeout)  # the supervisor may no longer be there to kill a worker that hangs
+
+
+def _end_after(timeout: float) -> None:
+    timer = threading.Timer(min(timeout + GRACE, threading.TIMEOUT_MAX), os._exit, [1])
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,153 @@
+"""Keeps several worker processes running. Each is this same command, with a socket to report on."""
+
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from eventproc.cli.arguments import UsageError, without_urls
+from eventproc.cli.supervised import GRACE, HURRIED, VARIABLE, News
+from eventproc.model.errors import EventProcError
+from eventproc.model.logger import Logger
+from eventproc.model.timing import clock, doubling_pause
+
+_POLL = 0.05
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+#: A worker that has run for this long is restarted as after a first crash.
+_STEADY = 60.0
+
+
+class _Process:
+    def __init__(self, words: list[str], index: int) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.child = subprocess.Popen(
+                # -P, as a file in the current directory must not take the place of a module of ours.
+                [sys.executable, "-P", "-m", "eventproc", *words],
+                env=os.environ | {VARIABLE: f"{index} {theirs.fileno()}"},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # the terminal's signals are for the supervisor alone
+            )
+        self._socket.setblocking(False)
+        self._heard = b""
+        self.born = clock()
+
+    def ask_to_stop(self) -> None:
+        with suppress(OSError):
+            self._socket.send(b".")
+
+    def last_words(self) -> dict[News, str] | None:
+        """All that it said, once it has ended."""
+        ended = self.child.poll() is not None
+        with suppress(OSError):
+            while data := self._socket.recv(1 << 16):
+                self._heard += data
+        if not ended:
+            return None
+        self._socket.close()
+        return {News(news): message for news, message in map(json.loads, self._heard.split(b"\n")[:-1])}
+
+
+@dataclass
+class _Slot:
+    index: int
+    process: _Process | None = None
+    start_at: float = -math.inf
+    crashes: int = 0
+    has_run: bool = False
+
+
+class Supervisor:
+    def __init__(self, words: list[str], count: int, stop_timeout: float) -> None:
+        if os.name != "posix":
+            raise UsageError("--workers needs a POSIX system: start the command several times instead")
+        self._words = words
+        self._slots = [_Slot(index) for index in range(count)]
+        self._stop_timeout = stop_timeout
+        self._logger = Logger({})
+        self._signals = 0
+        self._kill_at = math.inf
+        self._failure: EventProcError | None = None
+
+    @property
+    def _stopping(self) -> bool:
+        return self._kill_at < math.inf
+
+    def run(self) -> int:
+        with ExitStack() as restore:
+            for number in signal.SIGTERM, signal.SIGINT:
+                restore.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            forwarded = 0
+            while not self._stopping or any(slot.process for slot in self._slots):
+                if forwarded < min(self._signals, 2):
+                    self._stop(hurry=forwarded > 0)
+                    forwarded += 1
+                for slot in self._slots:
+                    self._tend(slot)
+                time.sleep(_POLL)
+        if self._failure:
+            raise self._failure
+        return 0
+
+    def _on_signal(self, *_: object) -> None:
+        self._signals += 1
+
+    def _stop(self, *, hurry: bool = False) -> None:
+        if hurry or not self._stopping:
+            self._kill_at = min(self._kill_at, clock() + (HURRIED if hurry else self._stop_timeout) + GRACE)
+            for slot in self._slots:
+                if slot.process:
+                    slot.process.ask_to_stop()
+
+    def _tend(self, slot: _Slot) -> None:
+        if not (process := slot.process):
+            if not self._stopping and clock() >= slot.start_at:
+                slot.process = _Process(self._words, slot.index)
+        elif (said := process.last_words()) is not None:
+            slot.process = None
+            self._ended(slot, process, said)
+        elif clock() >= self._kill_at:
+            process.child.kill()
+
+    def _ended(self, slot: _Slot, process: _Process, said: dict[News, str]) -> None:
+        code = process.child.returncode
+        cause = next(filter(None, said.values()), None) or (
+            f"it exited with status {code}" if code >= 0 else f"it was ended by signal {-code}"
+        )
+        # While the log or the store is away, a worker that has run before is worth trying again.
+        unreachable = News.UNREACHABLE in said and not slot.has_run
+        # From outside, as by the kernel when memory is short: that says nothing about the target.
+        killed = -code in (signal.SIGKILL, signal.SIGTERM) or code - 128 == signal.SIGTERM
+        if self._stopping:
+            if code and (News.LOADED in said or not killed):
+                self._fail(EventProcError(f"worker {slot.index} did not stop cleanly: {cause}"))
+        elif News.FINISHED in said:
+            self._stop()
+        elif News.MISUSED in said:
+            self._fail(UsageError(cause))
+        elif News.UNFIT in said or unreachable or not (News.LOADED in said or killed):
+            self._fail(EventProcError(f"a worker cannot start: {cause}"))
+        else:
+            slot.has_run |= News.LOADED in said
+            slot.crashes = 1 if clock() > process.born + _STEADY else slot.crashes + 1
+            pause = doubling_pause(_FIRST_PAUSE, slot.crashes, _LONGEST_PAUSE)
+            slot.start_at = clock() + pause
+            self._logger.warning(
+                "a worker ended, and will be restarted",
+                index=slot.index,
+                pid=process.child.pid,
+                cause=without_urls(cause, self._words),
+                pause=pause,
+            )
+
+    def _fail(self, error: EventProcError) -> None:
+        """The others stop too, so that whoever started the command gets to know."""
+        self._failure = self._failure or error
+        self._stop()

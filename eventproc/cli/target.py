@@ -1,0 +1,95 @@
+"""Turns `module:name` and the flags into a processor and its manager."""
+
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from eventproc.cli.arguments import Args, UsageError, needed, setting
+from eventproc.cli.configuration import connection_options
+from eventproc.cli.log_access import needed_topic
+from eventproc.coordination.memory import InMemoryPartitionManager
+from eventproc.coordination.store import PartitionManager
+from eventproc.core.processor import EventProcessor
+from eventproc.model.errors import ConfigurationError, EventProcError, summary
+
+
+def load(args: Args) -> tuple[EventProcessor, PartitionManager | None]:
+    processor = _processor(args, _imported(args.target))
+    # Another store has other checkpoints, so a variable that is set for `status` must not displace its own.
+    manager = processor._default_manager
+    if manager is not None and args.store is not None:
+        raise UsageError(f"{args.target} has its own partition manager: leave out --store")
+    if manager is None and (url := setting(args, "store")):
+        manager = PartitionManager.from_url(url)
+    if args.workers:
+        if manager is None or isinstance(manager, InMemoryPartitionManager):
+            raise UsageError("--workers needs a store that processes can share, such as --store file://DIR")
+        if processor._settings.connection.scheme == "memory":
+            raise UsageError("--workers needs a log that processes can share: use local://DIR, not memory://")
+    return processor, manager
+
+
+def _imported(target: str) -> Any:
+    module, _, name = target.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), *name.split(".")]) or module.endswith(
+        ".py"
+    ):
+        raise UsageError(f"write the target as module:name, such as app:Billing for app.py, not {target!r}")
+    sys.path.insert(0, os.getcwd())
+    with _users_code(f"cannot import {module}"):
+        found = importlib.import_module(module)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise ConfigurationError(f"module {module} has no {name!r}")
+        found = getattr(found, part)
+    return found
+
+
+def _processor(args: Args, found: Any) -> EventProcessor:
+    if isinstance(found, type) or (_takes(found, 1) and (args.group is not None or not _takes(found, 0))):
+        if args.group is None:
+            raise UsageError(
+                f"{args.target} makes PartitionProcessors, so it needs --log, --topic and --group"
+            )
+        url, topic = needed(args, "log"), needed_topic(args)
+        return EventProcessor(url, args.group, found, topic, **connection_options(args))
+    if inspect.iscoroutinefunction(found):
+        raise ConfigurationError(f"{args.target} must be a plain function, not an async one")
+    if _takes(found, 0):
+        with _users_code(f"{args.target} failed"):
+            found = found()
+    if not isinstance(found, EventProcessor):
+        raise ConfigurationError(
+            f"{args.target} gives {type(found).__name__}: name an EventProcessor or a function that returns "
+            "one, or a PartitionProcessor class or factory"
+        )
+    flags = "log", "configuration", "topic", "group"
+    if given := [f"--{flag}" for flag in flags if getattr(args, flag) is not None]:
+        raise UsageError(f"{args.target} has its own log, topic and group: leave out {', '.join(given)}")
+    return found
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+@contextmanager
+def _users_code(failed: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [each for each in frames if each.filename.startswith(os.path.join(os.getcwd(), ""))]
+        own = [each for each in own if each.filename != __file__ and "site-packages" not in each.filename]
+        where = f" ({os.path.relpath(own[-1].filename)}, line {own[-1].lineno})" if own else ""
+        cause = error if isinstance(error, EventProcError) else summary(error)
+        raise ConfigurationError(f"{failed}{where}: {cause}") from error
