@@ -1,0 +1,91 @@
+"""Runs the command, in this process or in its own."""
+
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import structlog
+
+from checkpoint_stores import FilePartitionManager
+from eventproc.cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return [line.split() for line in self.out.splitlines()[1:]]
+
+    @property
+    def values(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+class Cli:
+    def __init__(self, capfd, home, processes):
+        self.home = home
+        self.store = FilePartitionManager(home / "store")
+        self._capfd, self._processes = capfd, processes
+
+    async def __call__(self, *words, status=0):
+        """On a thread, so that the test's own processors go on."""
+        self._capfd.readouterr()
+        result = Result(await asyncio.to_thread(main, list(map(str, words))), *self._capfd.readouterr())
+        assert result.status == status, result
+        return result
+
+    async def refusal(self, *words, status=1):
+        """The one line that a mistake gives."""
+        result = await self(*words, status=status)
+        assert result.out == "" and result.err.startswith("eventproc: ") and result.err.count("\n") == 1, (
+            result
+        )
+        return result.err
+
+    async def report(self, *words, status=0):
+        (report,) = (await self("status", "--group=g", "--json", "--wait=0", *words, status=status)).values
+        return report
+
+    def start(self, *words, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        process = subprocess.Popen([sys.executable, "-m", "eventproc", *map(str, words)], **options)
+        self._processes.enter_context(process)
+        self._processes.callback(process.kill)
+        return process
+
+
+@pytest.fixture
+def cli(url, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EVENTPROC_LOG", url)
+    monkeypatch.setenv("EVENTPROC_STORE", f"file://{tmp_path / 'store'}")
+    monkeypatch.delenv("EVENTPROC_CONFIGURATION", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    # The logs of a test's own processors would mix with the command's output.
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    with contextlib.ExitStack() as processes:
+        yield Cli(capfd, tmp_path, processes)
+    structlog.reset_defaults()
+    sys.modules.pop("app", None)
+
+
+async def ended(process):
+    """Waits for all that hold its pipes, so for its workers too."""
+    out, err = await asyncio.to_thread(process.communicate, timeout=90)
+    return Result(process.returncode, out, err)
+
+
+def files_under(directory):
+    return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}

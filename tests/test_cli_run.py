@@ -1,0 +1,246 @@
+"""run, alone and with workers."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from eventproc.cli import main
+from eventproc.coordination.groups import GroupReader
+from tests.conftest import on_logs
+from tests.support import cli as support
+from tests.support.cli import ended
+from tests.support.helpers import checkpoint, fill, numbered, until
+
+DEFAULT_LOG = "local"
+cli = support.cli
+APP = """
+import asyncio, os, signal, time
+from pathlib import Path
+from checkpoint_stores import FilePartitionManager
+from eventproc import *
+
+LOG, TOPIC = os.environ["EVENTPROC_LOG"], os.environ["TOPIC"]
+QUICK = {"load_balancing": {"interval": 0.2, "lease_duration": 30}, "checkpoint_interval": 0.1}
+
+class Noting(PartitionProcessor):
+    async def process_event(self, event):
+        with open("handled", "a") as file:
+            file.write(f"{event.partition_id} {event.offset}\\n")
+        self.update_checkpoint(event)
+
+class SlowToClose(Noting):
+    async def close(self, reason):
+        if reason is CloseReason.SHUTDOWN:
+            await asyncio.sleep(2.5)  # longer than a hurried stop allows
+            Path(f"closed-{self.partition_id}").touch()
+
+class Hanging(Noting):
+    async def process_event(self, event):
+        Path("hanging").touch()
+        time.sleep(3600)
+
+class Crashing(Noting):
+    async def process_event(self, event):
+        await asyncio.sleep(0.002)
+        if (fuse := Path(f"fuse-{event.partition_id}-{event.offset}")).exists():
+            fuse.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        await super().process_event(event)
+
+def make(factory=Noting, **options):
+    return EventProcessor(LOG, "g", factory, TOPIC, **QUICK | options)
+
+def factory(context):
+    return Noting(context)
+
+job = make(stop_at=EventPosition.latest())
+own = EventHubClient(LOG, TOPIC).create_event_processor(
+    "g", Noting, FilePartitionManager("own"), stop_at=EventPosition.latest()
+)
+service = lambda: make()
+slow_to_close = lambda: make(SlowToClose)
+hanging = lambda: make(Hanging)
+crashing = lambda: make(Crashing, load_balancing={"interval": 0.2, "lease_duration": 2})
+in_memory = lambda: EventProcessor("memory://x", "g", Noting, TOPIC)
+broken = lambda: {}["key"]
+misconfigured = lambda: make(batch=1, idle_timeout=0)
+forgetful = lambda: None
+async def awaitable(): ...
+"""
+
+
+@pytest.fixture(autouse=True)
+def app(cli, topic, monkeypatch):
+    monkeypatch.setenv("TOPIC", topic)
+    (cli.home / "app.py").write_text(APP)
+
+
+def handled():
+    lines = Path("handled").read_text().splitlines() if Path("handled").exists() else []
+    return sorted(tuple(map(int, line.split())) for line in lines)
+
+
+def everything(*counts):
+    return [(partition, offset) for partition, count in enumerate(counts) for offset in range(count)]
+
+
+async def workers(cli, topic, count):
+    """Their process ids, once each of so many members owns a partition."""
+
+    def look():
+        view = GroupReader(cli.store, topic, "g").read()
+        owners = [each.record and each.record.owner for each in view.partitions.values()]
+        if (
+            view.plan
+            and owners == view.plan.owners
+            and len(set(owners) - {None}) == len(view.members) == count
+        ):
+            return [int(member.record.address.split()[-1]) for member in view.members.values()]
+        return None
+
+    return await until(look, timeout=90, pause=0.1)
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("app", 2, "module:name"),
+        ("app.py:job", 2, "module:name"),
+        ("nothing:job", 1, "No module named 'nothing'"),
+        ("app:nothing", 1, "has no 'nothing'"),
+        ("app:LOG", 1, "gives str"),
+        ("app:forgetful", 1, "gives NoneType"),
+        ("app:awaitable", 1, "plain function"),
+        ("app:broken", 1, "app:broken failed (app.py, line "),
+        ("app:misconfigured", 1, "2 settings are wrong: batch"),
+        ("app:Noting", 2, "--group"),
+        ("app:factory --group g", 2, "--topic"),
+        ("app:Path --group g --topic t", 1, "must give a PartitionProcessor"),
+        ("app:job --group g", 2, "leave out --group"),
+        ("app:own --store file://x", 2, "leave out --store"),
+        ("app:job --workers 0", 2, "1 or more"),
+    ],
+)
+async def test_a_wrong_target_gives_one_line(cli, words, status, said):
+    assert said in await cli.refusal("run", *words.split(), status=status)
+
+
+async def test_a_job_ends_and_logs_to_stderr(cli, client, topic):
+    await fill(client, 2, 1)
+    result = await cli("run", "app:job")
+    assert handled() == everything(2, 1) and checkpoint(cli.store, topic) == 2
+    assert result.out == "" and "joined the group" in result.err
+
+
+async def test_the_variable_does_not_displace_a_processors_own_store(cli, client):
+    await fill(client, 2)
+    await cli("run", "app:own")
+    assert (cli.home / "own").exists() and not (cli.home / "store").exists()
+
+
+@pytest.mark.parametrize("name", ["Noting", "factory"])
+async def test_a_class_or_factory_runs_until_sigterm(cli, client, topic, name):
+    await fill(client, 3)
+    process = cli.start("run", f"app:{name}", "--topic", topic, "--group=g")
+    await until(lambda: handled() == everything(3))
+    process.terminate()
+    assert (await ended(process)).status == 0 and checkpoint(cli.store, topic) == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("app:job --store memory://x", 2, "a store that processes can share"),
+        ("app:job", 2, "a store that processes can share"),
+        ("app:in_memory --store file://store", 2, "a log that processes can share"),
+        ("app:broken", 1, "KeyError"),
+        ("app:job --store file://store", 1, "does not exist"),
+        ("exits:job", 1, "exited with status 3"),
+    ],
+)
+def test_workers_that_cannot_start_are_given_up(cli, monkeypatch, capfd, words, status, said):
+    monkeypatch.delenv("EVENTPROC_STORE")
+    (cli.home / "exits.py").write_text("import os; os._exit(3)")
+    assert main(["run", *words.split(), "--workers=2"]) == status
+    (line,) = capfd.readouterr().err.splitlines()
+    assert said in line
+
+
+async def test_workers_end_with_their_job(cli, client):
+    await fill(client, 50, 50, 50)
+    assert (await ended(cli.start("run", "app:job", "--workers=2"))).status == 0
+    assert handled() == everything(50, 50, 50)
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "SIGTERM to all", "kill -9"])
+async def test_workers_stop_unhurried_and_leave_no_orphan(cli, client, topic, how):
+    await fill(client, 1, 1)
+    supervisor = cli.start("run", "app:slow_to_close", "--workers=2", start_new_session=True)
+    pids = await workers(cli, topic, 2)
+    for partition in 0, 1:
+        await client.create_producer(partition).send(numbered(1))
+    await until(lambda: handled() == everything(2, 2))
+    if how == "Ctrl-C":
+        os.killpg(supervisor.pid, signal.SIGINT)
+    elif how == "kill -9":
+        supervisor.kill()
+    else:
+        for pid in supervisor.pid, *pids:
+            os.kill(pid, signal.SIGTERM)
+    assert (await ended(supervisor)).status == (-9 if how == "kill -9" else 0)
+    assert Path("closed-0").exists() and Path("closed-1").exists()
+    assert (await cli.report())["members"] == []
+
+
+@pytest.mark.parametrize("how", ["two signals", "kill -9"])
+async def test_a_worker_that_hangs_is_ended(cli, client, how):
+    await fill(client, 1)
+    supervisor = cli.start(
+        "run", "app:hanging", "--workers=1", f"--stop-timeout={0 if how == 'kill -9' else 3600}"
+    )
+    await until(Path("hanging").exists)
+    for number in [signal.SIGKILL] if how == "kill -9" else [signal.SIGTERM, signal.SIGINT]:
+        supervisor.send_signal(number)
+    result = await ended(supervisor)
+    assert result.status == -9 if how == "kill -9" else "did not stop cleanly" in result.err
+
+
+async def test_a_stopped_worker_is_replaced_until_its_code_is_broken(cli, client, topic):
+    await fill(client, 1)
+    supervisor = cli.start("run", "app:service", "--workers=1")
+    (first,) = await workers(cli, topic, 1)
+    os.kill(first, signal.SIGTERM)
+    assert any("will be restarted" in line for line in supervisor.stderr)
+    (second,) = await workers(cli, topic, 1)
+    (cli.home / "app.py").write_text("oops(")
+    os.kill(second, signal.SIGKILL)
+    result = await ended(supervisor)
+    assert result.status == 1 and "cannot start: cannot import app: SyntaxError" in result.err
+
+
+@on_logs("local", "kafka")
+async def test_a_worker_that_crashes_again_and_again_loses_nothing_and_status_says_why(cli, client, topic):
+    await fill(client, 0, 0)
+    supervisor, sent = cli.start("run", "app:crashing", "--workers=2"), 0
+    steady, _ = await workers(cli, topic, 2)
+    for _ in range(3):
+        await workers(cli, topic, 2)
+        report = await cli.report()
+        victim = next(m["id"] for m in report["members"] if not m["address"].endswith(f" {steady}"))
+        number = next(p["partition"] for p in report["partitions"] if p["owner"] == victim)
+        Path(f"fuse-{number}-{sent + 25}").touch()
+        for partition in 0, 1:
+            await client.create_producer(partition).send(numbered(50))
+        sent += 50
+        await until(lambda end=sent: {checkpoint(cli.store, topic, n) for n in (0, 1)} == {end}, 90, 0.1)
+        causes = [move["why"] for move in (await cli.report())["partitions"][number]["moves"]]
+        assert f"the lease of {victim} ended" in causes
+    supervisor.terminate()
+    result = await ended(supervisor)
+    assert result.status == 0 and result.err.count("ended by signal 9") == 3
+    assert sorted(set(handled())) == everything(sent, sent)
+    lines = (await cli("status", "--group=g")).out.splitlines()[-2:]
+    for partition, line in zip((await cli.report())["partitions"], lines, strict=True):
+        assert partition["lag"] == 0 and line.endswith(partition["moves"][-1]["why"])
