@@ -6,8 +6,7 @@ from contextlib import suppress
 from eventproc.cli.arguments import POSITIONS, Args, Commands, add_command, add_partitions, position
 from eventproc.cli.log_access import LogAccess, Reading, needed_topic, opened_log
 from eventproc.cli.output import note, show_json
-from eventproc.logs.base import same_topic
-from eventproc.model.errors import LogError, PositionError
+from eventproc.model.errors import LogError
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
 from eventproc.model.timing import clock
@@ -45,22 +44,19 @@ def _tail(args: Args) -> None:
                 note(f"eventproc: {reading.trouble}; still trying")
             held_up = reading.trouble is not None
             if not args.no_follow and not held_up and clock() >= check_at:
-                added = _added(log, topic, found.identity, count)
+                added = _added(log, topic, count)
                 count, check_at = count + len(added), clock() + _TOPIC_CHECK
                 if not args.partition:
                     reading.start(added)
 
 
-def _added(log: LogAccess, topic: str, identity: str | None, count: int) -> dict[int, int]:
+def _added(log: LogAccess, topic: str, count: int) -> dict[int, int]:
     """Where the partitions beyond `count` begin."""
     try:
         info = log.call(lambda log: log.describe(topic))
-        added = log.resolve(topic, range(count, info.partition_count), EventPosition.earliest())
+        return log.resolve(topic, range(count, info.partition_count), EventPosition.earliest())
     except LogError:  # the readers report an outage
         return {}
-    if not same_topic(info.identity, identity):
-        raise PositionError(f"topic {topic!r} has been replaced by another of that name; start again")
-    return added
 
 
 def _as_json(event: EventData) -> dict[str, object]:
