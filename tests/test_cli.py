@@ -74,8 +74,8 @@ def test_the_console_script_is_main():
         ("topics describe t", 1, "`eventproc topics create`"),
         ("topics create a/b", 1, "a topic name is"),
         ("topics create t --partitions 0", 2, "1 or more"),
-        ("topics list --log kafka://broker", 1, "a host and a port"),
-        ("topics list --log kafka://127.0.0.1:1 --configuration nothing.toml", 1, "cannot read"),
+        ("topics list --log kafka://", 1, "a host and a port"),
+        ("topics list --configuration nothing.toml", 1, "cannot read"),
         ("tail", 2, "--topic"),
         ("tail --topic t", 1, "does not exist"),
         ("send --topic t .", 1, "Is a directory"),
@@ -138,7 +138,7 @@ async def test_a_secured_broker_is_reached_through_a_file(cli, secured, topic, m
 )
 async def test_a_wrong_configuration_is_explained(cli, text, said):
     (cli.home / "c.toml").write_text(text)
-    line = await cli.refusal("topics", "list", "--log=kafkas://127.0.0.1:1", "--configuration=c.toml")
+    line = await cli.refusal("topics", "list", "--configuration=c.toml")
     assert said in line and "s3cret" not in line
 
 

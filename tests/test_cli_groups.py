@@ -250,6 +250,12 @@ async def test_a_reset_takes_each_kind_of_position(cli, client, topic):
         assert checkpoint(cli.store, topic) == int(row.split()[2])
 
 
+async def test_a_reset_outwaits_a_dead_owner(cli, old):
+    result = await cli("checkpoints", "reset", "--group=g", "--to=1", "--partition=0")
+    assert result.rows == [["0", "2", "1", "repeats", "1"]]
+    assert column(await cli.report(), "checkpoint") == [1, 1]
+
+
 async def test_a_wrong_reset_writes_nothing(cli, done, topic):
     before, reset = files_under(cli.home / "store"), ("checkpoints", "reset")
     assert "no group 'G'" in await cli.refusal(*reset, "--group=G", "--topic", topic, "--to=0")

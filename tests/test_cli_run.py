@@ -59,7 +59,7 @@ job = make(stop_at=EventPosition.latest())
 own = EventHubClient(LOG, TOPIC).create_event_processor(
     "g", Noting, FilePartitionManager("own"), stop_at=EventPosition.latest()
 )
-service = lambda: make()
+service = lambda: EventProcessor("local://away", "g", Noting, TOPIC) if Path("away").exists() else make()
 slow_to_close = lambda: make(SlowToClose)
 hanging = lambda: make(Hanging)
 crashing = lambda: make(Crashing, load_balancing={"interval": 0.2, "lease_duration": 2})
@@ -164,7 +164,7 @@ def test_workers_that_cannot_start_are_given_up(cli, monkeypatch, capfd, words, 
     monkeypatch.delenv("EVENTPROC_STORE")
     (cli.home / "exits.py").write_text("import os; os._exit(3)")
     assert main(["run", *words.split(), "--workers=2"]) == status
-    (line,) = capfd.readouterr().err.splitlines()
+    (line,) = [line for line in capfd.readouterr().err.splitlines() if "[info " not in line]
     assert said in line
 
 
@@ -207,12 +207,15 @@ async def test_a_worker_that_hangs_is_ended(cli, client, how):
     assert result.status == -9 if how == "kill -9" else "did not stop cleanly" in result.err
 
 
-async def test_a_stopped_worker_is_replaced_until_its_code_is_broken(cli, client, topic):
+async def test_a_stopped_worker_is_replaced_through_an_outage_until_its_code_is_broken(cli, client, topic):
     await fill(client, 1)
     supervisor = cli.start("run", "app:service", "--workers=1")
     (first,) = await workers(cli, topic, 1)
+    Path("away").mkdir()
+    Path("away/log.sqlite3").write_text("not a database" * 100)
     os.kill(first, signal.SIGTERM)
-    assert any("will be restarted" in line for line in supervisor.stderr)
+    assert any("will be restarted" in line and "not a database" in line for line in supervisor.stderr)
+    Path("away").rename("back")
     (second,) = await workers(cli, topic, 1)
     (cli.home / "app.py").write_text("oops(")
     os.kill(second, signal.SIGKILL)
