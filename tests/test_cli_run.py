@@ -2,7 +2,10 @@
 
 import os
 import signal
+import socket
+from contextlib import suppress
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -12,6 +15,7 @@ from tests.conftest import on_logs
 from tests.support import cli as support
 from tests.support.cli import ended
 from tests.support.helpers import checkpoint, fill, numbered, until
+from tests.support.servers import free_ports
 
 DEFAULT_LOG = "local"
 cli = support.cli
@@ -247,3 +251,23 @@ async def test_a_worker_that_crashes_again_and_again_loses_nothing_and_status_sa
     lines = (await cli("status", "--group=g")).out.splitlines()[-2:]
     for partition, line in zip((await cli.report())["partitions"], lines, strict=True):
         assert partition["lag"] == 0 and line.endswith(partition["moves"][-1]["why"])
+
+
+async def test_each_worker_serves_its_metrics_on_its_own_port(cli, client, topic):
+    def two_in_a_row():
+        (port,) = free_ports(1)
+        with suppress(OSError, OverflowError), socket.create_server(("127.0.0.1", port + 1)):
+            return port
+
+    def owns_one(port):
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as reply:
+            return f'eventproc_owned_partitions{{group="g",topic="{topic}"}} 1.0' in reply.read().decode()
+
+    await fill(client, 1, 1)
+    port = await until(two_in_a_row)
+    supervisor = cli.start("run", "app:service", "--workers=2", f"--monitor={port}")
+    await workers(cli, topic, 2)
+    await until(lambda: owns_one(port) and owns_one(port + 1))
+    assert "another address" in await cli.refusal("run", "app:service", f"--monitor=127.0.0.1:{port}")
+    supervisor.terminate()
+    assert (await ended(supervisor)).status == 0

@@ -1,6 +1,7 @@
 """`eventproc run`: runs a processor, in this process or in several."""
 
 import logging
+from contextlib import nullcontext
 
 from eventproc.cli.arguments import Args, Commands, add_command, duration, number
 from eventproc.cli.output import log_to_stderr
@@ -8,6 +9,7 @@ from eventproc.cli.supervised import Link
 from eventproc.cli.supervisor import Supervisor
 from eventproc.cli.target import load
 from eventproc.core.run import DEFAULT_STOP_TIMEOUT
+from eventproc.monitoring import MonitoringServer
 
 
 def register(commands: Commands) -> None:
@@ -21,6 +23,12 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument(
         "--workers", type=number(1, 256), metavar="N", help="run N processes, and restart those that crash"
+    )
+    parser.add_argument(
+        "--monitor",
+        type=_address,
+        metavar="[HOST:]PORT",
+        help="serve /health, /alive and /metrics, by default on 127.0.0.1. Each further worker takes the next port",
     )
     parser.add_argument(
         "--stop-timeout",
@@ -42,9 +50,17 @@ def _run(args: Args) -> int:
 
 
 def _work(args: Args, link: Link | None) -> None:
-    """The life of one worker process. Its index is `link.index`, which a restart keeps, or else 0."""
+    """The life of one worker process."""
     processor, manager = load(args)
-    if link:
-        link.run(processor, manager)
-    else:
-        processor.run(manager, stop_timeout=args.stop_timeout)
+    host, port = args.monitor or ("", 0)
+    index = link.index if link else 0  # which a restart keeps
+    with MonitoringServer(processor, host=host, port=port + index) if args.monitor else nullcontext():
+        if link:
+            link.run(processor, manager)
+        else:
+            processor.run(manager, stop_timeout=args.stop_timeout)
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    return host.strip("[]") or "127.0.0.1", number(1, 65535)(port)

@@ -330,7 +330,8 @@ class Run:
             async with asyncio.timeout(max(self._time_left() / 2, 0.01)):
                 await self._log.close()
         await self._reporter.drain(self._time_left() * 0.9)
-        self._logger.info("stopped")
+        if self._joined:
+            self._logger.info("stopped")
 
     def _time_left(self) -> float:
         return max(0.0, self._deadline - clock())
