@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -306,7 +307,7 @@ async def test_a_paused_partition_gets_no_event_and_keeps_its_lease_and_marks(cl
         assert status.healthy and status.partitions["0"].state == "paused" and len(seen) == 7
         await asyncio.to_thread(processor.resume, 0)
         await until(lambda: checkpoint(manager, topic) == 5)
-    assert [offset for partition, offset in seen if partition == "0"] == list(range(5))
+    assert sorted(offset for partition, offset in seen if partition == "0") == list(range(5))
 
 
 async def test_a_pause_applies_to_later_claims_holds_retries_and_does_not_hold_up_a_stop(
@@ -325,3 +326,77 @@ async def test_a_pause_applies_to_later_claims_holds_retries_and_does_not_hold_u
             await asyncio.sleep(0.2)
         assert len(errors) == failures
     assert Failing.closes == [("0", CloseReason.SHUTDOWN)] * 2
+
+
+class Flushing(PartitionProcessor):
+    async def process_event(self, event):
+        if event.offset == 0:
+            raise ValueError
+        self.update_checkpoint(event)
+        await self.flush_checkpoint()
+
+
+async def test_flushes_that_wait_for_a_poison_event_do_not_save_it():
+    policy = FailurePolicy(then="dead_letter", dead_letter_topic="bad")
+    async with ProcessorHarness(Flushing, key_concurrency=4, on_failure=policy) as harness:
+        await harness.send(numbered(3))
+        await harness.advance(7)
+        assert (len(harness.dead_letters), harness.checkpoint()) == (1, 3)
+
+
+async def test_flushes_that_wait_for_a_parked_event_are_no_stall():
+    async with ProcessorHarness(Flushing, key_concurrency=4) as harness:
+        await harness.send(numbered(3))
+        await harness.advance(1000)
+        assert isinstance(harness.status().error, ValueError)
+
+
+async def test_a_flush_that_was_given_up_while_it_waited_counts_for_nothing():
+    class Impatient(PartitionProcessor):
+        async def process_event(self, event):
+            self.update_checkpoint(event)
+            if event.offset == 0:
+                await given_up.wait()
+                return
+            try:
+                await asyncio.wait_for(self.flush_checkpoint(), 0.001)
+            finally:
+                given_up.set()
+
+    given_up = asyncio.Event()
+    async with ProcessorHarness(
+        Impatient, key_concurrency=2, on_failure=FailurePolicy(0, then="skip")
+    ) as harness:
+        await harness.send(numbered(2))
+    assert harness.checkpoint() == 1 and [type(error) for error in harness.errors] == [TimeoutError]
+
+
+async def test_a_flush_that_could_block_the_scheduler_is_refused(client, manager, errors):
+    class Plain(PartitionProcessor):
+        def process_event(self, event):
+            self.flush_checkpoint_blocking()
+
+    with ThreadPoolExecutor(2) as pool:
+        processor = await started(client, manager, Plain, "aabc", errors=errors, scheduler=pool)
+        await until(lambda: errors)
+        await processor.stop()
+    assert "leave the scheduler out" in str(errors.of(ConfigurationError)[0])
+
+
+async def test_calls_that_are_only_queued_in_a_scheduler_are_not_made_after_a_stop(client, topic, manager):
+    begun, release = [], threading.Event()
+
+    class Plain(PartitionProcessor):
+        def process_event(self, event):
+            begun.append(event.offset)
+            release.wait(30)
+            self.update_checkpoint(event)
+
+    with ThreadPoolExecutor(2) as pool:
+        processor = await started(client, manager, Plain, [None] * 50, n=50, scheduler=pool)
+        await until(lambda: len(begun) == 2)
+        stopping = asyncio.create_task(processor.stop())
+        await until(lambda: processor.status().partitions["0"].state == "closing")
+        release.set()
+        await stopping
+    assert sorted(begun) == [0, 1] and checkpoint(manager, topic) == 2

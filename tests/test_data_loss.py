@@ -34,7 +34,7 @@ from tests.support.helpers import (
     stored_record,
     until,
 )
-from tests.support.reading import admin_client
+from tests.support.reading import admin_client, group_offsets
 
 DEFAULT_LOG = "kafka"
 
@@ -170,6 +170,8 @@ async def test_a_policy_starts_a_recreated_topic_over_and_a_reset_drops_the_part
         await until(lambda: len(handler.seen) == 6)
         await recreate(admin, client, topic, 5)
         await until(lambda: checkpoint(manager, topic) == 5)
+        while await group_offsets(client._connection.namespace, "g", topic) != {0: 5}:
+            await asyncio.sleep(0.05)
         assert "lacks this partition" in await until(lambda: parked(processor, "1"))
         gone = {topic: Checkpoint(0, stored_record(manager, topic)["checkpoints"][topic]["identity"])}
         await asyncio.to_thread(reset_checkpoints, manager, topic, "g", 1, {1: gone}, 30)

@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 
 import pytest
 from opentelemetry import baggage, propagate
@@ -202,6 +203,20 @@ async def test_a_batchs_span_links_to_its_events_traces(provider, spans):
     span = spans.get_finished_spans()[-1]
     assert [link.context.span_id for link in span.links] == [sender.span_id for _, sender in sent]
     assert span.parent is None and span.attributes["messaging.batch.message_count"] == 3
+
+
+async def test_tracing_leaves_the_handlers_error_as_it_is(provider):
+    @dataclass(frozen=True)
+    class FrozenError(Exception):
+        code: int
+
+    class Handler(PartitionProcessor):
+        async def process_event(self, event):
+            raise FrozenError(1)
+
+    async with ProcessorHarness(Handler, tracing=provider) as harness:
+        await harness.send(numbered(1))
+    assert harness.errors == [FrozenError(1)]
 
 
 OFF = """

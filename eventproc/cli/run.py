@@ -28,7 +28,8 @@ def register(commands: Commands) -> None:
         "--monitor",
         type=_address,
         metavar="[HOST:]PORT",
-        help="serve /health, /alive and /metrics, by default on 127.0.0.1. Each further worker takes the next port",
+        help="serve /health, /alive and /metrics, by default on 127.0.0.1. "
+        "Each further worker takes the next port",
     )
     parser.add_argument(
         "--stop-timeout",

@@ -10,7 +10,7 @@ from eventproc.core.dead_letters import send_dead_letter
 from eventproc.core.dispatch import Hook, Outcome
 from eventproc.core.marks import Marks
 from eventproc.core.partition_processor import PartitionProcessor, overrides
-from eventproc.core.permit import Gate, HaltedError
+from eventproc.core.permit import Condition, Gate, HaltedError
 from eventproc.core.settings import ProcessorSettings
 from eventproc.core.surroundings import Surroundings
 from eventproc.core.tally import Tally
@@ -76,15 +76,15 @@ class Delivery:
         """Whether calls go on after `deliver` has returned."""
         return False
 
-    async def call_first(self, event: EventData) -> Exception | None:
+    async def call_first(self, event: EventData, admit: Condition) -> Exception | None:
         """For a lane, which may have to finish this event although the partition is closing."""
-        return await self._call([event], Gate.CLOSE)
+        return await self._call([event], admit)
 
     async def settle(self, events: list[EventData], error: Exception | None) -> None:
         """Go on from a first call's error."""
         await self._settle(events, error, self._policy.retries)
 
-    async def _call(self, events: list[EventData], gate: Gate = Gate.WORK) -> Exception | None:
+    async def _call(self, events: list[EventData], gate: Condition = Gate.WORK) -> Exception | None:
         if gate is Gate.WORK:
             await self._permit.sleep()
         # A copy, since the handler may change its list.
@@ -106,7 +106,7 @@ class Delivery:
         failures = {True: 0, False: 0}
         while error is not None:
             self._tally.failures += 1
-            at_fault = self._blames_event(error)
+            at_fault = self._blames(events[-1], error)
             failures[at_fault] = count = failures[at_fault] + 1
             attempts.failing, attempts.parked = error, not at_fault and count > self._policy.retries
             what = "partition parked" if attempts.parked else f"{self._name} failed"
@@ -122,10 +122,10 @@ class Delivery:
             error = await self._call(events)
         attempts.failing, attempts.parked = None, False
 
-    def _blames_event(self, error: Exception) -> bool:
+    def _blames(self, event: EventData, error: Exception) -> bool:
         # Trouble with checkpoints would come for every event, also as a time-out while waiting for a flush.
         ours = ExceptionGroup("", [error]).subgroup((ConfigurationError, OwnershipLostError))
-        if ours or self._marks.flushing:
+        if ours or self._marks.was_flushing(event.offset):
             return False
         return self._policy.then != "park" and isinstance(error, self._policy.on)
 

@@ -8,7 +8,7 @@ from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 
 from eventproc.core.marks import Marks
-from eventproc.core.permit import Gate, Permit
+from eventproc.core.permit import Condition, Gate, Permit
 from eventproc.model.events import EventData
 from eventproc.model.threads import DaemonThreads
 
@@ -43,7 +43,7 @@ class Dispatcher:
         self,
         hook: Hook,
         *args: object,
-        gate: Gate = Gate.WORK,
+        gate: Condition = Gate.WORK,
         last: int | None = None,
         on_loop: bool = False,
     ) -> Outcome:
@@ -107,7 +107,9 @@ class Dispatcher:
             return self._end(error)
         return self._end(None)
 
-    async def _call_here(self, hook: Hook, args: tuple[object, ...], gate: Gate, last: int | None) -> Outcome:
+    async def _call_here(
+        self, hook: Hook, args: tuple[object, ...], gate: Condition, last: int | None
+    ) -> Outcome:
         if not self.permit.allows(gate):
             return Outcome(called=False)
         self._begin(last)
@@ -119,19 +121,21 @@ class Dispatcher:
         self._end(None, last)
         return Outcome(value=value)
 
-    def _call_blocking(self, hook: Hook, args: tuple[object, ...], gate: Gate, last: int | None) -> Outcome:
+    def _call_blocking(
+        self, hook: Hook, args: tuple[object, ...], gate: Condition, last: int | None
+    ) -> Outcome:
         if not self.permit.allows(gate):
             return Outcome(called=False)
         self._begin(last)
         try:
-            value = self._await_from_thread(hook(*args), Gate.CLOSE if gate is Gate.WORK else gate)
+            value = self._await_from_thread(hook(*args), gate if gate is Gate.NONE else Gate.CLOSE)
         except BaseException as error:
             failure = self._end(error)
             return Outcome(called=failure is not None, error=failure)
         self._end(None, last)
         return Outcome(value=value)
 
-    def _await_from_thread(self, result: object, gate: Gate) -> object:
+    def _await_from_thread(self, result: object, gate: Condition) -> object:
         """A plain decorator makes an async hook look plain. Ignoring its coroutine would lose the event."""
         if not inspect.isawaitable(result):
             return result

@@ -1,14 +1,19 @@
 """Which events may be checkpointed when they finish out of order, under `key_concurrency`."""
 
 import math
+from bisect import insort
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
 
 from eventproc.coordination.claim import Claim
 from eventproc.core.marks import Marks
+from eventproc.model.errors import CheckpointError, ConfigurationError
 from eventproc.model.events import EventData, Origin
+from eventproc.model.threads import has_running_loop
 
 
 @dataclass(slots=True)
@@ -16,8 +21,18 @@ class _Call:
     marks: "KeyedMarks"
     #: The event that it delivers, if any.
     offset: int | None
+    on_shared_thread: bool
     #: The marks that it has made, which count once it returns. None once it has ended.
     marked: list[int] | None = field(default_factory=list)
+    flush: Future[None] | None = None
+
+
+class _Flush(NamedTuple):
+    """One that waits for the events before its own."""
+
+    offset: int
+    marked: list[int]
+    future: Future[None]
 
 
 #: Calls overlap, so this says whose mark one is.
@@ -27,10 +42,9 @@ _call: ContextVar[_Call | None] = ContextVar("eventproc_call", default=None)
 class KeyedMarks(Marks):
     """The checkpoint is the first event that is not done, which means marked and with its call returned."""
 
-    __slots__ = ("_flushes", "_in_flight", "_next", "_source", "_stuck_at", "_tracking", "unmarked")
-
-    def __init__(self, claim: Claim, topic: str, *, durable: bool, auto: bool) -> None:
+    def __init__(self, claim: Claim, topic: str, *, durable: bool, auto: bool, shares_threads: bool) -> None:
         super().__init__(claim, topic, durable=durable, auto=auto)
+        self._shares_threads = shares_threads
         #: Events that were handled and are not marked.
         self.unmarked: set[int] = set()
         #: In order, the events whose handler has not returned, and whether each is marked.
@@ -38,8 +52,9 @@ class KeyedMarks(Marks):
         self._next = claim.stored[topic]
         self._tracking = durable and not auto
         self._source: Origin | None = None
-        #: Flushes that wait for the events before their own.
-        self._flushes: dict[Future[None], int] = {}
+        self._flushes: list[_Flush] = []
+        #: The events whose last call failed while its flush was under way.
+        self._excused: set[int | None] = set()
         self._stuck_at = math.inf
 
     def start_at(self, offset: int, origin: Origin) -> None:
@@ -60,7 +75,8 @@ class KeyedMarks(Marks):
             self._in_flight[offset], self._next = False, offset + 1
 
     def begin(self, last: int | None) -> None:
-        _call.set(_Call(self, last))
+        _call.set(_Call(self, last, self._shares_threads and not has_running_loop()))
+        self._excused.discard(last)
 
     def add(self, event: object) -> None:
         with self._lock:
@@ -80,11 +96,12 @@ class KeyedMarks(Marks):
             if not failed:
                 self._commit(call.marked)
             call.marked = None
-            if call.offset in self._in_flight:
-                if failed:
-                    self._in_flight[call.offset] = False
-                elif not self._in_flight.pop(call.offset) and self._tracking:
-                    self.unmarked.add(call.offset)
+            if call.offset is None:
+                return
+            if failed:
+                self._fail(call, call.offset)
+            elif not self._in_flight.pop(call.offset, True) and self._tracking:
+                self.unmarked.add(call.offset)
             self._start_flushes()
 
     def give_up(self, offset: int) -> None:
@@ -108,37 +125,50 @@ class KeyedMarks(Marks):
 
     def flush(self) -> Future[None]:
         """From a handler, it first waits for the calls of earlier events. Later ones may wait for it."""
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()
         with self._lock:
             if not self._durable or self._sealed is not None:
                 self.refuse(None)
-            offset = None
-            if (call := self._open_call()) and call.marked is not None:
-                self._commit(call.marked)
-                if (offset := call.offset) is not None and self._in_flight.get(offset):
-                    del self._in_flight[offset]
-            self._flushes[future] = offset or 0
+            call = self._open_call()
+            if call is None or call.marked is None or call.offset is None:
+                self._commit((call and call.marked) or [])
+                return self._claim.flush({self._topic: self._counted() + 1})
+            if call.on_shared_thread:
+                raise ConfigurationError(
+                    "under key_concurrency a flush waits for earlier events, which could be queued behind "
+                    "it in the scheduler: leave the scheduler out, or do not flush from process_event"
+                )
+            future = call.flush = Future()
+            future.set_running_or_notify_cancel()
+            insort(self._flushes, _Flush(call.offset, call.marked.copy(), future), key=attrgetter("offset"))
             self._start_flushes()
-        return future
+            return future
 
     @property
     def waiting_flushes(self) -> int:
         return len(self._flushes)
 
-    @property
-    def flushing(self) -> bool:
-        return bool(self._flushes) or super().flushing
+    def was_flushing(self, offset: int) -> bool:
+        return offset in self._excused
 
     def _start_flushes(self) -> None:
-        for future, offset in list(self._flushes.items()):
-            if self._position() >= offset and self._sealed is None:
-                del self._flushes[future]
-                self._flush = self._claim.flush({self._topic: self._counted() + 1})
-                self._flush.add_done_callback(partial(_pass_on, future))
-            elif self._stuck_at < offset:
-                del self._flushes[future]
-                future.set_exception(self._claim.lost())
+        while self._flushes and self._sealed is None and self._position() >= self._flushes[0].offset:
+            # Only now do its marks count. Until here its call could fail, and take them back.
+            offset, marked, future = self._flushes.pop(0)
+            self._commit(marked)
+            if self._in_flight.get(offset):
+                del self._in_flight[offset]
+            self._claim.flush({self._topic: self._counted() + 1}).add_done_callback(partial(_pass_on, future))
+        while self._flushes and self._flushes[-1].offset > self._stuck_at:
+            self._flushes.pop().future.set_exception(self._claim.lost())
+
+    def _fail(self, call: _Call, offset: int) -> None:
+        if offset in self._in_flight:
+            self._in_flight[offset] = False
+        if call.flush and not call.flush.done():
+            self._excused.add(offset)
+        for flush in [flush for flush in self._flushes if flush.offset == offset]:
+            self._flushes.remove(flush)
+            flush.future.set_exception(CheckpointError("the call that asked for this flush has failed"))
 
     def _open_call(self) -> _Call | None:
         call = _call.get()

@@ -1,13 +1,16 @@
 """Keeps many events of one partition in flight, in order for each key."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from eventproc.core.attempts import Attempts
 from eventproc.core.delivery import Delivery
 from eventproc.core.keyed_marks import KeyedMarks
-from eventproc.core.permit import HaltedError, Permit
+from eventproc.core.permit import Gate, HaltedError, Permit
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
 
@@ -43,6 +46,7 @@ class Lanes:
         self._failing: set[Delivery] = set()
         #: The highest offset whose call has begun.
         self._edge = -1
+        self._edge_lock = threading.Lock()
         self._failure: BaseException | None = None
 
     async def deliver(self, events: list[EventData]) -> None:
@@ -96,8 +100,7 @@ class Lanes:
         queue = self._queues[key]
         try:
             while queue:
-                await self._take_turn(queue[0])
-                if error := await lane.call_first(queue[0]):
+                if (error := await self._call(lane, queue[0])) is not None:
                     self._failing.add(lane)
                     await lane.settle([queue[0]], error)
                     self._failing.remove(lane)
@@ -109,15 +112,24 @@ class Lanes:
         del self._queues[key]
         self._free.append(lane)
 
-    async def _take_turn(self, event: EventData) -> None:
-        """A halt or a pause holds back only what lies beyond the edge."""
-        if event.offset > self._edge:
+    async def _call(self, lane: Delivery, event: EventData) -> Exception | None:
+        while True:
+            # The edge can move during a pause, so only a refusal that comes after the halt is final.
+            final = not self._permit.allows(Gate.WORK)
             try:
-                await self._permit.sleep()
+                return await lane.call_first(event, partial(self._admit, event.offset))
             except HaltedError:
-                if event.offset > self._edge:  # it can have moved during a pause
+                if final:
                     raise
-            self._edge = max(self._edge, event.offset)
+            with suppress(HaltedError):
+                await self._permit.sleep()
+
+    def _admit(self, offset: int) -> bool:
+        """On the thread of the call. A halt or a pause holds back only what lies beyond the edge."""
+        with self._edge_lock:
+            if not (self._permit.halted or self._permit.paused):
+                self._edge = max(self._edge, offset)
+            return offset <= self._edge
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)

@@ -110,7 +110,12 @@ class Marks:
             return self._flush
 
     @property
-    def flushing(self) -> bool:
+    def waiting_flushes(self) -> int:
+        """How many flushes wait for other calls."""
+        return 0
+
+    def was_flushing(self, offset: int) -> bool:
+        """Whether the call for this event, which has just failed, may have been waiting for a flush."""
         return self._flush is not None and not self._flush.done()
 
     def add(self, event: object) -> None:

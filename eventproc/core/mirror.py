@@ -26,10 +26,8 @@ class Mirror:
         self._failing = False
 
     def follow(self, claim: Claim) -> None:
-        # Otherwise its offsets mean nothing here.
-        if same_topic(claim.checkpoints[self._topic].identity, self._source.info.identity):
-            self._claims[claim.task] = claim
-            self._sent.pop(claim.task, None)
+        self._claims[claim.task] = claim
+        self._sent.pop(claim.task, None)
 
     async def run(self) -> None:
         settings, refreshed_at = self._shared.settings, clock()
@@ -47,7 +45,13 @@ class Mirror:
 
     async def _copy(self) -> None:
         ended = [claim for claim in self._claims.values() if claim.ended]
-        stored = {task: claim.stored[self._topic] for task, claim in self._claims.items()}
+        stored = {
+            task: claim.stored[self._topic]
+            for task, claim in self._claims.items()
+            # Otherwise its offsets mean nothing here.
+            if not claim.void
+            and same_topic(claim.checkpoints[self._topic].identity, self._source.info.identity)
+        }
         changed = {task: offset for task, offset in stored.items() if self._sent.get(task) != offset}
         try:
             if changed:

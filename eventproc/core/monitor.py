@@ -30,7 +30,7 @@ class Monitor:
         #: How long it may stand still between two looks, or for a batch to fill.
         self._slack = 2 * settings.interval + settings.max_wait
         self._position: int | None = None
-        self._looked_at = self._moved_at = self._excused_at = self._permit.now()
+        self._looked_at = self._moved_at = self._excused_at = self._hooks_excused_at = self._permit.now()
         self._reported = False
 
     def status(self) -> PartitionStatus:
@@ -61,7 +61,7 @@ class Monitor:
     def stall(self) -> StallError | None:
         now, limit = self._permit.now(), self._limit
         began = [since for caller in self._callers if (since := caller.dispatcher.busy_since) is not None]
-        if now - min(began, default=now) > limit:
+        if now - max(min(began, default=now), self._hooks_excused_at) > limit:
             return StallError(
                 f"a hook of partition {self._claim.task} has been running for over {limit:g} s, at offset "
                 f"{self._marks.position}; give the calls in it a time-out"
@@ -85,6 +85,8 @@ class Monitor:
             self._position, self._moved_at = position, now
         if self._known_trouble() is not None:  # which has been reported, and which no restart would mend
             self._excused_at = now
+            if self._marks.waiting_flushes:  # for the event in trouble
+                self._hooks_excused_at = now
         stall, reported = self.stall(), self._reported
         self._reported = stall is not None
         return None if reported else stall

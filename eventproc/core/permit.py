@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from enum import Enum, auto
 
 from eventproc.coordination.messages import Lease
@@ -18,6 +19,10 @@ class Gate(Enum):
     WORK = auto()  # the lease, and no request to close
     CLOSE = auto()  # the lease
     NONE = auto()
+
+
+#: A function is asked on the thread that makes the call, once the lease has been checked.
+Condition = Gate | Callable[[], bool]
 
 
 class Permit:
@@ -51,7 +56,9 @@ class Permit:
         for event in self.wake, *self._sleepers:
             event.set()
 
-    def allows(self, gate: Gate) -> bool:
+    def allows(self, gate: Condition) -> bool:
+        if callable(gate):
+            return self.allows(Gate.CLOSE) and gate()
         if gate is Gate.NONE:
             return True
         return not (self.sealed or (self.halted and gate is Gate.WORK)) and self.now() < self._lease.until

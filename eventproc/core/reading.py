@@ -84,7 +84,7 @@ class Reading:
             )
         if self._own_offsets and error._loss != "deleted":
             raise PositionError(
-                f"{error}. initialize() keeps the offsets, so correct the one that it returns"
+                f"{error}. initialize() keeps the offsets, so correct those, and then reset the checkpoint"
             )
 
         if choice == "latest":

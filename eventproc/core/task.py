@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -36,7 +36,9 @@ class PartitionTask:
         self._topic = settings.connection.topic
         self._identity = identity
         self._stop_at = math.inf if stop_at is None else stop_at
-        kind = KeyedMarks if settings.key_concurrency else Marks
+        kind: Callable[..., Marks] = Marks
+        if count := settings.key_concurrency:
+            kind = partial(KeyedMarks, shares_threads=settings.scheduler is not None and count > 1)
         self._marks = kind(claim, self._topic, durable=shared.durable, auto=settings.auto_checkpoint)
         self.claim = claim
         self.context = shared.context(claim.task, claim.epoch, self._marks)
@@ -83,7 +85,7 @@ class PartitionTask:
 
     @property
     def waiting_flushes(self) -> int:
-        return self._marks.waiting_flushes if isinstance(self._marks, KeyedMarks) else 0
+        return self._marks.waiting_flushes
 
     def pause(self, paused: bool) -> None:
         """From any thread."""

@@ -1,14 +1,15 @@
 """An OpenTelemetry span around each call of a handler, continuing the trace in the event's headers."""
 
 import inspect
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry import context, propagate, trace
 
 from eventproc.core.dispatch import Hook
 from eventproc.core.partition_processor import PartitionContext
+from eventproc.model.errors import summary
 from eventproc.model.events import EventData
 
 #: The SDK keeps no more than this by default.
@@ -42,18 +43,18 @@ def traced(hook: Hook, provider: object, partition: PartitionContext, *, batched
         return tracer.start_span(name, parent, trace.SpanKind.CONSUMER, common | own, links), parent
 
     async def finish(pending: Awaitable[object], span: trace.Span, parent: context.Context) -> None:
-        with _inside(span, parent, end=True):
+        with _Inside(span, parent, end=True):
             await pending
 
     async def on_loop(given: object) -> None:
-        with _inside(*start(given), end=True):
+        with _Inside(*start(given), end=True):
             await hook(given)
 
     def on_thread(given: object) -> Awaitable[None] | None:
         span, parent = start(given)
         result = None
         try:
-            with _inside(span, parent, end=False):
+            with _Inside(span, parent, end=False):
                 result = hook(given)
         finally:
             if not inspect.isawaitable(result):
@@ -63,14 +64,23 @@ def traced(hook: Hook, provider: object, partition: PartitionContext, *, batched
     return on_loop if inspect.iscoroutinefunction(hook) else on_thread
 
 
-@contextmanager
-def _inside(span: trace.Span, parent: context.Context, *, end: bool) -> Iterator[None]:
-    token = context.attach(parent)  # for its baggage
-    try:
-        with trace.use_span(span, end_on_exit=end):
-            yield
-    finally:
-        context.detach(token)
+class _Inside:
+    """Not `use_span` or a generator: both write to the exception, which fails if it is a frozen dataclass."""
+
+    def __init__(self, span: trace.Span, parent: context.Context, *, end: bool) -> None:
+        self._span, self._parent, self._end = span, parent, end
+
+    def __enter__(self) -> None:
+        self._token = context.attach(trace.set_span_in_context(self._span, self._parent))
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        context.detach(self._token)
+        if isinstance(error, Exception):
+            with suppress(Exception):  # nothing here may replace the handler's own error
+                self._span.set_status(trace.StatusCode.ERROR, summary(error))
+                self._span.record_exception(error)
+        if self._end:
+            self._span.end()
 
 
 def _sender(event: EventData) -> context.Context:
