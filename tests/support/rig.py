@@ -1,10 +1,14 @@
-"""Wires state machines to one store on a virtual clock, and checks the promises after every step."""
+"""Wires state machines to one store on a virtual clock.
+
+`World` and `Process` are the wiring, which the simulator shares. `Rig` and `Node` are for scripted tests.
+"""
 
 import heapq
 import itertools
 import json
+import math
 import random
-from collections import Counter
+from collections import Counter, deque
 
 from checkpoint_stores import InMemoryPartitionManager
 from eventproc import DamagedRecordError
@@ -20,37 +24,153 @@ def at(offset):
     return {"t": Checkpoint(offset, None)}
 
 
-class Rig:
-    def __init__(self, tasks, seed=0):
-        self.tasks = tasks
+class World:
+    def __init__(self, seed, store):
         self.rng = random.Random(seed)
         self.now = 0.0
-        self.store = InMemoryPartitionManager()
-        self.nodes = []
+        self.store = store
         self.calls = Counter()
-        # Takes (node, call). Returns when it lands and when the reply comes; None is never.
+        # Takes (process, call). Returns the delays until it lands and until the reply, where None is never,
+        # and optionally an error that takes the reply's place.
         self.fate = self.prompt
         self._agenda = []
         self._order = itertools.count()
-        self._checkpoints = {}
 
-    def prompt(self, node, call):
+    def prompt(self, process, call):
         return LATENCY / 2, LATENCY
 
-    def add(self, tasks=None, **settings):
-        self.nodes.append(Node(self, f"w{len(self.nodes)}", tasks or self.tasks, settings))
-        self.nodes[-1].poke()
-        return self.nodes[-1]
-
-    def after(self, delay, action):
-        heapq.heappush(self._agenda, (self.now + delay, next(self._order), action))
+    def after(self, delay, action, *args):
+        heapq.heappush(self._agenda, (self.now + delay, next(self._order), action, args))
 
     def run(self, duration):
-        end = self.now + duration
-        while self._agenda and self._agenda[0][0] <= end:
-            self.now, _, action = heapq.heappop(self._agenda)
-            action()
+        end, agenda = self.now + duration, self._agenda
+        while agenda and agenda[0][0] <= end:
+            self.now, _, action, args = heapq.heappop(agenda)
+            action(*args)
         self.now = end
+
+    def send(self, process, ticket, call):
+        self.calls[call.method] += 1
+        lands, replies, *outcome = self.fate(process, call)
+        if lands is not None:
+            self.after(lands, self._land, process, call, outcome)
+        if replies is not None:
+            self.after(replies, self._reply, process, ticket, outcome)
+
+    def execute(self, process, call):
+        try:
+            return getattr(self.store, call.method)(*call.args)
+        except DamagedRecordError as error:
+            return error
+
+    def _land(self, process, call, outcome):
+        outcome.append(self.execute(process, call))
+
+    def _reply(self, process, ticket, outcome):
+        process.reply(ticket, outcome[0] if outcome else ConnectionError("lost"))
+
+
+class Process:
+    """Drives a worker as the coordinator's thread does. Its clock has its own origin and rate."""
+
+    def __init__(self, world, name, tasks, clock_rate=1.0, **settings):
+        self.world = world
+        self.name = name
+        self.present = True
+        self.frozen = False
+        #: Called with (place, call or action) between any two steps, where it may freeze the process.
+        self.trap = None
+        self._rate = clock_rate
+        self._origin = world.rng.uniform(0, 1e6)
+        self._alarm = math.inf
+        self._inbox = deque()
+        self._turns = self._take_turns()
+        timings = {"interval": 3, "lease_duration": 12, "handoff_timeout": 15} | settings
+        self.config = WorkerConfig(
+            topic="t", group="g", inputs=("t",), worker_id=name, address=name, **timings
+        )
+        rng = random.Random(world.rng.random())
+        self.worker = Worker(self.config, tasks, self.clock(), rng, lambda: world.now)
+
+    def clock(self):
+        return self._origin + self.world.now * self._rate
+
+    def act(self, action):
+        raise NotImplementedError
+
+    def poke(self, change=None, *args):
+        """Have the worker's thread call `change`, and step."""
+        if change:
+            self._inbox.append((change, args))
+        if not self.frozen and not self._turns.gi_running:
+            next(self._turns)
+
+    def reply(self, ticket, result):
+        self.poke(self.worker.reply, ticket, result)
+
+    def freeze(self):
+        self.frozen = True
+
+    def kill(self):
+        self.freeze()
+        self.present = False
+
+    def thaw(self):
+        self.frozen = False
+        self.poke()
+
+    def _take_turns(self):
+        worker, inbox, actions = self.worker, self._inbox, self.worker.actions
+        while True:
+            while inbox:
+                change, args = inbox.popleft()
+                change(*args)
+            while True:
+                now = self.clock()
+                if self.trap and self._caught("after reading the clock", None):
+                    yield
+                for ticket, call in worker.step(now):
+                    if self.trap and self._caught("before a call", call):
+                        yield
+                    self.world.send(self, ticket, call)
+                    if self.trap and self._caught("after a call", call):
+                        yield
+                if not actions:
+                    break
+                while actions:
+                    if self.trap and self._caught("before an action", actions[0]):
+                        yield
+                    self.act(actions.popleft())
+            if not inbox:
+                if (deadline := worker.deadline) < self._alarm:
+                    self._alarm = deadline
+                    delay = max(0, deadline - self.clock()) / self._rate
+                    self.world.after(delay + 1e-6, self._ring, deadline)
+                yield
+
+    def _caught(self, place, subject):
+        self.trap(place, subject)
+        return self.frozen
+
+    def _ring(self, alarm):
+        if alarm == self._alarm:
+            self._alarm = math.inf
+            self.poke()
+
+
+class Rig(World):
+    """Checks, whatever a test does, that no task has two owners and no checkpoint moves back."""
+
+    def __init__(self, tasks, seed=0):
+        super().__init__(seed, InMemoryPartitionManager())
+        self.tasks = tasks
+        self.nodes = []
+        self._checkpoints = {}
+
+    def add(self, tasks=None, **settings):
+        self.nodes.append(Node(self, f"w{len(self.nodes)}", tasks or self.tasks, **settings))
+        self.nodes[-1].poke()
+        return self.nodes[-1]
 
     def counts(self):
         return sorted(len(node.working()) for node in self.nodes if node.present)
@@ -62,12 +182,9 @@ class Rig:
     def checkpoint(self, task):
         return self.record(KEYS.partition(task))["checkpoints"]["t"]["offset"]
 
-    def execute(self, call):
-        try:
-            result = getattr(self.store, call.method)(*call.args)
-        except DamagedRecordError as error:
-            return error
-        if call.method == "write" and result and "/partitions/" in call.args[0]:
+    def execute(self, process, call):
+        result = super().execute(process, call)
+        if call.method == "write" and isinstance(result, str) and "/partitions/" in call.args[0]:
             record = json.loads(call.args[1])
             position = record["generation"], record["checkpoints"]["t"]["offset"]
             assert position >= self._checkpoints.get(call.args[0], (0, 0)), "a checkpoint moved back"
@@ -79,26 +196,15 @@ class Rig:
         assert max(owners.values(), default=0) <= 1, f"two owners at {self.now}"
 
 
-class Node:
-    """A worker and a stand-in for its host. Its clock has its own origin and rate."""
+class Node(Process):
+    """A host that handles no events, and marks what its test tells it to."""
 
-    def __init__(self, rig, name, tasks, settings):
-        self.rig = rig
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
         self.running = {}
         self.marks = {}
         self.log = []
         self.closes_promptly = True
-        self.present = True
-        self._frozen = None
-        self._rate = settings.pop("clock_rate", 1.0)
-        self._origin = rig.rng.uniform(0, 1e6)
-        self._alarm = None
-        timings = {"interval": 3, "lease_duration": 12, "handoff_timeout": 15} | settings
-        config = WorkerConfig(topic="t", group="g", inputs=("t",), worker_id=name, address=name, **timings)
-        self.worker = Worker(config, tasks, self.clock(), random.Random(rig.rng.random()), lambda: rig.now)
-
-    def clock(self):
-        return self._origin + self.rig.now * self._rate
 
     def working(self):
         """The tasks for which a handler could be called right now, were the process awake."""
@@ -116,61 +222,18 @@ class Node:
     def stop(self):
         self.poke(self.worker.stop)
 
-    def freeze(self):
-        self._frozen = self._frozen or []
-
-    def kill(self):
-        self.freeze()
-        self.present = False
-
-    def thaw(self):
-        missed, self._frozen = self._frozen or [], None
-        for change in [*missed, None]:
-            self.poke(change)
-
     def close(self, task, reached=None):
         start = self.running.pop(task)
         self.worker.closed(task, start.epoch, at(self.marks.pop(task, 0)), reached)
 
-    def poke(self, change=None):
-        if self._frozen is not None:
-            return self._frozen.append(change)
-        if change:
-            change()
-        while True:
-            for ticket, call in self.worker.step(self.clock()):
-                self._send(ticket, call)
-            if not self.worker.actions:
-                break
-            while self.worker.actions:
-                self._act(self.worker.actions.popleft())
-        if self.worker.deadline != self._alarm and self.worker.deadline < float("inf"):
-            self._alarm = self.worker.deadline
-            self.rig.after((self._alarm - self.clock()) / self._rate + 1e-6, self.poke)
-        return None
-
-    def _send(self, ticket, call):
-        rig, outcome = self.rig, []
-        rig.calls[call.method] += 1
-        lands, replies = rig.fate(self, call)
-        if lands is not None:
-            rig.after(lands, lambda: outcome.append(rig.execute(call)))
-
-        def reply():
-            result = outcome[0] if outcome else ConnectionError("lost")
-            self.poke(lambda: self.worker.reply(ticket, result))
-
-        if replies is not None:
-            rig.after(replies, reply)
-
-    def _act(self, action):
+    def act(self, action):
         self.log.append(action)
         match action:
             case m.NeedStart(task):
                 self.worker.set_start(task, at(0))
             case m.Start(task):
                 self.running[task] = action
-                self.rig.check_one_owner()
+                self.world.check_one_owner()
             case m.Revoke(task) if self.closes_promptly:
                 self.close(task)
             case m.Abandon(task):
@@ -178,7 +241,7 @@ class Node:
             case m.Ended(task):
                 self.running.pop(task, None)
                 self.marks.pop(task, None)
-            case m.GoalReached() if self.worker.config.reset:
+            case m.GoalReached() if self.config.reset:
                 self.worker.stop()
             case m.Left():
                 self.present = False
