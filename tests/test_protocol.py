@@ -527,24 +527,49 @@ def test_a_reset_that_dies_holds_its_tasks_for_one_lease():
     assert rig.nodes[0].working() == {0, 1} and rig.checkpoint(1) == 0
 
 
-def test_a_reset_that_landed_unseen_is_not_made_twice():
+@pytest.mark.parametrize("moves", [0, 6])  # the record lists only the last five
+@pytest.mark.parametrize("lands", [LATENCY, None])
+def test_a_reset_whose_write_went_unanswered_is_made_exactly_once(lands, moves):
     rig = fleet(1, tasks=1)
-    resetter = rig.add(reset={0: at(7)})
+    owner, resetter = rig.nodes[0], rig.add(reset={0: at(7)})
 
     def fate(node, call):
         if node is resetter and call.method == "write" and "/partitions/" in call.args[0]:
             rig.fate = rig.prompt
             resetter.freeze()
-            return LATENCY, None
+            return lands, None
         return rig.prompt(node, call)
 
     rig.fate = fate
     rig.run(30)
-    rig.nodes[0].mark(0, 20)
+    for _ in range(moves):
+        owner.poke(owner.close, 0)
+        rig.run(1)
+    owner.mark(0, 20)
     resetter.thaw()
     rig.run(12)
-    assert not resetter.present and rig.nodes[0].running[0].checkpoints == at(20)
+    assert not resetter.present and owner.running[0].checkpoints == at(20 if lands else 7)
     assert rig.record(KEYS.partition(0))["generation"] == 1
+
+
+def test_a_reset_that_lands_after_its_sender_has_joined_afresh_is_not_made_twice():
+    rig, held = Rig(1), []
+
+    def fate(node, call):
+        if call.method == "write" and "/partitions/" in call.args[0]:
+            if not held:
+                held.append(call)
+                node.freeze()
+                return None, None
+            rig.execute(node, held[0])  # just ahead of the next member's attempt
+        return rig.prompt(node, call)
+
+    rig.fate = fate
+    resetter = rig.add(reset={0: at(7)})
+    rig.run(30)
+    resetter.thaw()
+    rig.run(12)
+    assert not resetter.present and rig.record(KEYS.partition(0))["generation"] == 1
 
 
 def test_a_reset_of_tasks_that_are_gone_takes_them_out_of_the_plan():

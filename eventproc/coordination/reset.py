@@ -18,11 +18,10 @@ class Reset(Tenure):
         return self._member.worker.to_reset[self._task]
 
     def _claim_of(self, record: PartitionRecord, start: Checkpoints) -> PartitionRecord:
-        # A write of ours can land unseen and be built on. A second reset would undo the work done since.
-        if any(move.to.startswith(f"{self._member.config.worker_id}-") for move in record.moves):
+        if self._is_made(record):
             return record
         claim = super()._claim_of(record, start)
-        return replace(
+        reset = self._member.worker.resets_sent[self._task] = replace(
             claim,
             owner=None,
             generation=record.generation + 1,
@@ -31,6 +30,17 @@ class Reset(Tenure):
             finish=None,
             moves=[*claim.moves[:-1], replace(claim.moves[-1], why=f"borrowed for a {_WHY}")],
         )
+        return reset
+
+    def _is_made(self, record: PartitionRecord) -> bool:
+        """A write of ours can land unseen and be built on. A second reset would undo the work done since."""
+        sent = self._member.worker.resets_sent.get(self._task)
+        if sent is None or record.generation < sent.generation:
+            return False
+        # Once the moves no longer reach back that far, the generation is all there is to go by. If it rose
+        # by another's reset, that one came while ours was under way, and counts as the later of the two.
+        ours = f"{self._member.config.worker_id}-"
+        return all(move.to.startswith(ours) for move in record.moves if move.epoch == sent.epoch)
 
     def _hold(self) -> Steps[None]:
         yield from ()

@@ -16,6 +16,7 @@ from eventproc.coordination.messages import (
     Problem,
     WorkerConfig,
 )
+from eventproc.coordination.records import PartitionRecord
 from eventproc.coordination.routines import FOREVER
 from eventproc.coordination.tenure import State, Tenure
 from eventproc.model.errors import OwnershipLostError
@@ -48,6 +49,8 @@ class Worker:
         self.store_checked = False
         #: What is left of `config.reset`.
         self.to_reset = dict(config.reset or {})
+        #: The last write sent for each reset. It is kept here because it may outlive its member.
+        self.resets_sent: dict[int, PartitionRecord] = {}
         self.former_ids: deque[str] = deque(maxlen=8)
         self._stalled = False
         self._numbers = itertools.count(1)
