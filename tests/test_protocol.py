@@ -249,6 +249,16 @@ def test_the_count_only_grows_and_new_tasks_are_known_as_added():
     assert {need.task: need.added for need in needs} == {0: False, 1: False, 2: True, 3: True}
 
 
+def test_races_for_the_plan_that_were_lost_long_ago_do_not_slow_a_worker():
+    rig = fleet(2, tasks=2)
+    for count in range(4, 24, 2):
+        for node in rig.nodes:  # both write the same change, and the second loses each time
+            node.poke(node.worker.set_task_count, count)
+        rig.run(0.2)
+        assert sum(rig.counts()) == count
+        rig.run(6)
+
+
 def test_a_stalled_worker_gives_up_its_tasks_and_gets_them_back():
     rig = fleet(2)
     node = rig.nodes[0]

@@ -167,6 +167,7 @@ class Member:
                     conflicts = 0
                     self._adopt(revised, version)
             else:
+                conflicts = 0  # whoever won has made the same change
                 yield FOREVER
         if not self.ended:
             yield from self.store.delete(self.keys.member(self.id))
