@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test soak lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python samples/demo.py
@@ -16,6 +16,9 @@ else
 # The fleet has deadlines to meet, so it gets the machine to itself.
 	$(BIN)/python -m pytest tests/test_fleet.py
 endif
+
+soak: $(VENV)/.installed
+	$(BIN)/python -m tests.simulation --seeds 100000 $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

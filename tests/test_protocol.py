@@ -371,48 +371,6 @@ def test_a_goal_is_reached_through_the_checkpoints_of_a_worker_that_goes_further
         assert bool(job.saw(m.GoalReached)) == reached
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_faults_never_make_two_owners_and_the_group_settles(seed):
-    rig = Rig(8, seed)
-    rng = rig.rng
-
-    def unreliable(node, call):
-        if rng.random() < 0.85:
-            lands = rng.uniform(0, 0.3)
-            return lands, lands + rng.uniform(0, 0.3)
-        return rng.choice([None, rng.uniform(0, 20)]), rng.choice([None, rng.uniform(0, 20)])
-
-    rig.fate = unreliable
-    for step in range(150):
-        present = [node for node in rig.nodes if node.present]
-        node, roll = rng.choice(present or [None]), rng.random()
-        if node is None or (roll < 0.15 and len(present) < 5):
-            lease = rng.choice([9, 12, 30])
-            rig.add(lease_duration=lease, clock_rate=rng.uniform(0.96, 1.04)).closes_promptly = roll < 0.1
-        elif roll < 0.25:
-            rng.choice([node.kill, node.stop, node.freeze])()
-        elif roll < 0.6:
-            node.thaw()
-        else:
-            for task in sorted(node.working()):
-                node.mark(task, step)
-        rig.run(rng.uniform(0, 4))
-
-    rig.fate = rig.prompt
-    rig.add()
-    for node in rig.nodes:
-        node.closes_promptly = True
-        for task in [task for task in node.running if node.present and node.worker.stopping]:
-            node.poke(lambda node=node, task=task: task in node.running and node.close(task))
-        if node.present:
-            node.thaw()
-    rig.run(120)
-    counts = rig.counts()
-    assert sum(counts) == 8 and counts[-1] - counts[0] <= 1
-    assert len(rig.store.list(KEYS.members)) == len(counts) == len(rig.record(KEYS.plan)["members"])
-    assert not any(node.worker.member.store.problems for node in rig.nodes if node.present)
-
-
 def test_names_never_collide_or_leave_their_place():
     names = [
         "a",
