@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import uuid
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import boto3
 from azure.storage.blob import ContainerClient
@@ -37,6 +38,19 @@ def _installed(name, program, command):
 
 @contextmanager
 def running_azurite(*options):
+    with azurite_server(*options) as server:
+        yield server.port
+
+
+@contextmanager
+def running_minio():
+    with minio_server() as server:
+        yield server.port
+
+
+@contextmanager
+def azurite_server(*options, collect_garbage=True):
+    """Its garbage collector runs every ten minutes, and no request is answered meanwhile."""
     if not (shutil.which("node") and shutil.which("npm")):
         raise MissingTool("Azurite needs Node.js and npm: install them, e.g. apt-get install npm")
     flags = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]
@@ -51,12 +65,17 @@ def running_azurite(*options):
     environment = os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{ACCOUNT_KEY}"}
     # Under TLS, a broken handshake is what gets an answer.
     question = b"\x16\x03\x01\x00\x04\x01\x00\x00\x00" if "--cert" in options else b"GET / HTTP/1.0\r\n\r\n"
-    with tempfile.TemporaryDirectory() as home, serving(command, port, question, env=environment, cwd=home):
-        yield port
+    with tempfile.TemporaryDirectory() as home:
+        if not collect_garbage:  # for which it has no option
+            constants = program.parents[1].resolve() / "azurite/dist/src/blob/utils/constants.js"
+            Path(home, "preload.js").write_text(f"require({str(constants)!r}).DEFAULT_GC_INTERVAL_MS = 2e9")
+            command = ["node", "--require", "./preload.js", *command]
+        with serving(command, port, question, env=environment, cwd=home) as server:
+            yield server
 
 
 @contextmanager
-def running_minio():
+def minio_server():
     def install(target):
         if not (conda := next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)):
             raise MissingTool("MinIO is fetched from conda-forge: install micromamba, mamba or conda")
@@ -76,8 +95,8 @@ def running_minio():
         command = [program, "server", f"{home}/data", "--quiet", "--certs-dir", f"{home}/certs"]
         command += ["--address", f"127.0.0.1:{port}", "--console-address", f"127.0.0.1:{console}"]
         ready = b"GET /minio/health/cluster HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n"
-        with serving(command, port, ready, b"HTTP/1.0 200", env=environment):
-            yield port
+        with serving(command, port, ready, b"HTTP/1.0 200", env=environment) as server:
+            yield server
 
 
 class BlobSpace:
