@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak lint bench
+.PHONY: demo test soak chaos lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python samples/demo.py
@@ -12,9 +12,9 @@ test: $(VENV)/.dev-installed
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -n 3 --dist loadfile --ignore tests/test_fleet.py
-# The fleet has deadlines to meet, so it gets the machine to itself.
-	$(BIN)/python -m pytest tests/test_fleet.py
+	$(BIN)/python -m pytest -n 3 --dist loadfile --ignore tests/test_fleet.py --ignore tests/test_chaos.py
+# These have deadlines to meet and leases to keep, so they get the machine to themselves.
+	$(BIN)/python -m pytest tests/test_fleet.py tests/test_chaos.py
 endif
 
 soak: $(VENV)/.installed
@@ -28,6 +28,9 @@ lint: $(VENV)/.dev-installed
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.consume $(ARGS)
+
+chaos: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 $(VENV)/.installed: setup.cfg pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("eventproc needs Python 3.11 or newer: run make PYTHON=python3.11")'
