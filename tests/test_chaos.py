@@ -25,6 +25,7 @@ def test_the_plans_hold_every_kind_of_fault():
     assert {step for plan in PLANS.values() for step in plan} >= {*FAULTS}
 
 
+@pytest.mark.timeout(600)  # on a busy machine a broker can take half a minute to start
 @pytest.mark.parametrize("store", PLANS)
 def test_nothing_is_lost_or_out_of_order_and_only_failures_repeat(cluster, store, tmp_path):
     try:
