@@ -1,0 +1,61 @@
+"""eventproc's handlers for the reading suites. Each adds up the bodies' sizes, and marks."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from eventproc import EventData, PartitionContext, PartitionProcessor
+
+WAIT = 0.01
+_STALL = 2
+_BYTES_BETWEEN_PAUSES, _PAUSE = 100_000, 0.005
+
+
+class Summing(PartitionProcessor):
+    def __init__(self, context: PartitionContext, arrive: Callable[["Summing"], Awaitable[None]]) -> None:
+        super().__init__(context)
+        self.total = 0
+        self._arrive = arrive
+
+    async def initialize(self) -> None:
+        await self._arrive(self)
+
+
+class Each(Summing):
+    async def process_event(self, event: EventData) -> None:
+        self.total += len(event.body)
+        self.update_checkpoint(event)
+
+
+class Plain(Summing):
+    def process_event(self, event: EventData) -> None:
+        self.total += len(event.body)
+        self.update_checkpoint(event)
+
+
+class Batches(Summing):
+    async def process_events(self, events: list[EventData]) -> None:
+        total = 0
+        for event in events:
+            total += len(event.body)
+        self.total += total
+        self.update_checkpoint(events[-1])
+
+
+class Waiting(Summing):
+    async def process_event(self, event: EventData) -> None:
+        await asyncio.sleep(WAIT)
+        self.total += len(event.body)
+        self.update_checkpoint(event)
+
+
+class Slow(Summing):
+    """Stalls until the buffers are full, and then lags behind the fetches through the whole backlog."""
+
+    async def process_event(self, event: EventData) -> None:
+        if self.total % _BYTES_BETWEEN_PAUSES == 0:
+            await asyncio.sleep(_PAUSE if self.total else _STALL)
+        self.total += len(event.body)
+        self.update_checkpoint(event)
+
+
+HANDLERS = {"each": Each, "plain": Plain, "batches": Batches, "waiting": Waiting, "slow": Slow}

@@ -1,0 +1,52 @@
+"""Plain confluent-kafka. Its reader joins no group and commits nothing."""
+
+from typing import Any
+
+from confluent_kafka import Consumer, Producer, TopicPartition
+
+from benchmarks.contenders.work import Outbox, Source
+from benchmarks.meter import Figures, Meter, verify
+
+_SAFE = {"check.crcs": True, "isolation.level": "read_committed"}
+_BARE = {"group.id": "unused", "enable.auto.commit": False, "enable.auto.offset.store": False}
+_DURABLE = {"acks": "all", "enable.idempotence": True}
+
+
+def read(source: dict[str, Any], at_once: int, settings: dict[str, Any]) -> Figures:
+    topic, meter, total = Source(**source), Meter(), 0
+    partitions = [TopicPartition(topic.topic, number, 0) for number in range(topic.partitions)]
+    consumer = Consumer({"bootstrap.servers": topic.address} | _SAFE | _BARE | settings)
+    consumer.list_topics(topic.topic, timeout=30)
+    meter.start()
+    consumer.assign(partitions)
+    while (left := topic.size - total) > 0:
+        # Asking for more than is left would sit out the time-out. An error would fail the verification.
+        for message in consumer.consume(min(at_once, -(-left // topic.body_bytes)), 1):
+            total += len(message.value())
+    meter.stop()
+    topic.verify(total, [partition.offset for partition in consumer.position(partitions)])
+    return meter.rates(topic.events)
+
+
+def send(
+    address: str, topic: str, outbox: dict[str, int], batched: bool, settings: dict[str, Any]
+) -> Figures:
+    """It waits only at the end, and has no delivery callback: the topic's count shows what arrived."""
+    pending, meter = Outbox(**outbox), Meter()
+    room = {"queue.buffering.max.messages": 0}  # no limit, so produce() never has to be tried again
+    producer = Producer({"bootstrap.servers": address} | _DURABLE | room | settings)
+    producer.produce(topic, b"connect")
+    producer.flush()
+    produce = producer.produce
+    meter.start()
+    for pairs in pending.lists():
+        if batched:
+            producer.produce_batch(topic, [{"key": key, "value": body} for key, body in pairs])
+        else:
+            for key, body in pairs:
+                produce(topic, body, key)
+        producer.poll(0)
+    unsent = producer.flush()
+    meter.stop()
+    verify("events left unsent", unsent, 0)
+    return meter.rates(outbox["events"])

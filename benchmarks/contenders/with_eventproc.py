@@ -1,0 +1,158 @@
+"""eventproc with its default settings. Leases and checkpoints are in the file store unless a suite says."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import checkpoint_stores
+from benchmarks.contenders.delays import Delays
+from benchmarks.contenders.handlers import HANDLERS, Each, Summing
+from benchmarks.contenders.work import Orders, Outbox, Source
+from benchmarks.meter import Figures, Meter, verify
+from eventproc import (
+    EventData,
+    EventHubClient,
+    EventPosition,
+    EventProcessor,
+    PartitionManager,
+    PartitionProcessor,
+)
+
+_POLL = 0.01
+
+
+def open_store(store: dict[str, Any] | None) -> PartitionManager:
+    match store:
+        case {"kind": "memory"}:
+            return checkpoint_stores.InMemoryPartitionManager()
+        case {"kind": "blob", "connection": connection, "name": name}:
+            from azure.storage.blob import ContainerClient
+
+            client = ContainerClient.from_connection_string(connection, name)
+            return checkpoint_stores.BlobPartitionManager(client)
+        case {"kind": "s3", "url": url}:
+            return checkpoint_stores.S3PartitionManager(url)
+    return checkpoint_stores.FilePartitionManager("checkpoints")
+
+
+@asynccontextmanager
+async def _running(
+    address: str, topic: str, factory: Callable[..., Any], store: dict[str, Any] | None = None, **options: Any
+) -> AsyncIterator[EventProcessor]:
+    errors: list[Exception] = []
+    processor = EventProcessor(address, f"bench-{uuid.uuid4().hex}", factory, topic, **options)
+    async with processor.running(open_store(store), lambda error, _: errors.append(error), stop_timeout=120):
+        yield processor
+    verify("errors", errors, [])
+
+
+class _StartingLine:
+    """Holds each partition in `initialize`, before it fetches, until all have been claimed."""
+
+    def __init__(self, partitions: int, on_start: Callable[[], object] = lambda: None) -> None:
+        self.handlers: list[Summing] = []
+        self.started = asyncio.Event()
+        self._partitions, self._on_start = partitions, on_start
+
+    async def arrive(self, handler: Summing) -> None:
+        self.handlers.append(handler)
+        if len(self.handlers) == self._partitions:
+            self._on_start()
+            self.started.set()
+        await self.started.wait()
+
+
+async def read(
+    source: dict[str, Any], handler: str = "each", store: dict[str, Any] | None = None, **options: Any
+) -> Figures:
+    """The span runs from before the first fetch until the last event's checkpoint is stored.
+
+    Without that last write, a run shorter than the checkpoint interval would pay for no checkpoint at all.
+    """
+    topic, meter = Source(**source), Meter()
+    line = _StartingLine(topic.partitions, meter.start)
+    factory = partial(HANDLERS[handler], arrive=line.arrive)
+    async with _running(topic.address, topic.topic, factory, store, **options) as processor:
+        await line.started.wait()
+        # Polled, so that the handlers do no more for each event than the peers' loops.
+        for each in line.handlers:
+            while each.total < topic.size // topic.partitions:
+                await asyncio.sleep(_POLL)
+        while any(each.position < topic.per_partition for each in processor.status().partitions.values()):
+            await asyncio.sleep(_POLL)
+        await asyncio.gather(*(each.flush_checkpoint() for each in line.handlers))
+        meter.stop()
+        stored = [each.checkpoint for each in processor.status().partitions.values()]
+    topic.verify(sum(each.total for each in line.handlers), stored)
+    return meter.rates(topic.events)
+
+
+async def idle(source: dict[str, Any], seconds: float) -> Figures:
+    topic, meter = Source(**source), Meter()
+    line = _StartingLine(topic.partitions)
+    factory = partial(Each, arrive=line.arrive)
+    async with _running(
+        topic.address, topic.topic, factory, initial_position=EventPosition.latest()
+    ) as worker:
+
+        def caught_up() -> int:
+            return sum(
+                each.state == "running" and each.lag == 0 for each in worker.status().partitions.values()
+            )
+
+        while caught_up() < topic.partitions:
+            await asyncio.sleep(0.2)
+        await asyncio.sleep(seconds / 5)  # for what follows the claims to die down
+        meter.start()
+        await asyncio.sleep(seconds)
+        meter.stop()
+        verify("partitions that are running and caught up", caught_up(), topic.partitions)
+    verify("claims", len(line.handlers), topic.partitions)
+    return {"core_percent": 100 * meter.cpu / meter.wall, "peak_mb": meter.peak_mb}
+
+
+async def decode(source: dict[str, Any], wanted: int, batched: bool) -> Figures:
+    topic, done = Source(**source), asyncio.Event()
+    orders = Orders(topic, wanted, done.set)
+
+    class One(PartitionProcessor):
+        async def process_event(self, event: EventData) -> None:
+            orders.handle(event.json())
+            self.update_checkpoint(event)
+
+    class Many(PartitionProcessor):
+        async def process_events(self, events: list[EventData]) -> None:
+            for event in events:
+                orders.handle(event.json())
+            self.update_checkpoint(events[-1])
+
+    async with _running(topic.address, topic.topic, Many if batched else One):
+        await done.wait()
+    return orders.figures()
+
+
+async def send(address: str, topic: str, outbox: dict[str, int]) -> Figures:
+    """Building the events counts, since the peers take bare keys and bodies."""
+    pending, meter = Outbox(**outbox), Meter()
+    async with EventHubClient(address, topic) as client:
+        await client.send(EventData(b"connect"))
+        meter.start()
+        for pairs in pending.lists():
+            await client.send([EventData(body, key) for key, body in pairs])
+        meter.stop()
+    return meter.rates(outbox["events"])
+
+
+async def delay(address: str, topic: str, **traffic: int) -> Figures:
+    delays = Delays(address, topic, **traffic)
+
+    class Noting(PartitionProcessor):
+        async def process_event(self, event: EventData) -> None:
+            delays.note(event.body)
+            self.update_checkpoint(event)
+
+    async with _running(address, topic, Noting):
+        return await delays.measure()
