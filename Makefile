@@ -26,8 +26,8 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.consume $(ARGS)
+bench: $(VENV)/.dev-installed
+	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -148,6 +148,12 @@ def test_each_failure_on_the_guarantees_page_names_tests_that_exist():
     )
 
 
-def test_the_benchmark_runs(broker):  # the fixture is here for its check of the tools
-    command = [sys.executable, "-m", "benchmarks.consume", "--events=5000", "--rounds=1"]
-    assert len(re.findall(r"\d\.\d\dx$", subprocess.check_output(command, cwd=ROOT, text=True), re.M)) == 3
+def test_the_benchmark_runs(broker, tmp_path):
+    results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    small = ["--scale=0.002", "--rounds=1", "--skip=confluent", f"--broker={broker.address}"]
+    bench = [sys.executable, "-m", "benchmarks", "read", "embedded", *small, f"--output={results}"]
+    subprocess.run(bench, cwd=ROOT, check=True)
+    report = [sys.executable, "-m", "benchmarks.report", results, f"--chart={chart}"]
+    verdicts = re.findall(r"\| (met|missed) \|$", subprocess.check_output(report, cwd=ROOT, text=True), re.M)
+    assert len(verdicts) == 5
+    assert re.findall(r">(met|missed)</text>", chart.read_text()) == verdicts

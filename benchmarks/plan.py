@@ -1,0 +1,58 @@
+"""What a suite is made of."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Contenders with one name are tunings of one peer, and a check takes whichever does best."""
+
+    name: str
+    #: MODULE:FUNCTION under `contenders`.
+    function: str
+    arguments: Mapping[str, Any]
+    tuning: str = ""
+    #: A file's name under `requirements`, for a peer that cannot share eventproc's virtualenv.
+    virtualenv: str | None = None
+    #: Wraps each run, and gives it further arguments, such as a topic of its own.
+    around: Callable[[], AbstractContextManager[Mapping[str, Any]]] = lambda: nullcontext({})
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.tuning}" if self.tuning else self.name
+
+    @property
+    def ours(self) -> bool:
+        return self.name.startswith("eventproc")
+
+    def tuned(self, tunings: Mapping[str, Mapping[str, Any]]) -> list["Contender"]:
+        """One contender for each set of further arguments."""
+        return [
+            replace(self, tuning=name, arguments={**self.arguments, **more}) for name, more in tunings.items()
+        ]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One figure of `ours`, alone or beside that of `against`. With no target it is only reported."""
+
+    label: str
+    ours: str
+    against: str | None
+    target: float | None
+    figure: str = "per_cpu_second"
+    bound: Literal["at least", "at most"] = "at least"
+    by: Literal["ratio", "difference"] = "ratio"
+    unit: str = "x"
+
+
+@dataclass(frozen=True)
+class Plan:
+    contenders: list[Contender]
+    checks: list[Check]
+    #: What the contenders were given, for the report.
+    workload: str
+    rounds: int = 3

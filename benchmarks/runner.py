@@ -1,0 +1,54 @@
+"""Runs contenders, each time in a fresh process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks import virtualenvs
+from benchmarks.meter import Figures
+from benchmarks.plan import Contender
+
+ROOT = Path(__file__).parents[1]
+_TIMEOUT = 300
+
+
+def run_once(contender: Contender, under: Sequence[str | Path] = ()) -> Figures:
+    """`under` is a command to put before the contender's, such as a profiler."""
+    python = virtualenvs.programs(contender.virtualenv) / "python" if contender.virtualenv else sys.executable
+    with contender.around() as more, tempfile.TemporaryDirectory(prefix="eventproc-bench-") as home:
+        result, log = Path(home, "result.json"), Path(home, "output")
+        arguments = json.dumps({**contender.arguments, **more})
+        command = [*under, python, "-m", "benchmarks.child", contender.function, arguments, result]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                command, cwd=home, env=environment, stdout=output, stderr=output, process_group=0
+            )
+        try:
+            ending = f"ended with status {process.wait(_TIMEOUT)}"
+        except subprocess.TimeoutExpired:
+            ending = f"took over {_TIMEOUT} s"
+        finally:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with any process that it started
+                process.wait()
+        if not result.exists():
+            raise RuntimeError(f"{contender.label} {ending}:\n{log.read_text(errors='replace')[-4000:]}")
+        return json.loads(result.read_text())
+
+
+def run_rounds(contenders: list[Contender], rounds: int) -> dict[str, list[Figures]]:
+    """Every contender runs once a round. The order alternates, so that drift favours nobody."""
+    runs: dict[str, list[Figures]] = {contender.label: [] for contender in contenders}
+    for number in range(rounds):
+        print(f"round {number + 1} of {rounds}", file=sys.stderr)
+        for contender in reversed(contenders) if number % 2 else contenders:
+            runs[contender.label].append(run_once(contender))
+    return runs

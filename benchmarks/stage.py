@@ -1,0 +1,110 @@
+"""The servers and topics that suites ask for. Each is set up when it is first needed."""
+
+import asyncio
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from benchmarks import topics, workload
+from benchmarks.meter import verify
+from benchmarks.topics import Content
+from tests.support import kafka
+
+BROKER_SETTINGS = {"group.initial.rebalance.delay.ms": 0}
+
+
+class Stage(ExitStack):
+    def __init__(self, scale: float, batch_bytes: int, broker: str | None, data: Path | None) -> None:
+        super().__init__()
+        self.scale = scale
+        self._batch_bytes = batch_bytes
+        self._broker = broker
+        self._data = data
+
+    @cached_property
+    def address(self) -> str:
+        return self._broker or self.enter_context(kafka.running_broker(more_settings=BROKER_SETTINGS)).address
+
+    @cached_property
+    def data(self) -> Path:
+        return Path(self._data or self.enter_context(tempfile.TemporaryDirectory())).resolve()
+
+    def scaled(self, count: int) -> int:
+        return max(2, round(count * self.scale))
+
+    def content(self, events: int, partitions: int = workload.PARTITIONS, **details: Any) -> Content:
+        details.setdefault("batch_bytes", self._batch_bytes)
+        return Content(partitions, self.scaled(events // partitions), **details)
+
+    def on_kafka(self, content: Content) -> dict[str, Any]:
+        """A reader's `source`."""
+        asyncio.run(topics.fill_kafka(self.address, content))
+        return _source(self.address, content)
+
+    def embedded(self, content: Content) -> dict[str, Any]:
+        url = f"local://{self.data / content.name}"
+        asyncio.run(topics.fill_embedded(url, content))
+        return _source(url, content)
+
+    @contextmanager
+    def empty_topic(self, expected: int) -> Iterator[dict[str, Any]]:
+        """For one run, after which it must hold `expected` events."""
+        place = self.address, f"{topics.PREFIX}-{uuid.uuid4().hex[:12]}"
+        asyncio.run(topics.create(*place, workload.PARTITIONS))
+        try:
+            asyncio.run(topics.count(*place, workload.PARTITIONS))
+            yield {"address": place[0], "topic": place[1]}
+            verify("events in the topic", asyncio.run(topics.count(*place, workload.PARTITIONS)), expected)
+        finally:
+            asyncio.run(topics.delete(*place))
+
+    @contextmanager
+    def container(self) -> Iterator[dict[str, Any]]:
+        """On an Azurite of its own: an older one pauses to collect garbage."""
+        from azure.storage.blob import ContainerClient
+
+        from tests.support.object_stores import ACCOUNT, ACCOUNT_KEY, running_azurite
+
+        _use_dummy_credentials()
+        with running_azurite() as port:
+            endpoint = f"http://127.0.0.1:{port}/{ACCOUNT}"
+            connection = f"AccountName={ACCOUNT};AccountKey={ACCOUNT_KEY};BlobEndpoint={endpoint}"
+            with ContainerClient.from_connection_string(connection, "bench") as client:
+                client.create_container()
+            yield {"store": {"kind": "blob", "connection": connection, "name": "bench", "port": port}}
+
+    @contextmanager
+    def bucket(self) -> Iterator[dict[str, Any]]:
+        import boto3
+
+        from tests.support.object_stores import running_minio
+
+        _use_dummy_credentials()
+        with running_minio() as port:
+            endpoint = f"http://127.0.0.1:{port}"
+            boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket="bench")
+            yield {"store": {"kind": "s3", "url": f"s3://bench?endpoint_url={endpoint}"}}
+
+
+def _source(address: str, content: Content) -> dict[str, Any]:
+    return {
+        "address": address,
+        "topic": content.name,
+        "partitions": content.partitions,
+        "per_partition": content.per_partition,
+        "body_bytes": content.body_bytes,
+    }
+
+
+def _use_dummy_credentials() -> None:
+    """So that no SDK, here or in a contender, looks for real ones or talks to a real cloud."""
+    from tests.support.object_stores import ENVIRONMENT
+
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_"))]:
+        del os.environ[name]
+    os.environ.update(ENVIRONMENT)

@@ -1,0 +1,149 @@
+"""The suites that compare speed."""
+
+from functools import partial
+from typing import Any
+
+from benchmarks import workload
+from benchmarks.plan import Check, Contender, Plan
+from benchmarks.stage import Stage
+from benchmarks.suites import tunings
+
+EVENTS = 2_000_000
+#: 1 GB of bodies.
+BACKLOG = 10_000_000
+READ = "with_eventproc:read"
+
+
+def read(stage: Stage) -> Plan:
+    """Async, batch and plain handlers, beside bare aiokafka and confluent-kafka loops"""
+    content = stage.content(EVENTS)
+    given = {"source": stage.on_kafka(content)}
+    each, batches, plain = "eventproc process_event", "eventproc process_events", "eventproc plain def"
+    aiokafka, confluent = "aiokafka getmany()", "confluent-kafka"
+    contenders = [
+        Contender(each, READ, given),
+        *Contender(aiokafka, "with_aiokafka:read", given).tuned(tunings.AIOKAFKA_READ),
+        Contender(batches, READ, given | {"handler": "batches"}),
+        *Contender(confluent, "with_confluent:read", given, virtualenv="confluent").tuned(
+            tunings.CONFLUENT_READ
+        ),
+        Contender(plain, READ, given | {"handler": "plain"}),
+    ]
+    checks = [
+        Check("process_event / aiokafka", each, aiokafka, 1.35),
+        Check("process_event / confluent-kafka", each, confluent, 0.8),
+        Check("process_events / aiokafka", batches, aiokafka, 2),
+        Check("process_events / confluent-kafka", batches, confluent, 1.2),
+        Check("plain def / async def", plain, each, 0.8),
+    ]
+    return Plan(contenders, checks, str(content), rounds=5)
+
+
+def stores(stage: Stage) -> Plan:
+    """Leases and checkpoints on Blob and on S3, beside the in-memory manager"""
+    content = stage.content(BACKLOG)  # long enough for heartbeats and periodic checkpoints to count
+    given = {"source": stage.on_kafka(content)}
+    blob, memory, s3 = "eventproc on Blob", "eventproc in memory", "eventproc on S3"
+    contenders = [
+        Contender(blob, READ, given, around=stage.container),
+        Contender(memory, READ, given | {"store": {"kind": "memory"}}),
+        Contender(s3, READ, given, around=stage.bucket),
+    ]
+    checks = [
+        Check("Blob / in-memory manager", blob, memory, 0.95),
+        Check("S3 / in-memory manager", s3, memory, 0.95),
+    ]
+    return Plan(contenders, checks, f"{content}. Blob is Azurite, and S3 is MinIO")
+
+
+def json(stage: Stage) -> Plan:
+    """Decoding JSON, beside Quix Streams, FastStream and faust-streaming"""
+    content = stage.content(EVENTS)
+    source = stage.on_kafka(content)
+
+    def reader(name: str, library: str, share: float, **more: Any) -> Contender:
+        """A slower contender reads a smaller share of the topic, so that each runs for a few seconds."""
+        given = {"source": source, "wanted": max(2, round(content.events * share))} | more
+        virtualenv = None if library == "eventproc" else library
+        return Contender(name, f"with_{library}:decode", given, virtualenv=virtualenv)
+
+    each, batches = "eventproc process_event", "eventproc process_events"
+    quix, faststream, batched, faust = "Quix Streams", "FastStream", "FastStream batches", "faust-streaming"
+    contenders = [
+        reader(each, "eventproc", 1, batched=False),
+        reader(quix, "quix", 0.15, settings=tunings.QUIX),
+        reader(faststream, "faststream", 0.03, settings={}),
+        reader(faust, "faust", 0.015, settings=tunings.FAUST),
+        reader(batches, "eventproc", 1, batched=True),
+        reader(batched, "faststream", 0.15, settings=tunings.FASTSTREAM_BATCHES),
+    ]
+    checks = [
+        Check("JSON / Quix Streams", each, quix, 6),
+        Check("JSON / FastStream", each, faststream, 25),
+        Check("JSON / faust-streaming", each, faust, 25),
+        Check("JSON in batches / FastStream in batches", batches, batched, None),
+    ]
+    return Plan(contenders, checks, str(content))
+
+
+def send(stage: Stage) -> Plan:
+    """Sending lists of keyed events, beside aiokafka and confluent-kafka"""
+    events, list_size = stage.scaled(1_000_000), 10_000
+
+    def sender(name: str, module: str, count: int, outbox: dict[str, int], **how: Any) -> Contender:
+        given = {"outbox": {"events": count, "distinct_keys": workload.KEYS, "list_size": list_size} | outbox}
+        topic = partial(stage.empty_topic, count + 1)  # the first event only connects
+        return Contender(name, f"{module}:send", given, around=topic, **how)
+
+    lists, short, fresh = "eventproc send", "eventproc send, lists of 500", "eventproc send, no key twice"
+    aiokafka, confluent, fewer = "aiokafka send()", "confluent-kafka", max(2, events // 4)
+    contenders = [
+        sender(lists, "with_eventproc", events, {}),
+        *sender(confluent, "with_confluent", events, {}, virtualenv="confluent").tuned(
+            tunings.CONFLUENT_SEND
+        ),
+        sender(aiokafka, "with_aiokafka", fewer, {}),
+        sender(short, "with_eventproc", fewer, {"list_size": 500}),
+        sender(fresh, "with_eventproc", fewer, {"distinct_keys": fewer}),
+    ]
+    checks = [
+        Check("send / aiokafka", lists, aiokafka, 7),
+        Check("send / confluent-kafka", lists, confluent, 1),
+        # Long lists and keys that repeat suit eventproc. The peers' cost depends on neither.
+        Check("send, lists of 500 / confluent-kafka", short, confluent, None),
+        Check("send, no key twice / confluent-kafka", fresh, confluent, None),
+    ]
+    described = (
+        f"Lists of {list_size:,} events of {workload.BODY_BYTES} bytes, with {workload.KEYS:,} keys, to "
+        f"{workload.PARTITIONS} partitions: idempotent, with acks=all, uncompressed"
+    )
+    return Plan(contenders, checks, described)
+
+
+def concurrency(stage: Stage) -> Plan:
+    """A handler that waits 10 ms, with key_concurrency(100) and without"""
+    many, few = stage.content(320_000), stage.content(2_400)
+    keyed, serial = "eventproc key_concurrency(100)", "eventproc one at a time"
+    contenders = [
+        Contender(
+            keyed, READ, {"source": stage.on_kafka(many), "handler": "waiting", "key_concurrency": 100}
+        ),
+        Contender(serial, READ, {"source": stage.on_kafka(few), "handler": "waiting"}),
+    ]
+    check = Check("key_concurrency(100) / one at a time, by the clock", keyed, serial, 80, "per_second")
+    return Plan(contenders, [check], f"{many}. Keys come at random from {workload.KEYS:,}")
+
+
+def latency(stage: Stage) -> Plan:
+    """The delay from send to handler at 1,000 events a second, beside aiokafka"""
+    traffic = {"events": stage.scaled(5_000), "warm_up": 1_000, "rate": 1_000}
+    topic = partial(stage.empty_topic, traffic["events"] + traffic["warm_up"])
+    ours, aiokafka = "eventproc process_event", "aiokafka"
+    contenders = [
+        Contender(aiokafka, "with_aiokafka:delay", traffic | {"batched": True}, "getmany()", around=topic),
+        Contender(ours, "with_eventproc:delay", traffic, around=topic),
+        Contender(aiokafka, "with_aiokafka:delay", traffic | {"batched": False}, "async for", around=topic),
+    ]
+    check = Check("p99 delay, less aiokafka's", ours, aiokafka, 2, "p99_ms", "at most", "difference", " ms")
+    described = f"aiokafka sends {traffic['rate']:,} keyed events a second. The first second is left out"
+    return Plan(contenders, [check], described)

@@ -1,0 +1,73 @@
+"""Results as Markdown."""
+
+import math
+import statistics
+from typing import Any
+
+from benchmarks.verdicts import values
+
+VERDICTS = {True: "met", False: "missed", None: "no target"}
+_FIGURES = {
+    "events": "events",
+    "per_cpu_second": "events per CPU-second",
+    "per_second": "events per second",
+    "p50_ms": "median delay, ms",
+    "p99_ms": "p99 delay, ms",
+    "core_percent": "% of a core",
+    "rounds": "rounds until even",
+    "rounds_to_settle": "rounds until the last move",
+    "seconds_to_settle": "seconds until the last move",
+    "gap": "most partitions less fewest",
+    "requests": "requests a quiet round",
+    "sdk_modules": "cloud SDK modules",
+    "import_ms": "import time, ms",
+    "peak_mb": "peak memory, MB",
+}
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def number(value: float | None) -> str:
+    """To three significant figures, which is more than the runs agree on."""
+    if value is None or math.isinf(value):
+        return "never"
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:g}"
+
+
+def measured(check: dict[str, Any]) -> str:
+    return "never" if check["value"] is None else number(check["value"]) + check["unit"]
+
+
+def target(check: dict[str, Any]) -> str:
+    return "" if check["target"] is None else f"{check['bound']} {number(check['target'])}{check['unit']}"
+
+
+def checks_table(checks: list[dict[str, Any]]) -> str:
+    rows = [
+        [c["label"], measured(c), f"{number(c['low'])} to {number(c['high'])}", target(c), VERDICTS[c["met"]]]
+        for c in checks
+    ]
+    return table(["comparison", "measured", "range", "target", "verdict"], rows)
+
+
+def figures_table(suite: dict[str, Any]) -> str:
+    runs = suite["runs"]
+    shown = [figure for figure in _FIGURES if any(figure in each[0] for each in runs.values())]
+    rows = [
+        [label, *(_with_spread(values(each, figure)) if figure in each[0] else "" for figure in shown)]
+        for label, each in runs.items()
+    ]
+    return table(["contender", *(_FIGURES[figure] for figure in shown)], rows)
+
+
+def suite_section(name: str, suite: dict[str, Any]) -> str:
+    method = f"{suite['workload']}. Medians and ranges; runs of each: {suite['rounds']}."
+    return f"### {name}\n\n{method}\n\n{figures_table(suite)}"
+
+
+def _with_spread(found: list[float]) -> str:
+    low, median, high = map(number, (min(found), statistics.median(found), max(found)))
+    return median if low == high else f"{median} ({low} to {high})"

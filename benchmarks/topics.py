@@ -1,0 +1,151 @@
+"""Makes and fills topics, on Kafka and in the embedded log."""
+
+import asyncio
+import itertools
+import random
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.partitioner import DefaultPartitioner
+
+from benchmarks import workload
+from eventproc import EventData, EventHubClient, TopicExistsError
+
+PREFIX = "eventproc-bench"
+#: The default of Java's producer and of aiokafka's. Larger batches flatter a reader written in Python.
+BATCH_BYTES = 16_384
+
+_BATCH_HEADER = 61
+_KEY_AND_FRAMING = len(workload.key(0)) + 10
+_TOPIC_EXISTS = 36
+
+
+@dataclass(frozen=True)
+class Content:
+    partitions: int
+    per_partition: int
+    batch_bytes: int
+    body_bytes: int = workload.BODY_BYTES
+    compression: str | None = None
+
+    @property
+    def name(self) -> str:
+        shape = f"{self.partitions}x{self.per_partition}x{self.body_bytes}"
+        return f"{PREFIX}-{shape}-{self.batch_bytes}-{self.compression or 'plain'}"
+
+    @property
+    def events(self) -> int:
+        return self.partitions * self.per_partition
+
+    @property
+    def per_batch(self) -> int:
+        return max(1, (self.batch_bytes - _BATCH_HEADER) // (self.body_bytes + _KEY_AND_FRAMING))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.events:,} keyed events of {self.body_bytes:,} bytes in {self.partitions:,} partitions, "
+            f"in batches of {self.batch_bytes / 1024:,.0f} KiB ({self.per_batch:,} events), "
+            f"{self.compression or 'uncompressed'}"
+        )
+
+    def batches(self) -> Iterator[tuple[int, list[tuple[bytes, bytes]]]]:
+        """Full batches, as a busy producer writes them. Left to a timer, their size would follow the load."""
+        keys, rng, first = _keys_by_partition(self.partitions), random.Random(0), 0
+        for offset in range(0, self.per_partition, self.per_batch):
+            count = min(self.per_batch, self.per_partition - offset)
+            for partition in range(self.partitions):
+                bodies = [workload.body(n).ljust(self.body_bytes) for n in range(first, first + count)]
+                yield partition, list(zip(rng.choices(keys[partition], k=count), bodies, strict=True))
+                first += count
+
+
+def _keys_by_partition(partitions: int) -> list[list[bytes]]:
+    """Keys that Java's partitioner puts in each partition."""
+    keys: list[list[bytes]] = [[] for _ in range(partitions)]
+    numbers, place = list(range(partitions)), DefaultPartitioner()
+    for number in itertools.count():
+        if number >= workload.KEYS and all(keys):
+            break
+        keys[place(workload.key(number), numbers, numbers)].append(workload.key(number))
+    return keys
+
+
+@asynccontextmanager
+async def _admin(address: str) -> AsyncIterator[AIOKafkaAdminClient]:
+    admin = AIOKafkaAdminClient(bootstrap_servers=address, request_timeout_ms=120_000)
+    try:
+        await admin.start()
+        yield admin
+    finally:
+        await admin.close()
+
+
+async def create(address: str, name: str, partitions: int) -> bool:
+    """Return whether the topic is new."""
+    async with _admin(address) as admin:
+        reply = await admin.create_topics([NewTopic(name, partitions, 1)])
+    _, code, *details = reply.topic_errors[0]
+    if code not in (0, _TOPIC_EXISTS):
+        raise RuntimeError(f"cannot create topic {name}: error {code} {details}")
+    return not code
+
+
+async def delete(address: str, name: str) -> None:
+    async with _admin(address) as admin:
+        await admin.delete_topics([name])
+
+
+async def count(address: str, name: str, partitions: int) -> int:
+    """How many events the topic holds. This waits until every partition has a leader."""
+    everything = [TopicPartition(name, number) for number in range(partitions)]
+    async with AIOKafkaConsumer(bootstrap_servers=address, request_timeout_ms=120_000) as consumer:
+        ends, firsts = await consumer.end_offsets(everything), await consumer.beginning_offsets(everything)
+    return sum(ends.values()) - sum(firsts.values())
+
+
+async def fill_kafka(address: str, content: Content) -> None:
+    """Written by aiokafka, so that no change to eventproc's producer can change what the readers get."""
+    await create(address, content.name, content.partitions)
+    held = await count(address, content.name, content.partitions)
+    if held == content.events:
+        return
+    if held:  # an earlier fill was cut short
+        await delete(address, content.name)
+        while not await create(address, content.name, content.partitions):
+            await asyncio.sleep(0.5)
+        await count(address, content.name, content.partitions)
+    print(f"filling Kafka with {content}", file=sys.stderr)
+    async with AIOKafkaProducer(
+        bootstrap_servers=address,
+        enable_idempotence=True,
+        max_batch_size=content.batch_bytes,
+        compression_type=content.compression,
+    ) as producer:
+        sent = []
+        for partition, records in content.batches():
+            batch = producer.create_batch()
+            for key, body in records:
+                if batch.append(key=key, value=body, timestamp=None) is None:
+                    raise RuntimeError(f"{content.per_batch} events do not fit in a batch")
+            sent.append(await producer.send_batch(batch, content.name, partition=partition))
+        await asyncio.gather(*sent)
+
+
+async def fill_embedded(url: str, content: Content) -> None:
+    """With the same batches as on Kafka, several to a send."""
+    async with EventHubClient(url, content.name) as client:
+        with suppress(TopicExistsError):
+            await client.create_topic(content.partitions)
+        last = await client.get_partition_properties(content.partitions - 1)
+        if last.end_offset == content.per_partition:
+            return
+        if (await client.get_partition_properties(0)).end_offset:
+            raise RuntimeError(f"an earlier fill of {url} was cut short: remove that directory")
+        print(f"filling the embedded log with {content}", file=sys.stderr)
+        batches = content.batches()
+        while several := list(itertools.islice(batches, workload.PARTITIONS)):
+            await client.send(EventData(body, key) for _, records in several for key, body in records)
