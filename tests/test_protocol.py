@@ -547,3 +547,26 @@ def test_a_reset_of_tasks_that_are_gone_takes_them_out_of_the_plan():
     rig.add(tasks=2, reset=dict.fromkeys(range(6), at(0)))
     rig.run(12)
     assert rig.counts() == [1, 1] and rig.record(KEYS.plan)["first_count"] == 2
+
+
+def test_a_reset_that_loses_a_race_with_the_owners_own_is_still_made():
+    rig = fleet(1, tasks=1)
+    (owner,) = rig.nodes
+    resetter = rig.add(reset={0: at(7)})
+    held = []
+
+    def fate(node, call):
+        if call.method == "write" and "/partitions/" in call.args[0]:
+            if node is owner and not held:  # it lands after the owner's lease has ended
+                held.append(call)
+                owner.kill()
+                return None, None
+            if node is resetter and len(held) == 1:
+                held.append(rig.execute(held[0]))
+        return rig.prompt(node, call)
+
+    rig.fate = fate
+    owner.poke(lambda: owner.worker.start_over(0, 1, at(3), "policy"))
+    rig.run(30)
+    assert held[1] and not resetter.present
+    assert (rig.checkpoint(0), rig.record(KEYS.partition(0))["generation"]) == (7, 2)

@@ -35,7 +35,8 @@ class Reset(Tenure):
     def _is_made(self, record: PartitionRecord) -> bool:
         """A write of ours can land unseen and be built on. A second reset would undo the work done since."""
         sent = self._member.worker.resets_sent.get(self._task)
-        if sent is None or record.generation < sent.generation:
+        # An owner that starts over raises the generation too, but not the epoch.
+        if sent is None or record.generation < sent.generation or record.epoch < sent.epoch:
             return False
         # Once the moves no longer reach back that far, the generation is all there is to go by. If it rose
         # by another's reset, that one came while ours was under way, and counts as the later of the two.
