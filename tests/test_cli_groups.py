@@ -272,7 +272,8 @@ async def test_a_reset_mends_a_group_whose_topic_was_recreated_smaller(cli, done
         report = await cli.report()
         assert column(report, "lag") == [None, None] and all(column(report, "position_error"))
         assert "means nothing here" in await cli.refusal("checkpoints", "import", "saved")
-        out = (await cli("checkpoints", "reset", "--group=g", "--to=earliest")).out
+        assert "--other-log" in await cli.refusal("checkpoints", "reset", "--group=g", "--to=earliest")
+        out = (await cli("checkpoints", "reset", "--group=g", "--to=earliest", "--other-log")).out
         assert "another topic" in out and "dropped" in out
         await run_to_end(client, handler := recorder(), cli.store, errors)
     assert handler.seen == [("0", n) for n in range(9)] and not errors

@@ -1,5 +1,6 @@
 """run, alone and with workers."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -20,7 +21,7 @@ from tests.support.servers import free_ports
 DEFAULT_LOG = "local"
 cli = support.cli
 APP = """
-import asyncio, os, signal, time
+import asyncio, os, signal, subprocess, time
 from pathlib import Path
 from checkpoint_stores import FilePartitionManager
 from eventproc import *
@@ -68,6 +69,14 @@ slow_to_close = lambda: make(SlowToClose)
 hanging = lambda: make(Hanging)
 crashing = lambda: make(Crashing, load_balancing={"interval": 0.2, "lease_duration": 2})
 in_memory = lambda: EventProcessor("memory://x", "g", Noting, TOPIC)
+def flaky():
+    if Path("refuse").exists():
+        Path("refuse").unlink()
+        raise ConnectionRefusedError
+    Path(f"child-{os.getpid()}").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
+    return make(load_balancing={"interval": 0.2, "lease_duration": 2})
+
+builder = EventProcessorBuilder()
 broken = lambda: {}["key"]
 misconfigured = lambda: make(batch=1, idle_timeout=0)
 forgetful = lambda: None
@@ -112,6 +121,7 @@ async def workers(cli, topic, count):
     [
         ("app", 2, "module:name"),
         ("app.py:job", 2, "module:name"),
+        ("app:builder", 1, "build()"),
         ("nothing:job", 1, "No module named 'nothing'"),
         ("app:nothing", 1, "has no 'nothing'"),
         ("app:LOG", 1, "gives str"),
@@ -157,7 +167,7 @@ async def test_a_class_or_factory_runs_until_sigterm(cli, client, topic, name):
     ("words", "status", "said"),
     [
         ("app:job --store memory://x", 2, "a store that processes can share"),
-        ("app:job", 2, "a store that processes can share"),
+        ("app:job", 2, "the store is missing"),
         ("app:in_memory --store file://store", 2, "a log that processes can share"),
         ("app:broken", 1, "KeyError"),
         ("app:job --store file://store", 1, "does not exist"),
@@ -211,7 +221,7 @@ async def test_a_worker_that_hangs_is_ended(cli, client, how):
     assert result.status == -9 if how == "kill -9" else "did not stop cleanly" in result.err
 
 
-async def test_a_stopped_worker_is_replaced_through_an_outage_until_its_code_is_broken(cli, client, topic):
+async def test_a_stopped_worker_is_replaced_through_an_outage_and_a_broken_deploy(cli, client, topic):
     await fill(client, 1)
     supervisor = cli.start("run", "app:service", "--workers=1")
     (first,) = await workers(cli, topic, 1)
@@ -223,8 +233,7 @@ async def test_a_stopped_worker_is_replaced_through_an_outage_until_its_code_is_
     (second,) = await workers(cli, topic, 1)
     (cli.home / "app.py").write_text("oops(")
     os.kill(second, signal.SIGKILL)
-    result = await ended(supervisor)
-    assert result.status == 1 and "cannot start: cannot import app: SyntaxError" in result.err
+    assert any("will be restarted" in line and "SyntaxError" in line for line in supervisor.stderr)
 
 
 @on_logs("local", "kafka")
@@ -271,3 +280,23 @@ async def test_each_worker_serves_its_metrics_on_its_own_port(cli, client, topic
     assert "another address" in await cli.refusal("run", "app:service", f"--monitor=127.0.0.1:{port}")
     supervisor.terminate()
     assert (await ended(supervisor)).status == 0
+
+
+async def test_a_run_with_no_store_is_refused_before_any_event(cli, client, monkeypatch):
+    await fill(client, 1)
+    monkeypatch.delenv("EVENTPROC_STORE")
+    assert "--store" in await cli.refusal("run", "app:job", status=2) and not handled()
+
+
+async def test_a_restart_that_fails_stops_no_other_worker_and_leaves_no_child(cli, client, topic):
+    await fill(client, 1, 1)
+    supervisor = cli.start("run", "app:flaky", "--workers=2")
+    victim, other = await workers(cli, topic, 2)
+    Path("refuse").touch()
+    os.kill(victim, signal.SIGKILL)
+    await until(lambda: len(list(cli.home.glob("child-*"))) == 3, timeout=90)
+    while victim in (running := await workers(cli, topic, 2)):
+        await asyncio.sleep(0.1)
+    assert other in running and not Path("refuse").exists()
+    supervisor.terminate()
+    assert (await ended(supervisor)).status == 0  # a child that was left would hold the pipes open

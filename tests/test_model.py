@@ -90,7 +90,7 @@ def test_a_local_directory_is_fixed_when_parsed(tmp_path, monkeypatch):
         ("", "t", "missing"),
         ("localhost", "t", "host and a port"),
         ("a:99999", "t", "host and a port"),
-        ("kafka://user:secret@a:1", "t", "host and a port"),
+        ("kafka://user:secret@a:1", "t", "go in the configuration"),
         ("kafka://a:1/t?password=secret", "t", "only a topic"),
         ("amqp://secret", "t", "not understood"),
         ("local://", "t", "not understood"),

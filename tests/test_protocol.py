@@ -562,7 +562,7 @@ def test_a_reset_that_loses_a_race_with_the_owners_own_is_still_made():
                 owner.kill()
                 return None, None
             if node is resetter and len(held) == 1:
-                held.append(rig.execute(held[0]))
+                held.append(rig.execute(owner, held[0]))
         return rig.prompt(node, call)
 
     rig.fate = fate

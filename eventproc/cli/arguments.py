@@ -42,6 +42,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments"):
+            message += " (a topic is named with --topic, and flags follow the subcommand)"
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 

@@ -41,6 +41,11 @@ def register(commands: Commands) -> None:
     parser = add_command(actions, "reset", _reset, about, *writing, "--topic")
     parser.add_argument("--to", type=position, required=True, metavar="POSITION", help=POSITIONS)
     add_partitions(parser)
+    parser.add_argument(
+        "--other-log",
+        action="store_true",
+        help="the group moves to this log, and gives up its place in its old one",
+    )
 
 
 def _export(args: Args) -> None:
@@ -82,6 +87,13 @@ def _reset(args: Args) -> None:
         found = log.extent(view.topic)
         offsets = log.resolve(view.topic, found.choose(args.partition), args.to)
         extent = log.extent(view.topic)  # afterwards, or a busy topic's "latest" would lie past its end
+    if not args.other_log and not all(
+        same_log(at.identity, found.identity) for at in _checkpoints(view).values()
+    ):
+        raise PositionError(
+            f"the checkpoints of group {view.group!r} are from another log, where its workers would lose "
+            "their place: check --log, or pass --other-log if the group is moving"
+        )
     targets = {partition: Checkpoint(offset, found.identity) for partition, offset in offsets.items()}
     _write(manager, view, extent, targets, dry_run=args.dry_run)
 

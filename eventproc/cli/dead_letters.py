@@ -60,6 +60,8 @@ def _replay(args: Args) -> None:
         for target in {args.to_topic or origin for origin, _ in tally.letters}:
             log.extent(check_topic(target))  # so that a missing one stops all, and not half
         if tally.letters and not args.dry_run:
+            if place.members:
+                note("another replay is running, or was killed and its lease has to run out")
             tally = _run(args, log, manager, topic)
     rows = [(*source, args.to_topic or source[0], count) for source, count in sorted(tally.letters.items())]
     show(*table(["FROM", "GIVEN UP BY", "TO", "LETTERS"], rows))
@@ -94,6 +96,8 @@ def _survey(log: LogAccess, place: GroupView) -> _Tally:
                     f"checkpoints reset --topic {place.topic} --group {_GROUP} --to POSITION`"
                 )
             starts[partition] = at.offset
+    if not place.exists and (expired := sum(extent.firsts.values())):
+        note(f"{counted(expired, 'offset')} of {place.topic} have been deleted, so their letters are gone")
     reading, tally = Reading(log, place.topic, extent.ends), _Tally()
     reading.start(starts)
     for events in reading:

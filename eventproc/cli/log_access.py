@@ -118,10 +118,10 @@ class Reading:
 
 
 @contextmanager
-def opened_log(args: Args, topic: str | None) -> Iterator[LogAccess]:
+def opened_log(args: Args, topic: str | None, **options: object) -> Iterator[LogAccess]:
     # Settings always name a topic, although a log serves them all.
     settings = parse_connection(
-        needed(args, "log"), topic or topic_in_url(args) or "any", connection_options(args)
+        needed(args, "log"), topic or topic_in_url(args) or "any", connection_options(args) | options
     )
     io = IOThread(open_log(settings, _BUFFER_BYTES))
     try:

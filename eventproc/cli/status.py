@@ -11,10 +11,12 @@ from eventproc.cli.report import Report, group_lines, group_report, list_lines, 
 from eventproc.cli.store_access import find_group, groups_in, open_store
 from eventproc.coordination.groups import GroupReader, GroupView
 from eventproc.model.errors import EventProcError, StoreError
+from eventproc.model.retry import RetryOptions
 from eventproc.model.timing import clock
 
 _REFRESH = 2.0
 _POLL = 0.5
+_LOG_PATIENCE = 4.0
 
 
 def register(commands: Commands) -> None:
@@ -39,7 +41,9 @@ def _status(args: Args) -> None:
         return
     reader, view = find_group(args, manager)
     with ExitStack() as stack:
-        log = stack.enter_context(opened_log(args, view.topic)) if setting(args, "log") else None
+        # A watcher wants news of the workers most when the broker is away.
+        options = {"retry": RetryOptions(timeout=_LOG_PATIENCE)} if args.watch else {}
+        log = stack.enter_context(opened_log(args, view.topic, **options)) if setting(args, "log") else None
         if args.watch:
             _present(args, lambda: _report(reader.read(), log), group_lines)
         else:

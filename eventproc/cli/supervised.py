@@ -21,7 +21,7 @@ from eventproc.cli.arguments import UsageError
 from eventproc.cli.output import one_line
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.processor import EventProcessor
-from eventproc.model.errors import ConfigurationError, DamagedRecordError, EventProcError
+from eventproc.model.errors import EventProcError
 
 #: Holds a worker's index and its socket's descriptor.
 VARIABLE = "_EVENTPROC_WORKER"
@@ -36,8 +36,7 @@ class News(StrEnum):
     LOADED = auto()
     FINISHED = auto()  # it ended by itself, as at its stop position
     MISUSED = auto()
-    UNFIT = auto()  # a restart would not help
-    UNREACHABLE = auto()  # the log or the store kept it from starting
+    UNFIT = auto()  # it could not start
     FAILED = auto()
 
 
@@ -66,11 +65,8 @@ class Link:
         except (EventProcError, OSError) as error:
             if isinstance(error, UsageError):
                 news = News.MISUSED
-            elif self._started:
-                news = News.FAILED
             else:
-                lasting = isinstance(error, ConfigurationError | DamagedRecordError)
-                news = News.UNFIT if lasting else News.UNREACHABLE
+                news = News.FAILED if self._started else News.UNFIT
             self._tell(news, one_line(error))
             return 1
         finally:
@@ -79,7 +75,7 @@ class Link:
             self._tell(News.FINISHED)
         return 0
 
-    def run(self, processor: EventProcessor, manager: PartitionManager | None) -> None:
+    def run(self, processor: EventProcessor, manager: PartitionManager) -> None:
         async def run() -> None:
             starting = asyncio.create_task(processor.start(manager))
             await asyncio.sleep(0)  # before it has begun, stop() would do nothing

@@ -52,6 +52,8 @@ class _Process:
         if not ended:
             return None
         self._socket.close()
+        with suppress(OSError):  # its own children, which could keep its port or go on with its work
+            os.killpg(self.child.pid, signal.SIGKILL)
         return {News(news): message for news, message in map(json.loads, self._heard.split(b"\n")[:-1])}
 
 
@@ -121,8 +123,6 @@ class Supervisor:
         cause = next(filter(None, said.values()), None) or (
             f"it exited with status {code}" if code >= 0 else f"it was ended by signal {-code}"
         )
-        # While the log or the store is away, a worker that has run before is worth trying again.
-        unreachable = News.UNREACHABLE in said and not slot.has_run
         # From outside, as by the kernel when memory is short: that says nothing about the target.
         killed = -code in (signal.SIGKILL, signal.SIGTERM) or code - 128 == signal.SIGTERM
         if self._stopping:
@@ -130,9 +130,10 @@ class Supervisor:
                 self._fail(EventProcError(f"worker {slot.index} did not stop cleanly: {cause}"))
         elif News.FINISHED in said:
             self._stop()
-        elif News.MISUSED in said:
+        # One that has run before is tried again whatever the cause, which may pass: the others are at work.
+        elif not slot.has_run and News.MISUSED in said:
             self._fail(UsageError(cause))
-        elif News.UNFIT in said or unreachable or not (News.LOADED in said or killed):
+        elif not slot.has_run and (News.UNFIT in said or not (News.LOADED in said or killed)):
             self._fail(EventProcError(f"a worker cannot start: {cause}"))
         else:
             slot.has_run |= News.LOADED in said

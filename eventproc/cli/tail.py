@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from eventproc.cli.arguments import POSITIONS, Args, Commands, add_command, add_partitions, position
 from eventproc.cli.log_access import LogAccess, Reading, needed_topic, opened_log
-from eventproc.cli.output import note, show_json
+from eventproc.cli.output import note, one_line, show_json
 from eventproc.model.errors import LogError
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
@@ -41,7 +41,7 @@ def _tail(args: Args) -> None:
         for events in reading:
             show_json(*map(_as_json, events))
             if reading.trouble and not held_up:
-                note(f"eventproc: {reading.trouble}; still trying")
+                note(f"eventproc: {one_line(reading.trouble)}; still trying")
             held_up = reading.trouble is not None
             if not args.no_follow and not held_up and clock() >= check_at:
                 added = _added(log, topic, count)

@@ -9,25 +9,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from eventproc.cli.arguments import Args, UsageError, needed, setting
+from eventproc.cli.arguments import Args, UsageError, needed
 from eventproc.cli.configuration import connection_options
 from eventproc.cli.log_access import needed_topic
 from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.coordination.store import PartitionManager
+from eventproc.core.builder import EventProcessorBuilder
 from eventproc.core.processor import EventProcessor
 from eventproc.model.errors import ConfigurationError, EventProcError, summary
 
 
-def load(args: Args) -> tuple[EventProcessor, PartitionManager | None]:
+def load(args: Args) -> tuple[EventProcessor, PartitionManager]:
     processor = _processor(args, _imported(args.target))
     # Another store has other checkpoints, so a variable that is set for `status` must not displace its own.
     manager = processor._default_manager
     if manager is not None and args.store is not None:
         raise UsageError(f"{args.target} has its own partition manager: leave out --store")
-    if manager is None and (url := setting(args, "store")):
-        manager = PartitionManager.from_url(url)
+    if manager is None:  # without one, each mark would fail, and its event be handled again and again
+        manager = PartitionManager.from_url(needed(args, "store"))
     if args.workers:
-        if manager is None or isinstance(manager, InMemoryPartitionManager):
+        if isinstance(manager, InMemoryPartitionManager):
             raise UsageError("--workers needs a store that processes can share, such as --store file://DIR")
         if processor._settings.connection.scheme == "memory":
             raise UsageError("--workers needs a log that processes can share: use local://DIR, not memory://")
@@ -63,6 +64,8 @@ def _processor(args: Args, found: Any) -> EventProcessor:
     if _takes(found, 0):
         with _users_code(f"{args.target} failed"):
             found = found()
+    if isinstance(found, EventProcessorBuilder):
+        raise ConfigurationError(f"{args.target} gives a builder: call its build()")
     if not isinstance(found, EventProcessor):
         raise ConfigurationError(
             f"{args.target} gives {type(found).__name__}: name an EventProcessor or a function that returns "

@@ -27,7 +27,7 @@ def truncated(topic: str, partition: int, offset: int, cut_at: int) -> PositionE
 def recreated(topic: str, partition: int, offset: int) -> PositionError:
     cause = (
         "that offset is from another topic of this name, since recreated or on another cluster, so resuming "
-        "could skip events. To go on, start from the earliest offset, or use this log's own store"
+        "could skip events. To go on, check that this is the right log, and start from its earliest offset"
     )
     return _lost("recreated", topic, partition, offset, cause)
 

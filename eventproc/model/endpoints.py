@@ -81,6 +81,10 @@ def check_topic(name: object) -> str:
 
 
 def _server(address: str) -> tuple[str, int]:
+    if "@" in address:
+        raise ConfigurationError(
+            "a user name and password go in the configuration, not in the connection string"
+        )
     found = _SERVER.fullmatch(address)
     if not found or not 0 < int(found["port"]) < 65536:
         raise ConfigurationError(f"each broker in the connection string needs a host and a port: {_FORMS}")
