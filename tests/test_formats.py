@@ -24,7 +24,9 @@ async def client(tmp_path):
         yield client
 
 
-async def test_a_format_1_log_opens_whole_and_takes_more(client):
+@pytest.mark.parametrize("version", [1, 2])
+async def test_a_log_of_each_format_opens_whole_and_takes_more(client, tmp_path, version):
+    shutil.copytree(FIXTURES / f"format-{version}/log", tmp_path / "log", dirs_exist_ok=True)
     assert [(e.offset, e.timestamp, e.key, e.body, e.raw_headers) for e in await read_all(client, 0)] == [
         (0, 1_700_000_000_000, b"k", b"first", (("a", b"1"), ("a", None))),
         (1, 1_700_000_000_001, b"k", None, ()),
@@ -42,7 +44,7 @@ async def test_a_format_1_store_left_by_a_killed_worker_is_resumed(client, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("pragma", "words"), [("user_version = 2", "upgrade"), ("application_id = 7", "not an eventproc log")]
+    ("pragma", "words"), [("user_version = 3", "upgrade"), ("application_id = 7", "not an eventproc log")]
 )
 async def test_a_newer_or_foreign_database_is_refused_untouched(client, tmp_path, pragma, words):
     path = tmp_path / "log/log.sqlite3"
@@ -53,6 +55,14 @@ async def test_a_newer_or_foreign_database_is_refused_untouched(client, tmp_path
         with pytest.raises(ConfigurationError, match=words):
             await call()
     assert path.read_bytes() == before
+
+
+async def test_a_damaged_row_is_named_and_never_passed(client, tmp_path):
+    await client.get_partition_ids()
+    with closing(sqlite3.connect(tmp_path / "log/log.sqlite3")) as db, db:
+        db.execute("UPDATE batches SET data = substr(data, 1, 20)")
+    with pytest.raises(LogError, match=r"offset 0 .* damaged"):
+        await read_all(client, 0)
 
 
 async def test_a_file_that_is_no_database_is_named(client, tmp_path):

@@ -137,12 +137,13 @@ async def test_a_sign_in_is_renewed_before_the_broker_cuts_it_off(secured, topic
     options |= {"transport_type": TransportType.SASL_PLAINTEXT, **QUICK}
     async with EventHubClient(secured.address, topic) as client:
         await client.create_topic()
+        await client.send(EventData("a broker's first producer has to wait for its id"))
     # With no retries, one request on an expired session would fail a send.
     async with EventHubClient(secured.url("EXPIRING"), topic, retry=NO_RETRY, **options) as client:
         processor = await client.receive(
             "g", handler, manager, error_handler=errors, mirror_offsets=False, **QUICK
         )
-        sent, end = 0, time.monotonic() + 3 * SESSION_MS / 1000
+        sent, end = 1, time.monotonic() + 3 * SESSION_MS / 1000
         while time.monotonic() < end:
             await client.send(EventData("x"))
             sent += 1

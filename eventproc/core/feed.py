@@ -1,5 +1,6 @@
 """The loop that takes one partition's events to its handler."""
 
+import inspect
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from eventproc.model.events import EventData
 
 #: How many events are decoded at a time for `process_event`.
 _CHUNK = 500
+#: The same for a plain one, where each chunk costs a trip to its thread.
+_PLAIN_CHUNK = 4000
 _OFFSET = attrgetter("offset")
 
 
@@ -32,7 +35,9 @@ class Feed:
         """Return at the stop position. Raises HaltedError, or the reader's failure."""
         trouble = None
         settings, permit = self.settings, self.attempts.dispatcher.permit
-        size, max_wait = (settings.max_size, settings.max_wait) if self.delivery.batched else (_CHUNK, 0.0)
+        size, max_wait = _CHUNK if inspect.iscoroutinefunction(processor.process_event) else _PLAIN_CHUNK, 0.0
+        if self.delivery.batched:
+            size, max_wait = settings.max_size, settings.max_wait
         idle_timeout = settings.idle_timeout if overrides(type(processor), "process_idle") else math.inf
         events: list[EventData] = []
         due = (
@@ -48,6 +53,7 @@ class Feed:
             if taken and not events:
                 due = permit.now() + max_wait
             events += taken
+            del taken  # or the events would outlive their delivery
 
             if events and (ended or reader.failure or len(events) == size or permit.now() >= due):
                 await self.delivery.deliver(events)

@@ -9,6 +9,7 @@ a stuck partition never starves the others.
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 from eventproc.model.events import EventData, Origin
@@ -44,12 +45,14 @@ class PartitionReader:
         self.failure: Exception | None = None
         #: Which topic of this name the offsets belong to. Given None, the log fills it in.
         self.identity: str | None = None
+        #: Whether anyone has read an event's timestamp or headers.
+        self.wants_details = False
         self.fetch_offset = offset
         self.held = 0
         #: Bytes held for each byte fetched, so that a log asks for no more than will fit.
         self.inflation = 1.0
         self.filled_at = self.taken_at = clock()
-        self._buffers = buffers
+        self.buffers = buffers
         self._wake = wake
         self._chunks: deque[Chunk] = deque()
         self._lent = 0
@@ -63,7 +66,10 @@ class PartitionReader:
         self._epochs = [(-1, leader_epoch)]
 
     def epoch_before(self, offset: int) -> int | None:
-        return next((epoch for first, epoch in reversed(self._epochs) if first < offset), None)
+        for first, epoch in reversed(self._epochs):
+            if first < offset:
+                return epoch
+        return None
 
     def go_on_from(self, offset: int) -> None:
         """Resume after a failure, at or past the position."""
@@ -77,9 +83,9 @@ class PartitionReader:
         # The events of the last call counted against the budget until now.
         self._release(self._lent)
         self.taken_at = clock()
-        if self._suspended and self in self._buffers.readers:
+        if self._suspended and self in self.buffers.readers:
             self._suspended = False
-            self._buffers.changed()
+            self.buffers.changed()
         events: list[EventData] = []
         while self._chunks and len(events) < limit:
             chunk = self._chunks[0]
@@ -100,7 +106,7 @@ class PartitionReader:
         return events
 
     def close(self) -> None:
-        self._buffers.readers.discard(self)
+        self.buffers.remove(self)
         self.evict()
 
     # The rest is for logs.
@@ -110,12 +116,16 @@ class PartitionReader:
         """How many more bytes to put in. One batch may go over."""
         if self._suspended or self.failure:
             return 0
-        return max(0, min(self._buffers.share - self.held, self._buffers.free))
+        return max(0, min(self.buffers.share - self.held, self.buffers.free))
 
     @property
     def hungry(self) -> bool:
         """Whether a fetch is worth its cost."""
-        return self.held <= self._buffers.share // 2 and self.room > 0
+        return (
+            self.held <= self.buffers.share // 2
+            and self.buffers.free > 0
+            and not (self._suspended or self.failure)
+        )
 
     @property
     def behind(self) -> bool:
@@ -127,7 +137,7 @@ class PartitionReader:
         self._chunks.append(chunk)
         self.fetch_offset = chunk.next_offset
         self.held += chunk.size
-        self._buffers.free -= chunk.size
+        self.buffers.free -= chunk.size
         self.filled_at = clock()
         self._wake.set()
 
@@ -160,28 +170,35 @@ class PartitionReader:
         if size:
             self._lent = 0
             self.held -= size
-            self._buffers.free += size
-            self._buffers.changed()
+            self.buffers.free += size
+            if self.buffers.free <= size or self.hungry:
+                self.buffers.changed()
 
 
 class Buffers:
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.free = limit
+        self.free = self.share = limit
+        #: Bytes of batches that events keep alive, outside the budget.
+        self.pinned = 0
         self.readers: set[PartitionReader] = set()
         #: Set when a reader may have become hungry.
         self.demand = asyncio.Event()
-        self.changed = self.demand.set
-
-    @property
-    def share(self) -> int:
-        return max(1, self.limit // max(1, len(self.readers)))
+        self.changed: Callable[[], None] = self.demand.set
 
     def open(self, topic: str, partition: int, offset: int, wake: asyncio.Event) -> PartitionReader:
         reader = PartitionReader(self, topic, partition, offset, wake)
         self.readers.add(reader)
-        self.changed()
+        self._share_out()
         return reader
+
+    def remove(self, reader: PartitionReader) -> None:
+        self.readers.discard(reader)
+        self._share_out()
+
+    def _share_out(self) -> None:
+        self.share = max(1, self.limit // max(1, len(self.readers)))
+        self.changed()
 
     def hungry(self) -> list[PartitionReader]:
         """The readers to fetch for, those that have waited longest first."""
@@ -190,7 +207,7 @@ class Buffers:
             for reader in self.readers:
                 if reader.held > self.share and reader.taken_at < stale:
                     reader.evict()
-        return sorted((reader for reader in self.readers if reader.hungry), key=lambda r: r.filled_at)
+        return sorted([reader for reader in self.readers if reader.hungry], key=attrgetter("filled_at"))
 
     async def wait_for_demand(self, timeout: float = EVICT_AFTER) -> None:
         await wait_for_event(self.demand, timeout)

@@ -7,29 +7,24 @@ import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from typing import NamedTuple
 
 import msgspec
 
 from eventproc.logs.base import EARLIEST, LATEST, TopicInfo, no_such_partition, topic_exists, topic_not_found
+from eventproc.logs.layout import ADD_BATCH, FILE_NAME, busy, prepare
+from eventproc.logs.packing import Row, first_at, pack
 from eventproc.model.errors import ConfigurationError, LogError
-from eventproc.model.events import EventData, Origin, make_event
+from eventproc.model.events import EventData
 
-FILE_NAME = "log.sqlite3"
-_FORMAT = 1
-_APPLICATION_ID = 0x45565450  # "EVTP"
-_SCHEMA = (
-    "CREATE TABLE topics (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE,"
-    " identity TEXT NOT NULL)",
-    "CREATE TABLE partitions (topic INTEGER NOT NULL, number INTEGER NOT NULL, first_offset INTEGER NOT NULL,"
-    " next_offset INTEGER NOT NULL, PRIMARY KEY (topic, number)) WITHOUT ROWID",
-    "CREATE TABLE events (topic INTEGER NOT NULL, number INTEGER NOT NULL, position INTEGER NOT NULL,"
-    " timestamp INTEGER NOT NULL, key BLOB, body BLOB, headers BLOB, PRIMARY KEY (topic, number, position))",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {_FORMAT}",
-)
-_EVENT_OVERHEAD = 250  # the Python objects of one event, in bytes
-_HEADER_OVERHEAD = 4  # how many times larger headers are as objects than as stored
-_decode_headers = msgspec.msgpack.Decoder(list[tuple[str, bytes | None]]).decode
+_ROWS = "SELECT first_offset, next_offset, max_timestamp, data FROM batches WHERE topic = ? AND number = ?"
+
+
+class Look(NamedTuple):
+    identity: str
+    #: The first offset and the end of every partition.
+    bounds: dict[int, tuple[int, int]]
+    rows: list[list[Row]]
 
 
 class Database:
@@ -73,19 +68,7 @@ class Database:
             now = time.time_ns() // 1_000_000
             for number, batch in events.items():
                 _, end = self._bounds(db, topic, topic_id, number)
-                rows = (
-                    (
-                        topic_id,
-                        number,
-                        offset,
-                        now if event.timestamp is None else event.timestamp,
-                        event.key,
-                        event.body,
-                        msgspec.msgpack.encode(event._headers) if event._headers else None,
-                    )
-                    for offset, event in enumerate(batch, end)
-                )
-                db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+                db.executemany(ADD_BATCH, ((topic_id, number, *row) for row in pack(batch, end, now)))
                 db.execute(
                     "UPDATE partitions SET next_offset = ? WHERE topic = ? AND number = ?",
                     (end + len(batch), topic_id, number),
@@ -101,46 +84,39 @@ class Database:
                     offsets[number] = first if timestamp == EARLIEST else end
                     continue
                 found = db.execute(
-                    "SELECT position FROM events WHERE topic = ? AND number = ? AND timestamp >= ?"
-                    " ORDER BY position LIMIT 1",
+                    f"{_ROWS} AND max_timestamp >= ? ORDER BY next_offset LIMIT 1",
                     (topic_id, number, timestamp),
                 ).fetchone()
-                offsets[number] = found[0] if found else end
+                offsets[number] = first_at(Row(*found), timestamp) if found else end
             return offsets
 
-    def all_bounds(self, topic: str) -> tuple[str, dict[int, tuple[int, int]]]:
-        """The topic's identity, and the first offset and the end of every partition."""
+    def version(self) -> object:
+        """Changes whenever anything is written."""
+        with self._transaction("") as db:
+            return db.execute("PRAGMA data_version").fetchone(), db.total_changes
+
+    def look(self, topic: str, wanted: Sequence[tuple[int, int, int]], max_bytes: int) -> Look:
+        """For each (partition, offset, bytes): the rows from there, up to the one that reaches that size."""
         with self._transaction(topic) as db:
             topic_id, identity = self._topic(db, topic)
-            rows = db.execute(
+            found = db.execute(
                 "SELECT number, first_offset, next_offset FROM partitions WHERE topic = ?", (topic_id,)
             )
-            return identity, {number: (first, end) for number, first, end in rows}
-
-    def read(
-        self, origin: Origin, identity: str | None, offset: int, max_bytes: int
-    ) -> tuple[list[EventData], int]:
-        """Events from `offset`, up to the one that reaches `max_bytes`, and the memory that they take."""
-        events, size = [], 0
-        with self._transaction(origin.topic) as db:
-            topic_id, found = self._topic(db, origin.topic)
-            if found != identity:
-                return [], 0
-            cursor = db.execute(
-                "SELECT body, key, position, timestamp, headers FROM events"
-                " WHERE topic = ? AND number = ? AND position >= ? ORDER BY position",
-                (topic_id, int(origin.partition_id), offset),
-            )
-            with closing(cursor):
-                for body, key, position, timestamp, headers in cursor:
-                    size += _EVENT_OVERHEAD + len(body or b"") + len(key or b"")
-                    if headers:
-                        size += _HEADER_OVERHEAD * len(headers)
-                        headers = _decode_headers(headers)
-                    events.append(make_event(body, key, position, timestamp, headers or (), origin))
-                    if size >= max_bytes:
-                        break
-        return events, size
+            look = Look(identity, {number: (first, end) for number, first, end in found}, [])
+            for number, offset, room in wanted:
+                look.rows.append(rows := [])
+                if max_bytes <= 0 or offset >= look.bounds.get(number, (0, 0))[1]:
+                    continue
+                cursor = db.execute(
+                    f"{_ROWS} AND next_offset > ? ORDER BY next_offset", (topic_id, number, offset)
+                )
+                with closing(cursor):
+                    for row in map(Row._make, cursor):
+                        rows.append(row)
+                        room, max_bytes = room - len(row.data), max_bytes - len(row.data)
+                        if min(room, max_bytes) <= 0:
+                            break
+            return look
 
     def close(self) -> None:
         with self._lock:
@@ -177,7 +153,7 @@ class Database:
                 with db:
                     yield db
             except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-                hint = "; is another process frozen in the middle of a write?" if _busy(error) else ""
+                hint = "; is another process frozen in the middle of a write?" if busy(error) else ""
                 raise LogError(f"the log at {self._name} failed: {error}{hint}") from error
 
     def _connect(self, topic: str, create: bool) -> sqlite3.Connection:
@@ -191,46 +167,8 @@ class Database:
         db = sqlite3.connect(path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
         try:
             db.execute("PRAGMA synchronous = FULL")
-            if self._is_blank(db):
-                self._lay_out(db)
+            prepare(db, self._name, self._timeout)
         except BaseException:
             db.close()
             raise
         return db
-
-    def _is_blank(self, db: sqlite3.Connection) -> bool:
-        """Whether the database is new. Raises if it is neither that nor a log that this release can read."""
-        application, version, tables = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if (application, version, tables) == (0, 0, 0):
-            return True
-        if application != _APPLICATION_ID:
-            raise ConfigurationError(f"{FILE_NAME} in {self._name} is not an eventproc log; use another path")
-        if version != _FORMAT:
-            raise ConfigurationError(
-                f"the log at {self._name} has format {version}, and this release reads format {_FORMAT}; "
-                "upgrade eventproc"
-            )
-        return False
-
-    def _lay_out(self, db: sqlite3.Connection) -> None:
-        # SQLite does not wait for the lock that a change of journal mode needs.
-        deadline = time.monotonic() + self._timeout
-        while True:
-            try:
-                db.execute("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                if not _busy(error) or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
-        db.execute("BEGIN IMMEDIATE")
-        with db:
-            if self._is_blank(db):  # another process may have been faster
-                for statement in _SCHEMA:
-                    db.execute(statement)
-
-
-def _busy(error: Exception) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY

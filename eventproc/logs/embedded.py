@@ -1,14 +1,15 @@
 """The `local://` and `memory://` logs. Both are SQLite, so tests on memory run the code of the real thing."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import islice
 from typing import TypeVar
 
 from eventproc.logs.base import Log, TopicInfo, check_identity, no_such_partition
 from eventproc.logs.buffers import Chunk, PartitionReader
-from eventproc.logs.database import Database
+from eventproc.logs.database import Database, Look
 from eventproc.logs.losses import out_of_range
+from eventproc.logs.packing import Row, taker
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import EventProcError
 from eventproc.model.events import EventData
@@ -19,7 +20,9 @@ _T = TypeVar("_T")
 # SQLite cannot announce another process's write, so a quiet log is polled, ever more slowly.
 _SHORTEST_POLL = 0.002
 _LONGEST_POLL = 0.05
-_READ_BYTES = 1 << 20
+#: The most to read at once for one partition, and for all.
+_READ_BYTES, _LOOK_BYTES = 1 << 20, 4 << 20
+_ROW_OVERHEAD = 700  # the Python objects of one row, in bytes
 
 _memory_logs: dict[str, Database] = {}
 
@@ -37,6 +40,10 @@ class EmbeddedLog(Log):
             self._writes = Database(name, settings.namespace, settings.retries.timeout)
         self._read_thread = DaemonThreads("eventproc-log-read")
         self._write_thread = DaemonThreads("eventproc-log-write")
+        #: The log's version at the last look, and whether a reader may have wanted more since.
+        self._seen: object = None
+        self._asked = True
+        self.buffers.changed = self._ask
 
     async def describe(self, topic: str) -> TopicInfo:
         return await self._read(self._reads.describe, topic)
@@ -67,41 +74,55 @@ class EmbeddedLog(Log):
                 pause = min(2 * pause, _LONGEST_POLL)
 
     async def _fill_once(self) -> bool:
-        filled = False
-        bounds: dict[str, tuple[str, dict[int, tuple[int, int]]]] = {}
+        # So that a quiet log costs the same however many partitions are read.
+        version = await self._version()
+        if version == self._seen and not self._asked:
+            return False
+        self._seen, self._asked, filled = version, False, False
+        by_topic: defaultdict[str, list[PartitionReader]] = defaultdict(list)
         for reader in self.buffers.hungry():
-            offset = reader.fetch_offset
+            by_topic[reader.topic].append(reader)
+        for topic, readers in by_topic.items():
+            wanted = [(each.partition, each.fetch_offset, min(each.room, _READ_BYTES)) for each in readers]
             try:
-                if reader.topic not in bounds:
-                    bounds[reader.topic] = await self._read(self._reads.all_bounds, reader.topic)
-                identity, partitions = bounds[reader.topic]
-                if not check_identity(reader, identity):
-                    continue
-                if reader.partition not in partitions:
-                    raise no_such_partition(reader.topic, reader.partition, len(partitions))
-                first, end = partitions[reader.partition]
-                if not first <= offset <= end:
-                    reader.fail(out_of_range(reader.topic, reader.partition, offset, first, end))
-                    continue
-                if offset < end:
-                    filled |= await self._fill(reader, offset)
-                reader.heard(end)
+                look = await self._read(self._reads.look, topic, wanted, min(self.buffers.free, _LOOK_BYTES))
             except EventProcError as error:
-                reader.hold_up(error)
+                self._asked = True
+                for reader in readers:
+                    reader.hold_up(error)
+                continue
+            for reader, (_, offset, _), rows in zip(readers, wanted, look.rows, strict=True):
+                if reader.fetch_offset == offset and check_identity(reader, look.identity):
+                    filled |= self._fill(reader, look, rows)
+        # With the budget used up, a stuck reader's rows are dropped by and by, with no further news.
+        self._asked |= filled or self.buffers.free <= 0
         return filled
 
-    async def _fill(self, reader: PartitionReader, offset: int) -> bool:
-        if not reader.room:
+    async def _version(self) -> object:
+        try:
+            return await self._read(self._reads.version)
+        except EventProcError:
+            return object()  # the look that follows says what is wrong
+
+    def _fill(self, reader: PartitionReader, look: Look, rows: list[Row]) -> bool:
+        offset = reader.fetch_offset
+        if reader.partition not in look.bounds:
+            reader.hold_up(no_such_partition(reader.topic, reader.partition, len(look.bounds)))
             return False
-        events, size = await self._read(
-            self._reads.read, reader.origin, reader.identity, offset, min(reader.room, _READ_BYTES)
-        )
-        # The reader may have been closed while the thread read.
-        if not events or not reader.room or reader.fetch_offset != offset:
+        first, end = look.bounds[reader.partition]
+        if not first <= offset <= end:
+            reader.fail(out_of_range(reader.topic, reader.partition, offset, first, end))
             return False
-        rest = iter(events)
-        reader.put(Chunk(lambda n: list(islice(rest, n)), events[-1].offset + 1, size))
-        return True
+        for row in rows:
+            if reader.room:  # none if it was closed while the thread read
+                size = len(row.data) + _ROW_OVERHEAD
+                reader.put(Chunk(taker(row, reader.origin, reader.fetch_offset), row.next_offset, size))
+        reader.heard(end)
+        return reader.fetch_offset > offset
+
+    def _ask(self) -> None:
+        self._asked = True
+        self.buffers.demand.set()
 
     async def _disconnect(self) -> None:
         # A memory log lasts as long as the process. Its threads still get a last job, to be waited for.

@@ -1,12 +1,15 @@
 """Chooses each event's partition."""
 
 import random
+import struct
 from collections import defaultdict
 from collections.abc import Iterable
 
-from aiokafka.partitioner import murmur2
-
 from eventproc.model.events import EventData
+
+#: Hashing in Python costs more than all the rest of a send, so this many short keys are remembered.
+_MOST_KEYS, _LONGEST_KEY = 1 << 16, 64
+_SEED, _MIX, _32_BITS = 0x9747B28C, 0x5BD1E995, 0xFFFFFFFF
 
 
 class Partitioner:
@@ -15,13 +18,35 @@ class Partitioner:
     def __init__(self, first_turn: int | None = None) -> None:
         # A random start, so that many short-lived clients do not all fill partition 0.
         self._turn = random.randrange(1 << 30) if first_turn is None else first_turn
+        self._hashes: dict[bytes | None, int] = {}
 
     def place(self, events: Iterable[EventData], partition_count: int) -> dict[int, list[EventData]]:
         placed: defaultdict[int, list[EventData]] = defaultdict(list)
+        known = self._hashes.get
         for event in events:
-            if event.key is None:
-                number, self._turn = self._turn, self._turn + 1
-            else:
-                number = murmur2(event.key) & 0x7FFFFFFF
-            placed[number % partition_count].append(event)
+            placed[(known(event.key) or self._number(event.key)) % partition_count].append(event)
         return placed
+
+    def _number(self, key: bytes | None) -> int:
+        if key is None:
+            self._turn += 1
+            return self._turn - 1
+        number = murmur2(key) & 0x7FFFFFFF
+        if len(key) <= _LONGEST_KEY:
+            if len(self._hashes) >= _MOST_KEYS:
+                self._hashes.clear()
+            self._hashes[key] = number
+        return number
+
+
+def murmur2(key: bytes) -> int:
+    """By the word, which is several times faster than aiokafka's."""
+    words, rest = divmod(len(key), 4)
+    state = _SEED ^ len(key)
+    for word in struct.unpack_from(f"<{words}I", key):
+        word = word * _MIX & _32_BITS
+        state = (state * _MIX ^ (word ^ word >> 24) * _MIX) & _32_BITS
+    if rest:
+        state = (state ^ int.from_bytes(key[-rest:], "little")) * _MIX & _32_BITS
+    state = (state ^ state >> 13) * _MIX & _32_BITS
+    return int(state ^ state >> 15)

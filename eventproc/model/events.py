@@ -4,7 +4,7 @@ from abc import ABC
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from types import MappingProxyType
-from typing import Any, NamedTuple, cast, final
+from typing import Any, NamedTuple, Protocol, cast, final
 
 import msgspec
 
@@ -13,6 +13,8 @@ from eventproc.model.errors import ConfigurationError
 
 RawHeaders = Sequence[tuple[str, bytes | None]]
 _Data = bytes | bytearray | memoryview | str | None
+
+_decode_json = msgspec.json.Decoder().decode
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -72,7 +74,7 @@ class _Fields:
 
     def json(self) -> Any:
         """The body decoded as JSON, or None for a tombstone. Raises ValueError if it is not JSON."""
-        return None if self.body is None else msgspec.json.decode(self.body)
+        return None if self.body is None else _decode_json(self.body)
 
     def __repr__(self) -> str:
         # Bodies, keys and headers can hold personal data, and reprs end up in logs.
@@ -90,6 +92,32 @@ class _Event(_Fields, msgspec.Struct, frozen=True, gc=False, eq=False):
     timestamp: int | None
     _headers: RawHeaders
     _origin: Origin | None
+
+
+class Details(Protocol):
+    def of(self, offset: int) -> tuple[int, RawHeaders]:
+        """The timestamp and the headers of the event at this offset."""
+
+
+class _LeanEvent(_Fields, msgspec.Struct, frozen=True, gc=False, eq=False):
+    """An EventData whose rarely read fields cost nothing until they are read."""
+
+    body: bytes | None
+    key: bytes | None
+    offset: int
+    _origin: Origin
+    _details: Details
+
+    @property
+    def timestamp(self) -> int:  # type: ignore[override]
+        return self._details.of(self.offset)[0]
+
+    @property
+    def _headers(self) -> RawHeaders:  # type: ignore[override]
+        return self._details.of(self.offset)[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Event, (self.body, self.key, self.offset, self.timestamp, self._headers, self._origin)
 
 
 @final
@@ -111,6 +139,13 @@ class EventData(_Fields, ABC):
     ) -> "EventData":
         if cls is not EventData:
             raise ConfigurationError("EventData cannot be subclassed; write a function that returns one")
+        if (
+            headers is None
+            and timestamp is None
+            and type(body) is bytes
+            and (type(key) is bytes or key is None)
+        ):
+            return make_event(body, key, None, None, (), None)
         if isinstance(timestamp, datetime):
             timestamp = epoch_ms(timestamp)
         if timestamp is not None:
@@ -120,7 +155,8 @@ class EventData(_Fields, ABC):
 
 
 EventData.register(_Event)
-_Event.__name__ = "EventData"  # the name that error messages show
+EventData.register(_LeanEvent)
+_Event.__name__ = _LeanEvent.__name__ = "EventData"  # the name that error messages show
 _LAST_MS = epoch_ms(datetime.max.replace(tzinfo=UTC))
 
 #: Builds an event from (body, key, offset, timestamp, headers, origin), unchecked. For logs.
@@ -128,6 +164,8 @@ make_event = cast(
     Callable[[bytes | None, bytes | None, int | None, int | None, RawHeaders, Origin | None], EventData],
     _Event,
 )
+#: The same from (body, key, offset, origin, details).
+make_lean_event = cast(Callable[[bytes | None, bytes | None, int, Origin, Details], EventData], _LeanEvent)
 
 
 def _bytes(name: str, value: object) -> bytes | None:

@@ -34,7 +34,7 @@ class Cluster:
             Tokens(settings) if security.sasl and security.sasl.mechanism == "OAUTHBEARER" else None
         )
         self._brokers: dict[int, Address] = {}
-        self._leaders: dict[str, dict[int, int]] = {}
+        self._leaders: dict[str, dict[int, Address]] = {}
         #: As of each topic's last refresh.
         self.topic_ids: dict[str, bytes | None] = {}
         self.identities: dict[str, str | None] = {}
@@ -122,14 +122,16 @@ class Cluster:
 
     async def refresh(self, topic: str) -> TopicInfo:
         reply = await self.send_to_any(Describe(topic))
-        self._brokers = {node: (host, port) for node, host, port, *_ in reply.brokers}
-        code, topic_id, leaders = Describe.read(reply)
+        self._brokers, cluster_id, code, topic_id, leaders = Describe.understood(reply)
         if code == _UNKNOWN_TOPIC:
             self.forget(topic)
             raise topic_not_found(topic, self.settings.namespace)
         check(code, f"describe topic {topic!r}")
-        identity = f"{reply.cluster_id}/{topic_id.hex()}" if topic_id else reply.cluster_id
-        self._leaders[topic], self.topic_ids[topic], self.identities[topic] = leaders, topic_id, identity
+        identity = f"{cluster_id}/{topic_id.hex()}" if topic_id else cluster_id
+        self._leaders[topic] = {
+            n: self._brokers[node] for n, node in leaders.items() if node in self._brokers
+        }
+        self.topic_ids[topic], self.identities[topic] = topic_id, identity
         return TopicInfo(len(leaders), identity)
 
     def forget(self, topic: str) -> None:
@@ -137,7 +139,7 @@ class Cluster:
         self._leaders.pop(topic, None)
 
     def known_leader(self, topic: str, partition: int) -> Address | None:
-        return self._brokers.get(self._leaders.get(topic, {}).get(partition, -1))
+        return leaders.get(partition) if (leaders := self._leaders.get(topic)) else None
 
     async def leader(self, topic: str, partition: int) -> Address:
         if address := self.known_leader(topic, partition):

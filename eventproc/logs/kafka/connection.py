@@ -6,12 +6,13 @@ import socket
 import ssl
 from typing import Any
 
-from aiokafka.conn import READER_LIMIT, AIOKafkaConnection, AIOKafkaProtocol
 from aiokafka.errors import KafkaError
+from aiokafka.protocol.admin import ApiVersionRequest
 
 from eventproc.logs.kafka.errors import TransientError
 from eventproc.logs.kafka.sasl import sign_in
 from eventproc.logs.kafka.tokens import Token, Tokens
+from eventproc.logs.kafka.wire import Wire
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import ConfigurationError, EventProcError
 from eventproc.model.timing import clock
@@ -27,14 +28,14 @@ _SESSION_USED = 0.8
 _CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE")
 
 
-class Connection(AIOKafkaConnection):  # type: ignore[misc]
+class Connection:
     def __init__(self, address: Address, settings: ConnectionSettings, tokens: Tokens | None) -> None:
-        timeout_ms = settings.retries.request_timeout * 1000
-        super().__init__(*address, client_id=settings.client_id, request_timeout_ms=timeout_ms)
+        self._host, self._port = address
+        self._wire = Wire(settings.client_id)
+        self._versions: dict[int, tuple[int, int]] = {}
         self._settings = settings
         self._tokens = tokens
         self._token: Token | None = None
-        self._transport: asyncio.Transport | None = None
         self._renew_at = math.inf
         self._used_at = clock()
         self._callers = 0
@@ -44,34 +45,28 @@ class Connection(AIOKafkaConnection):  # type: ignore[misc]
     def usable(self) -> bool:
         if self._tokens and self._token and not self._tokens.is_current(self._token):
             return False
-        return self.connected() and clock() < min(self._renew_at, self._used_at + self._settings.max_idle)
+        return self._wire.open and clock() < min(self._renew_at, self._used_at + self._settings.max_idle)
 
     async def open(self, tls: ssl.SSLContext | None) -> None:
-        """In place of aiokafka's `connect`, which knows no proxy."""
         self._token = await self._tokens.get() if self._tokens else None
-        loop = asyncio.get_running_loop()
-        self._closed_fut = loop.create_future()
-        reader = asyncio.StreamReader(READER_LIMIT)
-        protocol = AIOKafkaProtocol(self._closed_fut, reader, loop=loop)
-        async with asyncio.timeout(min(self._request_timeout, _LONGEST_CONNECT)):
-            target: dict[str, Any] = {"host": self.host, "port": self.port}
-            if self._settings.proxy:
-                target = {"sock": await _tunnel(self._settings.proxy, self.host, self.port)}
-            transport, _ = await loop.create_connection(
-                lambda: protocol, ssl=tls, server_hostname=self.host if tls else None, **target
-            )
-        self._transport, self._protocol = transport, protocol
-        self._reader, self._writer = reader, asyncio.StreamWriter(transport, protocol, reader, loop)
-        self._read_task = self._create_reader_task()
+        host, port = self._host, self._port
         try:
-            await self._do_version_lookup()
+            async with asyncio.timeout(min(self._settings.retries.request_timeout, _LONGEST_CONNECT)):
+                target: dict[str, Any] = {"host": host, "port": port}
+                if self._settings.proxy:
+                    target = {"sock": await _tunnel(self._settings.proxy, host, port)}
+                await asyncio.get_running_loop().create_connection(
+                    lambda: self._wire, ssl=tls, server_hostname=host if tls else None, **target
+                )
+            offered = (await self.send(ApiVersionRequest())).api_versions
+            self._versions = {key: (oldest, newest) for key, oldest, newest in offered}
             if sasl := self._settings.security.sasl:
                 began = clock()
-                lifetime = await sign_in(self, f"{self.host}:{self.port}", sasl, self._token)
+                lifetime = await sign_in(self, f"{host}:{port}", sasl, self._token)
                 self._renew_at = began + lifetime * _SESSION_USED
         except BaseException as error:
             self.close()
-            if self._tokens and isinstance(error, ConfigurationError):
+            if self._tokens and self._versions and isinstance(error, ConfigurationError):
                 self._tokens.refused()
             raise
 
@@ -85,17 +80,19 @@ class Connection(AIOKafkaConnection):  # type: ignore[misc]
             if self._retired:
                 self.retire()
 
+    async def send(self, request: Any) -> Any:
+        async with asyncio.timeout(self._settings.retries.request_timeout):
+            return await self._wire.ask(request.prepare(self._versions))
+
     def retire(self) -> None:
         """Close once the requests under way have been answered."""
         self._retired = True
         if not self._callers:
             self.close()
 
-    def close(self, reason: object = None, exc: object = None) -> Any:
-        closed = super().close(reason, exc)
-        if self._transport:  # or TLS would wait for a goodbye, which a silent broker never sends
-            self._transport.abort()
-        return closed
+    def close(self) -> asyncio.Future[None]:
+        self._wire.close()
+        return self._wire.closed
 
 
 def explain(error: Exception, address: Address) -> EventProcError:

@@ -54,7 +54,11 @@ class Fetcher:
         self._failing = {r: state for r, state in self._failing.items() if r in self._buffers.readers}
         by_leader: defaultdict[Address, list[PartitionReader]] = defaultdict(list)
         lost: defaultdict[str, list[PartitionReader]] = defaultdict(list)
+        # The long poll has those that have caught up. Most of a quiet topic's readers end here.
+        polled = set().union(*(readers for (_, lane), readers in self._in_flight.items() if lane == "tail"))
         for reader in self._buffers.hungry():
+            if reader in polled and not reader.behind:
+                continue
             if reader in self._failing and self._failing[reader][1] > now:
                 continue
             leader = self._cluster.known_leader(reader.topic, reader.partition)
@@ -68,8 +72,8 @@ class Fetcher:
             requests.create_task(self._locate(topic, lost[topic]))
         for leader, readers in by_leader.items():
             self._start(requests, leader, "tail", [reader for reader in readers if not reader.behind])
-            polled = self._in_flight.get((leader, "tail"), ())
-            self._start(requests, leader, "catch-up", [r for r in readers if r.behind or r not in polled])
+            tail = self._in_flight.get((leader, "tail"), ())
+            self._start(requests, leader, "catch-up", [r for r in readers if r not in tail or r.behind])
 
     def _start(
         self, requests: asyncio.TaskGroup, leader: Address, lane: str, readers: list[PartitionReader]
@@ -89,7 +93,7 @@ class Fetcher:
             # The broker sends the first partition's first batch whatever its size. Readers take turns at
             # being first, so one whose batches exceed this still moves.
             size = max(1, min(int(reader.room / reader.inflation), _PARTITION_BYTES))
-            topics[reader.topic].append(Wanted(reader.partition, offset, reader.epoch_before(offset), size))
+            topics[reader.topic].append((reader.partition, offset, reader.epoch_before(offset), size))
         ids = {topic: self._cluster.topic_ids[topic] for topic in topics}
         wait_ms = min(_WAIT_MS[lane], self._cluster.broker_wait_ms)
         return Fetch(topics, ids, wait_ms, max(1, min(self._buffers.free, _REPLY_BYTES)))
@@ -113,18 +117,21 @@ class Fetcher:
     async def _fetch(self, leader: Address, lane: str, asked: Asked, request: Fetch) -> None:
         sent = clock()
         try:
-            reply = await self._cluster.send(leader, request, lane)
-            check(getattr(reply, "error_code", 0), "fetch")
+            code, answers = Fetch.understood(await self._cluster.send(leader, request, lane))
+            check(code, "fetch")
         except EventProcError as error:
             for reader, _ in asked.values():
                 self._failed(reader, error)
                 self._cluster.forget(reader.topic)
         else:
-            answers = list(request.read(reply))
             for answer in answers:
                 reader, offset = asked[answer.topic, answer.partition]
-                if reader.fetch_offset == offset and not reader.failure:
+                if reader.fetch_offset != offset or reader.failure:
+                    continue
+                if answer.data or answer.code or answer.epoch_ends_at is not None:
                     await self._accept(leader, reader, answer)
+                else:
+                    self._answered(reader, answer)
             # A throttled fetch comes back empty and at once. Asking again at once would prolong that.
             if not any(answer.data for answer in answers):
                 await asyncio.sleep(sent + _SHORTEST_EMPTY_FETCH - clock())
@@ -139,13 +146,16 @@ class Fetcher:
             check(answer.code, f"read topic {reader.topic!r} partition {reader.partition}")
             if answer.epoch_ends_at is not None:
                 self._diverged(reader, answer.epoch_ends_at)
-            unpack(reader, answer.data or b"", answer.aborted or ())
+            unpack(reader, answer.data, answer.aborted)
         except EventProcError as error:
             self._failed(reader, error)
             self._cluster.forget(reader.topic)
         else:
-            reader.heard(answer.last_stable if answer.last_stable >= 0 else reader.end)
-            self._failing.pop(reader, None)
+            self._answered(reader, answer)
+
+    def _answered(self, reader: PartitionReader, answer: Answer) -> None:
+        reader.heard(answer.last_stable if answer.last_stable >= 0 else reader.end)
+        self._failing.pop(reader, None)
 
     def _diverged(self, reader: PartitionReader, epoch_ends_at: int) -> None:
         if epoch_ends_at < reader.fetch_offset:

@@ -147,9 +147,11 @@ def _batches(events: Sequence[EventData]) -> Iterator[tuple[Any, int]]:
     """Yield (builder, number of events). An event larger than a batch gets one to itself."""
     now = time.time_ns() // 1_000_000
     builder, count = _builder(), 0
+    no_headers: list[object] = []
     for event in events:
         timestamp = now if event.timestamp is None else event.timestamp
-        while builder.append(count, timestamp, event.key, event.body, list(event._headers)) is None:
+        headers = list(event._headers) if event._headers else no_headers
+        while builder.append(count, timestamp, event.key, event.body, headers) is None:
             yield builder, count
             builder, count = _builder(), 0
         count += 1

@@ -1,167 +1,163 @@
 """Metadata v10 and Fetch v13, which aiokafka lacks. Older brokers get aiokafka's own versions.
 
-They carry topic ids, which show that a topic was recreated, and leader epochs, which show a truncation.
+They carry topic ids, which show that a topic was recreated, and leader epochs, which show a truncation. Both
+list every partition, again and again, so they are packed with `struct` and not through aiokafka's schemas.
+The layouts: https://kafka.apache.org/protocol#protocol_messages
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from io import BytesIO
+from collections.abc import Mapping, Sequence
+from struct import Struct
 from typing import Any, NamedTuple
 
-from aiokafka.protocol.api import RequestStruct, Response
+from aiokafka.protocol.api import RequestHeader_v2
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
-from aiokafka.protocol.types import (
-    Boolean,
-    CompactArray,
-    CompactBytes,
-    CompactString,
-    Int8,
-    Int16,
-    Int32,
-    Int64,
-    Schema,
-)
+from aiokafka.protocol.types import UnsignedVarInt32
 
 READ_COMMITTED = 1
 _NO_ID = bytes(16)
 _UNKNOWN = -1
+_NO_TAGS = b"\0"
+_DIVERGING_EPOCH = 0
+
+_INT16, _INT32, _ID = Struct(">h"), Struct(">i"), Struct("16s")
+_LEADER = Struct(">2xii4x")  # partition and leader
+_FETCH = Struct(">iiiibii")  # replica, wait, least and most bytes, isolation, session and its epoch
+_WANTED = Struct(">iiqiqix")  # partition, leader epoch, offset, last epoch, log start, most bytes, no tags
+_FETCHED = Struct(">4xh4x")  # error code
+_ANSWER = Struct(">ih8xq8x")  # partition, error code, last stable offset
+_ABORTED = Struct(">qq")  # producer and first offset
+_EPOCH_END = Struct(">4xq")
+#: Follows _ANSWER for a quiet partition: no aborted transactions, no other replica, no data and no tags.
+_QUIET = (b"\0\xff\xff\xff\xff\1\0", b"\1\xff\xff\xff\xff\1\0")
+
 _Versions = Mapping[int, tuple[int, int]]
 
 
-class _Uuid:
-    @staticmethod
-    def encode(value: bytes) -> bytes:
-        return value
+class _Cursor:
+    """Reads a reply in Kafka's flexible encoding, from after its header."""
 
-    @staticmethod
-    def decode(data: BytesIO) -> bytes:
-        return data.read(len(_NO_ID))
+    def __init__(self, frame: memoryview) -> None:
+        self.frame, self.at = frame, _INT32.size
+        self.tags()
 
+    def read(self, layout: Struct) -> tuple[Any, ...]:
+        self.at += layout.size
+        return layout.unpack_from(self.frame, self.at - layout.size)
 
-def _struct(*tagged: tuple[int, str, Any], **fields: Any) -> Any:
-    return Schema(*fields.items(), tagged_fields=tagged)
+    def number(self) -> int:
+        value = shift = 0
+        while True:
+            byte = self.frame[self.at]
+            self.at += 1
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+            shift += 7
 
+    def count(self) -> range:
+        return range(self.number() - 1)
 
-def _structs(*tagged: tuple[int, str, Any], **fields: Any) -> Any:
-    return CompactArray(_struct(*tagged, **fields))
+    def take(self, size: int) -> memoryview:
+        self.at += size
+        if self.at > len(self.frame):
+            raise ValueError("it ends too soon")
+        return self.frame[self.at - size : self.at]
 
+    def blob(self) -> memoryview:
+        return self.take(max(0, self.number() - 1))
 
-_TEXT, _NUMBERS = CompactString("utf-8"), CompactArray(Int32)
+    def text(self) -> str:
+        return str(self.blob(), "utf-8")
 
-
-class _MetadataReply(Response):  # type: ignore[misc]
-    API_KEY, API_VERSION = 3, 10
-    SCHEMA = _struct(
-        throttle_ms=Int32,
-        brokers=_structs(node=Int32, host=_TEXT, port=Int32, rack=_TEXT),
-        cluster_id=_TEXT,
-        controller_id=Int32,
-        topics=_structs(
-            code=Int16,
-            name=_TEXT,
-            id=_Uuid,
-            internal=Boolean,
-            partitions=_structs(
-                code=Int16,
-                number=Int32,
-                leader=Int32,
-                epoch=Int32,
-                replicas=_NUMBERS,
-                isr=_NUMBERS,
-                offline=_NUMBERS,
-            ),
-            operations=Int32,
-        ),
-        operations=Int32,
-    )
-
-
-class _Metadata(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION, RESPONSE_TYPE = 3, 10, _MetadataReply
-    SCHEMA = _struct(
-        topics=_structs(id=_Uuid, name=_TEXT), create=Boolean, cluster_operations=Boolean, operations=Boolean
-    )
-
-
-class _FetchReply(Response):  # type: ignore[misc]
-    API_KEY, API_VERSION = 1, 13
-    SCHEMA = _struct(
-        throttle_ms=Int32,
-        error_code=Int16,
-        session=Int32,
-        topics=_structs(
-            id=_Uuid,
-            partitions=_structs(
-                (0, "diverging", _struct(epoch=Int32, end=Int64)),
-                number=Int32,
-                code=Int16,
-                high_watermark=Int64,
-                last_stable=Int64,
-                first=Int64,
-                aborted=_structs(producer=Int64, first=Int64),
-                replica=Int32,
-                data=CompactBytes,
-            ),
-        ),
-    )
-
-
-class _Fetch(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION, RESPONSE_TYPE = 1, 13, _FetchReply
-    SCHEMA = _struct(
-        replica=Int32,
-        wait_ms=Int32,
-        min_bytes=Int32,
-        max_bytes=Int32,
-        isolation=Int8,
-        session=Int32,
-        session_epoch=Int32,
-        topics=_structs(
-            id=_Uuid,
-            partitions=_structs(
-                number=Int32, epoch=Int32, offset=Int64, last_epoch=Int32, first=Int64, max_bytes=Int32
-            ),
-        ),
-        forgotten=_structs(id=_Uuid, partitions=_NUMBERS),
-        rack=_TEXT,
-    )
-
-
-def _serves(versions: _Versions, request: Any) -> bool:
-    oldest, newest = versions.get(request.API_KEY, (0, 0))
-    return bool(oldest <= request.API_VERSION <= newest)
-
-
-class Describe(NamedTuple):
-    """Asks for one topic's metadata, and never creates it."""
-
-    topic: str
-
-    def prepare(self, versions: _Versions) -> Any:
-        if _serves(versions, _Metadata):
-            return _Metadata([(_NO_ID, self.topic)], False, False, False)
-        return MetadataRequest([self.topic], allow_auto_topic_creation=False).prepare(versions)
-
-    @staticmethod
-    def read(reply: Any) -> tuple[int, bytes | None, dict[int, int]]:
-        """Return the error code, the topic's id and each partition's leader."""
-        if isinstance(reply, _MetadataReply):
-            code, _, topic_id, _, partitions, _ = reply.topics[0]
-        else:
-            (code, *_, partitions), topic_id = reply.topics[0], _NO_ID
+    def tags(self) -> dict[int, memoryview]:
         return (
-            code,
-            None if topic_id == _NO_ID else topic_id,
-            {number: node for _, number, node, *_ in partitions},
+            {self.number(): self.take(self.number()) for _ in range(count)}
+            if (count := self.number())
+            else {}
         )
 
 
-class Wanted(NamedTuple):
-    partition: int
-    offset: int
-    #: The leader epoch of the event before `offset`.
-    last_epoch: int | None
-    max_bytes: int
+def _counted(count: int) -> bytes:
+    return bytes(UnsignedVarInt32.encode(count + 1))
+
+
+class _Request:
+    """Asks in `API_VERSION` if the broker serves that, and otherwise through aiokafka."""
+
+    API_KEY: int
+    API_VERSION: int
+
+    def _served(self, versions: _Versions) -> bool:
+        oldest, newest = versions.get(self.API_KEY, (0, 0))
+        return oldest <= self.API_VERSION <= newest
+
+    def build_request_header(self, correlation_id: int, client_id: str) -> Any:
+        return RequestHeader_v2(self, correlation_id, client_id)
+
+
+class Description(NamedTuple):
+    brokers: dict[int, tuple[str, int]]
+    cluster_id: str | None
+    code: int
+    topic_id: bytes | None
+    leaders: dict[int, int]
+
+
+class Describe(_Request):
+    """Asks for one topic's metadata, and never creates it."""
+
+    API_KEY, API_VERSION = 3, 10
+
+    def __init__(self, topic: str) -> None:
+        self._topic = topic
+
+    def prepare(self, versions: _Versions) -> Any:
+        if self._served(versions):
+            return self
+        return MetadataRequest([self._topic], allow_auto_topic_creation=False).prepare(versions)
+
+    def encode(self) -> bytes:
+        name, three_times_false = self._topic.encode(), bytes(3)
+        return b"".join(
+            [_counted(1), _NO_ID, _counted(len(name)), name, _NO_TAGS, three_times_false, _NO_TAGS]
+        )
+
+    def read_reply(self, frame: memoryview) -> Description:
+        reply, brokers, leaders = _Cursor(frame), {}, {}
+        reply.read(_INT32)  # throttle time
+        for _ in reply.count():
+            (node,), host, (port,), _rack = reply.read(_INT32), reply.text(), reply.read(_INT32), reply.blob()
+            brokers[node] = host, port
+            reply.tags()
+        cluster_id, _controller, _topics = reply.text(), reply.read(_INT32), reply.count()
+        (code,), _name, (topic_id,), _internal = (
+            reply.read(_INT16),
+            reply.blob(),
+            reply.read(_ID),
+            reply.take(1),
+        )
+        for _ in reply.count():
+            number, leaders[number] = reply.read(_LEADER)
+            for _ in "replicas", "in sync", "offline":
+                nodes = max(0, reply.number() - 1)
+                reply.at += nodes * _INT32.size
+            reply.tags()
+        return Description(
+            brokers, cluster_id or None, code, None if topic_id == _NO_ID else topic_id, leaders
+        )
+
+    @staticmethod
+    def understood(reply: Any) -> Description:
+        if isinstance(reply, Description):
+            return reply
+        code, *_, partitions = reply.topics[0]
+        brokers = {node: (host, port) for node, host, port, *_ in reply.brokers}
+        return Description(brokers, reply.cluster_id, code, None, {n: node for _, n, node, *_ in partitions})
+
+
+#: A partition, its offset, the leader epoch of the event before that, and the most bytes.
+Wanted = tuple[int, int, int | None, int]
 
 
 class Answer(NamedTuple):
@@ -169,47 +165,80 @@ class Answer(NamedTuple):
     partition: int
     code: int
     last_stable: int
-    aborted: Sequence[tuple[int, int]] | None
-    data: bytes | None
-    #: If set, the leader's log does not have `last_epoch` as asked, and has no data for us.
-    epoch_ends_at: int | None
+    aborted: Sequence[tuple[int, int]] = ()
+    data: bytes | memoryview = b""
+    #: If set, the leader's log does not have the epoch as asked, and has no data for us.
+    epoch_ends_at: int | None = None
 
 
-class Fetch(NamedTuple):
-    topics: Mapping[str, list[Wanted]]
-    ids: Mapping[str, bytes | None]
-    wait_ms: int
-    max_bytes: int
+class Fetched(NamedTuple):
+    code: int
+    answers: list[Answer]
+
+
+class Fetch(_Request):
+    API_KEY, API_VERSION = 1, 13
+
+    def __init__(
+        self,
+        topics: Mapping[str, list[Wanted]],
+        ids: Mapping[str, bytes | None],
+        wait_ms: int,
+        max_bytes: int,
+    ) -> None:
+        self._topics = topics
+        self._names = {topic_id: topic for topic, topic_id in ids.items() if topic_id}
+        self._limits = wait_ms, 1, max_bytes, READ_COMMITTED
 
     def prepare(self, versions: _Versions) -> Any:
-        limits = self.wait_ms, 1, self.max_bytes, READ_COMMITTED
-        if not (_serves(versions, _Fetch) and all(self.ids.values())):
-            named = [
-                (topic, [(each.partition, each.offset, each.max_bytes) for each in wanted])
-                for topic, wanted in self.topics.items()
-            ]
-            return FetchRequest(*limits, named).prepare(versions)
-        topics = [
-            (
-                self.ids[topic],
-                [
-                    (number, _UNKNOWN, offset, _UNKNOWN if epoch is None else epoch, _UNKNOWN, size)
-                    for number, offset, epoch, size in wanted
-                ],
-            )
-            for topic, wanted in self.topics.items()
+        if self._served(versions) and len(self._names) == len(self._topics):
+            return self
+        named = [
+            (topic, [(n, at, size) for n, at, _, size in wanted]) for topic, wanted in self._topics.items()
         ]
-        return _Fetch(_UNKNOWN, *limits, 0, _UNKNOWN, topics, [], "")
+        return FetchRequest(*self._limits, named).prepare(versions)
 
-    def read(self, reply: Any) -> Iterator[Answer]:
-        if isinstance(reply, _FetchReply):
-            names = {topic_id: topic for topic, topic_id in self.ids.items()}
-            for topic_id, partitions in reply.topics:
-                for number, code, _, last_stable, _, aborted, _, data, diverging in partitions:
-                    yield Answer(
-                        names[topic_id], number, code, last_stable, aborted, data, diverging and diverging[1]
-                    )
-            return
-        for topic, partitions in reply.topics:
-            for number, code, _, last_stable, *rest, data in partitions:
-                yield Answer(topic, number, code, last_stable, rest[reply.API_VERSION >= 5], data, None)
+    def encode(self) -> bytes:
+        parts = [_FETCH.pack(_UNKNOWN, *self._limits, 0, _UNKNOWN), _counted(len(self._names))]
+        for topic_id, topic in self._names.items():
+            parts += topic_id, _counted(len(self._topics[topic]))
+            parts += [
+                _WANTED.pack(number, _UNKNOWN, offset, _UNKNOWN if epoch is None else epoch, _UNKNOWN, size)
+                for number, offset, epoch, size in self._topics[topic]
+            ]
+            parts.append(_NO_TAGS)
+        no_forgotten_topics = no_rack = _counted(0)
+        return b"".join([*parts, no_forgotten_topics, no_rack, _NO_TAGS])
+
+    def read_reply(self, frame: memoryview) -> Fetched:
+        reply, answers = _Cursor(frame), []
+        (code,) = reply.read(_FETCHED)
+        for _ in reply.count():
+            topic = self._names[reply.read(_ID)[0]]
+            for _ in reply.count():
+                head = reply.read(_ANSWER)
+                if frame[reply.at : (end := reply.at + len(_QUIET[0]))].tobytes() in _QUIET:
+                    reply.at = end
+                    answers.append(Answer(topic, *head))
+                    continue
+                aborted = [(reply.read(_ABORTED), reply.tags())[0] for _ in reply.count()]
+                _replica, data, diverging = (
+                    reply.read(_INT32),
+                    reply.blob(),
+                    reply.tags().get(_DIVERGING_EPOCH),
+                )
+                ends_at = _EPOCH_END.unpack_from(diverging)[0] if diverging else None
+                answers.append(Answer(topic, head[0], head[1], head[2], aborted, data, ends_at))
+            reply.tags()
+        return Fetched(code, answers)
+
+    @staticmethod
+    def understood(reply: Any) -> Fetched:
+        if isinstance(reply, Fetched):
+            return reply
+        answers = [
+            Answer(topic, number, code, last_stable, rest[reply.API_VERSION >= 5] or (), data or b"")
+            for topic, partitions in reply.topics
+            for number, code, _, last_stable, *rest, data in partitions
+        ]
+        return Fetched(getattr(reply, "error_code", 0), answers)

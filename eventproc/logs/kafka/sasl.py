@@ -19,16 +19,6 @@ from eventproc.model.security import KEY_USER, Sasl
 _UNSUPPORTED_MECHANISM = 33
 
 
-class _Unprintable(bytes):
-    """aiokafka logs the repr of a request's bytes, or of a slice of them."""
-
-    def __repr__(self) -> str:
-        return "(secret)"
-
-    def __getitem__(self, _: object) -> Any:
-        return b""
-
-
 async def sign_in(connection: Any, where: str, sasl: Sasl, token: Token | None) -> float:
     """Return how long the session lasts. Raises ConfigurationError if the broker refuses."""
     reply = await connection.send(SaslHandShakeRequest(sasl.mechanism))
@@ -45,7 +35,7 @@ async def sign_in(connection: Any, where: str, sasl: Sasl, token: Token | None) 
         with suppress(StopIteration):
             while True:
                 message, _ = steps.send(answer)
-                reply = await connection.send(SaslAuthenticateRequest(_Unprintable(message)))
+                reply = await connection.send(SaslAuthenticateRequest(message))
                 if reply.error_code:
                     raise ValueError(reply.error_message)
                 answer = reply.sasl_auth_bytes

@@ -1,0 +1,135 @@
+"""Builds the events of one record batch."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, dropwhile, islice
+from typing import Any, NamedTuple
+
+from aiokafka.record.default_records import DefaultRecordBatch
+from aiokafka.record.util import decode_varint
+
+from eventproc.logs.buffers import PartitionReader
+from eventproc.model.errors import LogError
+from eventproc.model.events import EventData, Origin, RawHeaders, make_event, make_lean_event
+
+_COUNT_AT = 57
+RECORDS_AT = 61
+#: A lean event keeps its whole batch alive. Once users hold this much that way, events are built in full.
+MOST_PINNED = 16 << 20
+#: In a smaller batch there is too little to save.
+_LEAN_FROM = 2048
+
+
+class Decoder:
+    """Builds events only as they are taken, since they are much larger than their bytes."""
+
+    __slots__ = ("_base", "_details", "_raw", "_reader", "_records", "_wanted")
+
+    def __init__(self, reader: PartitionReader, base_offset: int, raw: bytes) -> None:
+        """`raw` has been checked and inflated."""
+        self._reader = reader
+        self._wanted = reader.fetch_offset
+        self._base = base_offset
+        self._raw = raw
+        self._records: Iterator[Any] | None = None
+        self._details: _Details | None = None
+
+    def take(self, n: int) -> list[EventData]:
+        try:
+            try:
+                return self._build(self._records or self._open(), n)
+            except UnicodeDecodeError:
+                # aiokafka gives up on a header name that is not UTF-8, which would block the partition.
+                return self._build(self._read_from(_parse_leniently(self._raw)), n)
+        except Exception as error:
+            raise corrupt(self._reader.origin, self._base, error) from error
+
+    def _open(self) -> Iterator[Any]:
+        reader, size = self._reader, len(self._raw)
+        if not reader.wants_details and size >= _LEAN_FROM and reader.buffers.pinned + size <= MOST_PINNED:
+            self._details = _Details(reader, self._raw)
+        return self._read_from(DefaultRecordBatch(self._raw))
+
+    def _read_from(self, records: Iterable[Any]) -> Iterator[Any]:
+        wanted = self._wanted
+        # Either wrapper calls iter() just once, as aiokafka's batches demand.
+        self._records = (
+            dropwhile(lambda r: r.offset < wanted, records) if self._base < wanted else chain(records)
+        )
+        return self._records
+
+    def _build(self, records: Iterator[Any], n: int) -> list[EventData]:
+        origin, details = self._reader.origin, self._details
+        if details:
+            events = [make_lean_event(r.value, r.key, r.offset, origin, details) for r in islice(records, n)]
+        else:
+            events = [
+                make_event(r.value, r.key, r.offset, r.timestamp, r.headers or (), origin)
+                for r in islice(records, n)
+            ]
+        if events:
+            self._wanted = events[-1].offset + 1
+        return events
+
+
+class _Details:
+    """Reads a batch once more, for its timestamps and headers. From any thread."""
+
+    __slots__ = ("_found", "_raw", "_reader")
+
+    def __init__(self, reader: PartitionReader, raw: bytes) -> None:
+        self._reader, self._raw = reader, raw
+        self._found: dict[int, tuple[int, RawHeaders]] | None = None
+        reader.buffers.pinned += len(raw)
+
+    def __del__(self) -> None:
+        self._reader.buffers.pinned -= len(self._raw)
+
+    def of(self, offset: int) -> tuple[int, RawHeaders]:
+        if self._found is None:
+            self._reader.wants_details = True  # so later batches are read once, in full
+            try:
+                self._found = {r.offset: (r.timestamp, r.headers) for r in DefaultRecordBatch(self._raw)}
+            except UnicodeDecodeError:
+                self._found = {r.offset: (r.timestamp, r.headers) for r in _parse_leniently(self._raw)}
+        return self._found[offset]
+
+
+class _Record(NamedTuple):
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: RawHeaders
+
+
+def _parse_leniently(raw: bytes) -> Iterator[_Record]:
+    """The slow way through an inflated batch. Bad bytes in header names become U+FFFD, as in Java."""
+    batch, buffer, at = DefaultRecordBatch(raw), bytearray(raw), RECORDS_AT
+
+    def number() -> int:
+        nonlocal at
+        value, at = decode_varint(buffer, at)
+        return int(value)
+
+    def blob() -> bytes | None:
+        nonlocal at
+        if (size := number()) < 0:
+            return None
+        at += size
+        return raw[at - size : at]
+
+    for _ in range(int.from_bytes(raw[_COUNT_AT:RECORDS_AT])):
+        number()  # the record's length
+        at += 1  # its attributes
+        created = batch.first_timestamp + number()
+        offset = batch.base_offset + number()
+        key, value = blob(), blob()
+        headers = [((blob() or b"").decode(errors="replace"), blob()) for _ in range(number())]
+        yield _Record(offset, batch.max_timestamp if batch.timestamp_type else created, key, value, headers)
+
+
+def corrupt(origin: Origin, offset: int, cause: Exception) -> LogError:
+    return LogError(
+        f"the batch at offset {offset} of topic {origin.topic!r} partition {origin.partition_id} "
+        f"is corrupt ({cause}); check the broker's disk and the network"
+    )

@@ -1,0 +1,110 @@
+"""Kafka's framing on one socket: requests out, and each reply to whoever asked."""
+
+import asyncio
+from collections import deque
+from io import BytesIO
+from typing import Any, cast
+
+_SIZE_BYTES = 4
+_SMALLEST_BUFFER = 16 << 10
+#: More means that the other end speaks something else, such as TLS or HTTP.
+_LARGEST_REPLY = 256 << 20
+#: A buffer that has grown beyond this, for one huge batch, is not kept.
+_LARGEST_KEPT = 8 << 20
+
+
+class Wire(asyncio.BufferedProtocol):
+    """Receives straight into one buffer. A stream would copy each fetch thrice, into fresh pages."""
+
+    def __init__(self, client_id: str) -> None:
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._client_id = client_id
+        self._transport: asyncio.Transport | None = None
+        self._failure: BaseException | None = None
+        self._asked = 0
+        self._waiting: deque[tuple[int, Any, asyncio.Future[Any]]] = deque()
+        self._size = bytearray(_SIZE_BYTES)
+        self._buffer = bytearray(_SMALLEST_BUFFER)
+        #: What is being received, the size or the reply, and how much of it has come.
+        self._target, self._filled = memoryview(self._size), 0
+
+    @property
+    def open(self) -> bool:
+        return self._transport is not None
+
+    def ask(self, request: Any) -> asyncio.Future[Any]:
+        """Takes one of aiokafka's request structs. One with `read_reply` gets the reply's bytes uncopied."""
+        if self._transport is None:
+            raise self._lost()
+        self._asked = (self._asked + 1) % 2**31
+        header, body = request.build_request_header(self._asked, self._client_id).encode(), request.encode()
+        self._transport.write(b"".join(((len(header) + len(body)).to_bytes(_SIZE_BYTES), header, body)))
+        self._waiting.append((self._asked, request, reply := asyncio.get_running_loop().create_future()))
+        return reply
+
+    def close(self, cause: BaseException | None = None) -> None:
+        if transport := self._transport:
+            self._transport, self._failure = None, cause
+            transport.abort()  # or TLS would wait for a goodbye, which a silent broker never sends
+        while self._waiting:
+            if not (reply := self._waiting.popleft()[2]).done():
+                reply.set_exception(self._lost())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close(exc)
+        if not self.closed.done():
+            self.closed.set_result(None)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._target[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._filled += nbytes
+        if self._filled < len(self._target):
+            return
+        received, self._target, self._filled = self._target, memoryview(self._size), 0
+        try:
+            if received.obj is self._size:
+                self._target = self._room_for(int.from_bytes(received))
+            else:
+                self._deliver(received)
+        except Exception as error:
+            self.close(ValueError(f"its reply is not Kafka's ({error})"))
+
+    def _room_for(self, size: int) -> memoryview:
+        if not _SIZE_BYTES <= size <= _LARGEST_REPLY:
+            raise ValueError(f"it claims {size} bytes")
+        if size > _LARGEST_KEPT:
+            return memoryview(bytearray(size))
+        if size > len(self._buffer) or _in_use(self._buffer):
+            self._buffer = bytearray(max(size + size // 4, _SMALLEST_BUFFER))
+        return memoryview(self._buffer)[:size]
+
+    def _deliver(self, frame: memoryview) -> None:
+        number, request, reply = self._waiting[0]
+        if int.from_bytes(frame[:4]) != number:
+            raise ValueError("it answers another request")
+        if not reply.done():
+            if hasattr(request, "read_reply"):
+                reply.set_result(request.read_reply(frame))
+            else:
+                request.parse_response_header(data := BytesIO(frame))
+                reply.set_result(request.RESPONSE_TYPE.decode(data))
+        self._waiting.popleft()
+
+    def _lost(self) -> ConnectionError:
+        error = ConnectionError(str(self._failure or "") or "the connection was closed")
+        error.__cause__ = self._failure
+        return error
+
+
+def _in_use(buffer: bytearray) -> bool:
+    """Whether an earlier reply still has a view of it. Python refuses to resize it then."""
+    try:
+        buffer.append(buffer.pop())
+    except BufferError:
+        return True
+    return False
