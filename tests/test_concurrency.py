@@ -68,12 +68,12 @@ async def test_the_checkpoint_is_the_first_event_that_is_not_done(client, topic,
     processor = await started(client, manager, handler, ["a", "b", "a", None, None])
     await until(lambda: handler.begun == [0, 1, 3])
     handler.open(1, 2, 3, 4)
-    await until(lambda: handler.offsets() == [1, 3, 4])
+    await until(lambda: sorted(handler.offsets()) == [1, 3, 4])
     assert (processor.status().partitions["0"].position, checkpoint(manager, topic)) == (0, 0)
     handler.open(0)
     await until(lambda: checkpoint(manager, topic) == 5)
     await processor.stop()
-    assert handler.offsets() == [1, 3, 4, 0, 2]
+    assert handler.offsets()[3:] == [0, 2]
 
 
 async def test_plain_handlers_overlap_on_threads_that_end_with_the_run(client, topic, manager, errors):
@@ -233,8 +233,9 @@ async def test_too_many_unmarked_events_park_the_partition_and_say_why(monkeypat
     monkeypatch.setattr(lanes, "MOST_UNMARKED", 10)
     handler = recorder(mark=False)
     async with ProcessorHarness(handler, key_concurrency=2) as harness:
-        await harness.send(numbered(50))
-        assert harness.status().state == "parked" and len(handler.seen) <= 12
+        for _ in range(10):
+            await harness.send(numbered(5))
+        assert harness.status().state == "parked" and len(handler.seen) == 10
     assert "from offset 0" in str(harness.errors[0]) and harness.checkpoint() == 0
 
 
@@ -400,3 +401,22 @@ async def test_calls_that_are_only_queued_in_a_scheduler_are_not_made_after_a_st
         release.set()
         await stopping
     assert sorted(begun) == [0, 1] and checkpoint(manager, topic) == 2
+
+
+async def test_handlers_that_never_wait_share_the_loop(client, topic, manager):
+    turns, seen_at = [], set()
+
+    class Handler(PartitionProcessor):
+        async def process_event(self, event):
+            seen_at.add(len(turns))
+            self.update_checkpoint(event)
+
+    async def count_turns():
+        while True:
+            turns.append(await asyncio.sleep(0))
+
+    await fill(client, 3000)
+    counter = asyncio.create_task(count_turns())
+    await run_to_end(client, Handler, manager, key_concurrency=4)
+    counter.cancel()
+    assert len(seen_at) >= 3000 / 4 and checkpoint(manager, topic) == 3000

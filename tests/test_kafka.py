@@ -1,7 +1,9 @@
 """What only Kafka has: transactions, compaction, compression, retention and a network."""
 
 import asyncio
+import copy
 import itertools
+import pickle
 import struct
 from contextlib import asynccontextmanager
 
@@ -26,6 +28,7 @@ from eventproc.logs import open_log
 from eventproc.logs.buffers import Buffers
 from eventproc.logs.kafka import fetcher as fetcher_module
 from eventproc.logs.kafka import producer as producer_module
+from eventproc.logs.kafka import records as records_module
 from eventproc.logs.kafka.batches import unpack
 from eventproc.model.connection import parse_connection
 from tests.support.helpers import QUICK, checkpoint, fill, numbered, recorder, until
@@ -358,6 +361,31 @@ def test_a_header_name_that_is_not_utf8_loses_no_event(start):
         (n, 1000 + n, None, b"%d" % n) for n in range(start, 6)
     ]
     assert [event.headers for event in events[-3:]] == [{"\ufffda": b"v"}, {"ok": None}, {"ok": b"v"}]
+
+
+def test_lean_events_have_every_field_and_keep_a_bounded_amount_alive(monkeypatch):
+    def batch(base):
+        builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 1 << 20)
+        for n in range(10):
+            builder.append(n, base + n, None, bytes(1000), [("XX" if n == 3 else "n", b"%d" % (base + n))])
+        data = builder.build().replace(b"XX", b"\xffa") if base == 10 else builder.build()
+        struct.pack_into(">q", data, 0, base)
+        struct.pack_into(">I", data, 17, calc_crc32c(bytes(data[21:])))
+        return bytes(data)
+
+    monkeypatch.setattr(records_module, "MOST_PINNED", 35_000)
+    buffers = Buffers(1 << 20)
+    reader = buffers.open("t", 0, 0, asyncio.Event())
+    unpack(reader, b"".join(map(batch, range(0, 100, 10))), [])
+    events = reader.take(1000)
+    assert 30_000 < buffers.pinned <= 35_000 and not reader.wants_details
+    for each in events, copy.deepcopy(events), pickle.loads(pickle.dumps(events)):
+        assert [(e.offset, e.timestamp, e.raw_headers[0][1], e.topic) for e in each] == [
+            (n, n, b"%d" % n, "t") for n in range(100)
+        ]
+    assert isinstance(events[0], EventData) and reader.wants_details
+    del events
+    assert buffers.pinned == 0
 
 
 def test_message_sets_from_old_brokers_are_read():

@@ -1,6 +1,7 @@
 """Hands events to the handler, and applies the failure policy to those that it fails on."""
 
 import asyncio
+import inspect
 from bisect import bisect_left
 from functools import partial
 from operator import attrgetter
@@ -44,6 +45,7 @@ class Delivery:
         self.batched = attempts.processor is not None and overrides(
             type(attempts.processor), "process_events"
         )
+        self.on_loop = inspect.iscoroutinefunction(hook)
         self.attempts = attempts
         self._shared = shared
         self._hook = hook
@@ -75,6 +77,17 @@ class Delivery:
     def busy(self) -> bool:
         """Whether calls go on after `deliver` has returned."""
         return False
+
+    async def call_now(self, event: EventData) -> Exception | None:
+        """A lane's short way to an async handler, once it has checked the permit."""
+        began = self._dispatcher.begin(event.offset)
+        try:
+            await self._hook(event)
+        except BaseException as error:
+            self._count(began, 0)
+            return self._dispatcher.end(error)
+        self._count(began, 1)
+        return self._dispatcher.end(None)
 
     async def call_first(self, event: EventData, admit: Condition) -> Exception | None:
         """For a lane, which may have to finish this event although the partition is closing."""

@@ -78,7 +78,7 @@ class Dispatcher:
 
     async def _each_here(self, hook: Hook, events: list[EventData]) -> Exception | None:
         marks, permit, now = self._marks, self.permit, self.permit.now
-        self._begin(events[-1].offset)
+        self.begin(events[-1].offset)
         permit.allow_for(_LOOP_SLICE)
         try:
             for event in events:
@@ -88,12 +88,12 @@ class Dispatcher:
                 marks.settled = marks.last
                 marks.handled = event.offset
         except BaseException as error:
-            return self._end(error)
-        return self._end(None)
+            return self.end(error)
+        return self.end(None)
 
     def _each_blocking(self, hook: Hook, events: list[EventData]) -> Exception | None:
         marks, permit, now = self._marks, self.permit, self.permit.now
-        self._begin(events[-1].offset)
+        self.begin(events[-1].offset)
         permit.allow_for(_THREAD_SLICE)
         try:
             for event in events:
@@ -104,21 +104,21 @@ class Dispatcher:
                 marks.settled = marks.last
                 marks.handled = event.offset
         except BaseException as error:
-            return self._end(error)
-        return self._end(None)
+            return self.end(error)
+        return self.end(None)
 
     async def _call_here(
         self, hook: Hook, args: tuple[object, ...], gate: Condition, last: int | None
     ) -> Outcome:
         if not self.permit.allows(gate):
             return Outcome(called=False)
-        self._begin(last)
+        self.begin(last)
         try:
             if inspect.isawaitable(value := hook(*args)):
                 value = await value
         except BaseException as error:
-            return Outcome(error=self._end(error))
-        self._end(None, last)
+            return Outcome(error=self.end(error))
+        self.end(None, last)
         return Outcome(value=value)
 
     def _call_blocking(
@@ -126,13 +126,13 @@ class Dispatcher:
     ) -> Outcome:
         if not self.permit.allows(gate):
             return Outcome(called=False)
-        self._begin(last)
+        self.begin(last)
         try:
             value = self._await_from_thread(hook(*args), gate if gate is Gate.NONE else Gate.CLOSE)
         except BaseException as error:
-            failure = self._end(error)
+            failure = self.end(error)
             return Outcome(called=failure is not None, error=failure)
-        self._end(None, last)
+        self.end(None, last)
         return Outcome(value=value)
 
     def _await_from_thread(self, result: object, gate: Condition) -> object:
@@ -149,11 +149,12 @@ class Dispatcher:
 
         return self.permit.runtime.block_on(finish(result))
 
-    def _begin(self, last: int | None) -> None:
+    def begin(self, last: int | None) -> float:
         self._marks.begin(last)
-        self.busy_since = self.permit.now()
+        self.busy_since = now = self.permit.now()
+        return now
 
-    def _end(self, error: BaseException | None, handled: int | None = None) -> Exception | None:
+    def end(self, error: BaseException | None, handled: int | None = None) -> Exception | None:
         """Settle the marks. Return the hook's failure, or raise what is not one, such as a cancellation."""
         self._marks.end(failed=error is not None, handled=handled)
         self.busy_since = None

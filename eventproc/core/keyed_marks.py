@@ -4,10 +4,11 @@ import math
 from bisect import insort
 from concurrent.futures import Future
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from eventproc.coordination.claim import Claim
 from eventproc.core.marks import Marks
@@ -16,14 +17,13 @@ from eventproc.model.events import EventData, Origin
 from eventproc.model.threads import has_running_loop
 
 
-@dataclass(slots=True)
-class _Call:
+class _Call(msgspec.Struct):
     marks: "KeyedMarks"
     #: The event that it delivers, if any.
     offset: int | None
     on_shared_thread: bool
     #: The marks that it has made, which count once it returns. None once it has ended.
-    marked: list[int] | None = field(default_factory=list)
+    marked: list[int] | None
     flush: Future[None] | None = None
 
 
@@ -70,20 +70,21 @@ class KeyedMarks(Marks):
         with self._lock:
             return min(self.unmarked, default=self._next)
 
-    def take(self, offset: int) -> None:
+    def take(self, events: list[EventData]) -> None:
         with self._lock:
-            self._in_flight[offset], self._next = False, offset + 1
+            self._in_flight |= dict.fromkeys([event.offset for event in events], False)
+            self._next = events[-1].offset + 1
 
     def begin(self, last: int | None) -> None:
-        _call.set(_Call(self, last, self._shares_threads and not has_running_loop()))
-        self._excused.discard(last)
+        _call.set(_Call(self, last, self._shares_threads and not has_running_loop(), []))
+        if self._excused:
+            self._excused.discard(last)
 
-    def add(self, event: object) -> None:
+    def add(self, event: Any) -> None:
         with self._lock:
-            ours = isinstance(event, EventData) and event._origin is self._source is not None
+            ours = getattr(event, "_origin", None) is self._source is not None
             if not (ours and self._durable and self._sealed is None):
                 self.refuse(event)
-            assert isinstance(event, EventData)
             if (call := self._open_call()) and call.marked is not None:
                 call.marked.append(event.offset)
             else:
@@ -102,7 +103,8 @@ class KeyedMarks(Marks):
                 self._fail(call, call.offset)
             elif not self._in_flight.pop(call.offset, True) and self._tracking:
                 self.unmarked.add(call.offset)
-            self._start_flushes()
+            if self._flushes:
+                self._start_flushes()
 
     def give_up(self, offset: int) -> None:
         with self._lock:

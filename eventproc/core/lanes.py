@@ -21,6 +21,9 @@ MOST_UNMARKED = 100_000
 #: A mark from a task of the user's own wakes nobody.
 _MARK_POLL = 0.1
 
+#: An event with no key has its offset for one.
+_Key = bytes | int
+
 
 class Lanes:
     """A lane serves one key at a time, and has its own thread and its own retries."""
@@ -41,47 +44,47 @@ class Lanes:
         self._marks = marks
         self._attempts = attempts
         self._free: list[Delivery] = []
-        self._queues: dict[bytes | int, deque[EventData]] = {}
+        self._backlog: deque[EventData] = deque()
+        #: For each key that has a lane, its events from the one in hand.
+        self._queues: dict[_Key, list[EventData]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._failing: set[Delivery] = set()
         #: The highest offset whose call has begun.
         self._edge = -1
+        self._latest: Delivery | None = None
         self._edge_lock = threading.Lock()
         self._failure: BaseException | None = None
 
     async def deliver(self, events: list[EventData]) -> None:
-        """Return once each event has its place in a lane. Raises HaltedError."""
-        for event in events:
-            key = event.offset if event.key is None else event.key
-            if len(self._marks.unmarked) >= MOST_UNMARKED:
-                await self._await_marks()
-            while not self._has_room(key):
-                await self._permit.wait()
-                self._permit.check()
-            self._marks.take(event.offset)
-            if key in self._queues:
-                self._queues[key].append(event)
-            else:
-                self._queues[key] = deque([event])
-                lane = self._free.pop() if self._free else self._new_lane()
-                task = self._permit.runtime.spawn(self._serve(lane, key))
-                self._tasks.add(task)
-                task.add_done_callback(self._ended)
+        """Return once the lanes are about to run out of events. Raises HaltedError."""
+        if len(self._marks.unmarked) >= MOST_UNMARKED:
+            await self._await_marks()
+        self._marks.take(events)
+        self._backlog += events
+        while self.busy() and len(self._backlog) > self._count:
+            await self._permit.wait()
+            self._permit.check()
         await asyncio.sleep(0)
 
     def busy(self) -> bool:
-        """Whether calls are under way. Raises what has broken a lane, such as a cancellation."""
+        """Start what can be started, and return whether events are left. Raises what has broken a lane."""
         if self._failure:
             raise self._failure
-        return bool(self._queues)
+        while len(self._queues) < self._count and (key := self._next_key()) is not None:
+            lane = self._free.pop() if self._free else self._new_lane()
+            self._tasks.add(task := self._permit.runtime.spawn(self._serve(lane, key)))
+            task.add_done_callback(self._ended)
+        return bool(self._queues or self._backlog)
 
     async def drain(self) -> None:
         """After a halt, wait for what lies below the edge. Leaving that would repeat what lies above it."""
+        self._backlog.clear()
         self._permit.tell()  # of a lease that has ended, they may not have heard
         while self.busy():
             await self._permit.wait()
 
     def cancel(self) -> None:
+        self._backlog.clear()
         self._marks.leave(-1)
         for task in self._tasks:
             task.cancel()
@@ -90,27 +93,54 @@ class Lanes:
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    def _has_room(self, key: bytes | int) -> bool:
-        if self.busy() and any(lane.attempts.parked for lane in self._failing):
-            return False
-        queue = self._queues.get(key)
-        return len(self._queues) < self._count if queue is None else len(queue) < DEPTH
-
-    async def _serve(self, lane: Delivery, key: bytes | int) -> None:
-        queue = self._queues[key]
-        try:
-            while queue:
-                if (error := await self._call(lane, queue[0])) is not None:
-                    self._failing.add(lane)
-                    await lane.settle([queue[0]], error)
-                    self._failing.remove(lane)
-                queue.popleft()
+    def _next_key(self) -> _Key | None:
+        """Move the backlog into the keys' queues, in order, up to an event whose key has none yet."""
+        backlog, queues = self._backlog, self._queues
+        if self._permit.halted or (self._failing and any(lane.attempts.parked for lane in self._failing)):
+            return None
+        while backlog:
+            key = backlog[0].offset if backlog[0].key is None else backlog[0].key
+            if (queue := queues.get(key)) is not None and len(queue) >= DEPTH:
+                break
+            if len(backlog) == self._count + 1:
                 self._permit.wake.set()
-        except HaltedError:
-            self._marks.leave(queue[0].offset)
-            self._permit.wake.set()
-        del self._queues[key]
+            if queue is None:
+                queues[key] = [backlog.popleft()]
+                return key
+            queue.append(backlog.popleft())
+        return None
+
+    async def _serve(self, lane: Delivery, key: _Key | None) -> None:
+        """Goes from key to key, since a task for each would cost more than all else."""
+        permit, queues = self._permit, self._queues
+        while key is not None:
+            queue = queues[key]
+            try:
+                while queue:
+                    event = queue[0]
+                    if lane.on_loop and permit.lets_work():
+                        self._edge = max(self._edge, event.offset)
+                        self._latest = lane
+                        error = await lane.call_now(event)
+                        if self._latest is lane:  # the handler may never wait, and would keep the loop
+                            await asyncio.sleep(0)
+                    else:
+                        error = await self._call(lane, event)
+                    if error is not None:
+                        self._failing.add(lane)
+                        await lane.settle([event], error)
+                        self._failing.remove(lane)
+                    del queue[0]
+                    if len(queues) < self._count and self._backlog:  # this may have held the others up
+                        permit.wake.set()
+            except HaltedError:
+                self._marks.leave(event.offset)
+                del queues[key]
+                break
+            del queues[key]
+            key = self._next_key()
         self._free.append(lane)
+        permit.wake.set()
 
     async def _call(self, lane: Delivery, event: EventData) -> Exception | None:
         while True:

@@ -63,6 +63,10 @@ class Permit:
             return True
         return not (self.sealed or (self.halted and gate is Gate.WORK)) and self.now() < self._lease.until
 
+    def lets_work(self) -> bool:
+        """`allows(Gate.WORK)`, and not paused."""
+        return not (self.halted or self.paused) and self.now() < self._lease.until
+
     def check(self) -> None:
         if not self.allows(Gate.WORK):
             raise HaltedError

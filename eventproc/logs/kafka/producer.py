@@ -8,17 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import InitProducerIdRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from eventproc.logs.kafka.cluster import Cluster
 from eventproc.logs.kafka.connection import Address
 from eventproc.logs.kafka.errors import TransientError, check
+from eventproc.logs.kafka.protocol import Produce
 from eventproc.model.errors import LogError
 from eventproc.model.events import EventData
 
-_ALL_REPLICAS = -1
 _DUPLICATE_SEQUENCE = 46
 _LOST_SEQUENCE = {45, 59}  # the broker has forgotten this producer
 _TOO_LARGE = {10, 18}
@@ -80,11 +79,11 @@ class Producer:
 
     def _requests(
         self, topic: str, events: Mapping[int, Sequence[EventData]], identity: tuple[int, int]
-    ) -> Iterator[dict[int, bytes]]:
+    ) -> Iterator[dict[int, bytearray]]:
         """Yield each request's batches by partition. One that is larger than a request goes alone."""
         batches = {partition: _batches(queue) for partition, queue in events.items()}
         while batches:
-            pending: dict[int, bytes] = {}
+            pending: dict[int, bytearray] = {}
             size = 0
             for partition in list(batches):
                 builder, count = next(batches[partition], (None, 0))
@@ -93,7 +92,7 @@ class Producer:
                     continue
                 builder.set_producer_state(*identity, self._sequences[topic, partition])
                 self._sequences[topic, partition] += count
-                data = bytes(builder.build())
+                data = builder.build()
                 if pending and size + len(data) > _REQUEST_BYTES:
                     yield pending
                     pending, size = {}, 0
@@ -107,9 +106,9 @@ class Producer:
         check(reply.error_code, "start an idempotent producer")
         return reply.producer_id, reply.producer_epoch
 
-    async def _send(self, topic: str, pending: dict[int, bytes]) -> None:
+    async def _send(self, topic: str, pending: dict[int, bytearray]) -> None:
         """Send `pending` once, and remove from it what the brokers acknowledge."""
-        by_leader: defaultdict[Address, list[tuple[int, bytes]]] = defaultdict(list)
+        by_leader: defaultdict[Address, list[tuple[int, bytearray]]] = defaultdict(list)
         for partition, data in pending.items():
             by_leader[await self._cluster.leader(topic, partition)].append((partition, data))
         outcomes = await asyncio.gather(
@@ -121,9 +120,9 @@ class Producer:
             raise min(failures, key=lambda failure: isinstance(failure, TransientError))
 
     async def _send_to(
-        self, leader: Address, topic: str, batches: list[tuple[int, bytes]], pending: dict[int, bytes]
+        self, leader: Address, topic: str, batches: list[tuple[int, bytearray]], pending: dict[int, bytearray]
     ) -> None:
-        request = ProduceRequest(None, _ALL_REPLICAS, self._cluster.broker_wait_ms, [(topic, batches)])
+        request = Produce(topic, batches, self._cluster.broker_wait_ms)
         reply = await self._cluster.send(leader, request, "produce")
         codes = {partition: code for partition, code, *_ in reply.topics[0][1]}
         for partition, _ in batches:

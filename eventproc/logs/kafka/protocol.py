@@ -1,7 +1,7 @@
-"""Metadata v10 and Fetch v13, which aiokafka lacks. Older brokers get aiokafka's own versions.
+"""The requests that carry events or list every partition, for which aiokafka's schemas are too slow.
 
-They carry topic ids, which show that a topic was recreated, and leader epochs, which show a truncation. Both
-list every partition, again and again, so they are packed with `struct` and not through aiokafka's schemas.
+It also lacks Metadata v10 and Fetch v13. Those have topic ids, which show that a topic was recreated, and
+leader epochs, which show a truncation. Older brokers get aiokafka's own versions.
 The layouts: https://kafka.apache.org/protocol#protocol_messages
 """
 
@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from aiokafka.protocol.api import RequestHeader_v2
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
+from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.types import UnsignedVarInt32
 
 READ_COMMITTED = 1
 _NO_ID = bytes(16)
-_UNKNOWN = -1
+_UNKNOWN = _ALL_REPLICAS = -1
 _NO_TAGS = b"\0"
 _DIVERGING_EPOCH = 0
 
@@ -27,6 +28,7 @@ _WANTED = Struct(">iiqiqix")  # partition, leader epoch, offset, last epoch, log
 _FETCHED = Struct(">4xh4x")  # error code
 _ANSWER = Struct(">ih8xq8x")  # partition, error code, last stable offset
 _ABORTED = Struct(">qq")  # producer and first offset
+_BATCH = Struct(">ii")  # partition and length
 _EPOCH_END = Struct(">4xq")
 #: Follows _ANSWER for a quiet partition: no aborted transactions, no other replica, no data and no tags.
 _QUIET = (b"\0\xff\xff\xff\xff\1\0", b"\1\xff\xff\xff\xff\1\0")
@@ -242,3 +244,18 @@ class Fetch(_Request):
             for number, code, _, last_stable, *rest, data in partitions
         ]
         return Fetched(getattr(reply, "error_code", 0), answers)
+
+
+class Produce(NamedTuple):
+    topic: str
+    batches: list[tuple[int, bytearray]]
+    wait_ms: int
+
+    def prepare(self, versions: _Versions) -> Any:
+        """aiokafka would copy the batches at each level of its schema. They come last in all its versions."""
+        request = ProduceRequest(None, _ALL_REPLICAS, self.wait_ms, [(self.topic, [])]).prepare(versions)
+        parts = [request.encode()[: -_INT32.size], _INT32.pack(len(self.batches))]
+        for partition, data in self.batches:
+            parts += _BATCH.pack(partition, len(data)), data
+        request.encode = lambda: b"".join(parts)
+        return request
