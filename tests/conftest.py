@@ -9,6 +9,7 @@ from tests.support import object_stores
 from tests.support.helpers import Errors, FlakyManager
 from tests.support.kafka import running_broker
 from tests.support.proxy import KafkaProxy
+from tests.support.reading import admin_client
 from tests.support.secured import running_secured_broker
 from tests.support.servers import MissingTool
 
@@ -76,6 +77,12 @@ async def proxy(broker):
     await proxy.open()
     yield proxy
     await proxy.close()
+
+
+@pytest.fixture
+async def admin(broker):
+    async with admin_client(broker.address) as admin:
+        yield admin
 
 
 @pytest.fixture

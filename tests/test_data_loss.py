@@ -34,7 +34,7 @@ from tests.support.helpers import (
     stored_record,
     until,
 )
-from tests.support.reading import admin_client, group_offsets
+from tests.support.reading import group_offsets
 
 DEFAULT_LOG = "kafka"
 
@@ -42,12 +42,6 @@ DEFAULT_LOG = "kafka"
 @pytest.fixture
 def cluster():
     yield from started(running_cluster(1))
-
-
-@pytest.fixture
-async def admin(broker):
-    async with admin_client(broker.address) as admin:
-        yield admin
 
 
 async def recreate(admin, client, topic, *counts):

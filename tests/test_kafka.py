@@ -33,17 +33,11 @@ from eventproc.logs.kafka.batches import unpack
 from eventproc.model.connection import parse_connection
 from tests.support.helpers import QUICK, checkpoint, fill, numbered, recorder, until
 from tests.support.proxy import FETCH, PRODUCE
-from tests.support.reading import admin_client, drain, read_all
+from tests.support.reading import drain, read_all
 from tests.support.servers import free_ports
 
 CODECS = [None, "gzip", "snappy", "lz4", "zstd"]
 DEFAULT_LOG = "kafka"
-
-
-@pytest.fixture
-async def admin(broker):
-    async with admin_client(broker.address) as admin:
-        yield admin
 
 
 @asynccontextmanager
