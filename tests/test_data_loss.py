@@ -17,6 +17,7 @@ from eventproc import (
     EventPosition,
     EventProcessor,
     PositionError,
+    RetryOptions,
     TopicNotFoundError,
 )
 from eventproc.coordination.records import Checkpoint, Keys
@@ -158,9 +159,9 @@ async def test_a_policy_starts_a_recreated_topic_over_and_a_reset_drops_the_part
 ):
     await fill(client, 3, 3)
     handler = recorder()
-    async with EventProcessor(client, "g", handler, on_data_loss={"recreated": "earliest"}, **QUICK).running(
-        manager
-    ) as processor:
+    # The mirror may try for this long to commit to the partition that is gone.
+    options = {"on_data_loss": {"recreated": "earliest"}, "retry": RetryOptions(timeout=4), **QUICK}
+    async with EventProcessor(client, "g", handler, **options).running(manager) as processor:
         await until(lambda: len(handler.seen) == 6)
         await recreate(admin, client, topic, 5)
         await until(lambda: checkpoint(manager, topic) == 5)

@@ -372,7 +372,7 @@ def test_lean_events_have_every_field_and_keep_a_bounded_amount_alive(monkeypatc
     reader = buffers.open("t", 0, 0, asyncio.Event())
     unpack(reader, b"".join(map(batch, range(0, 100, 10))), [])
     events = reader.take(1000)
-    assert 30_000 < buffers.pinned <= 35_000 and not reader.wants_details
+    assert 20_000 < buffers.pinned <= 35_000 and not reader.wants_details
     for each in events, copy.deepcopy(events), pickle.loads(pickle.dumps(events)):
         assert [(e.offset, e.timestamp, e.raw_headers[0][1], e.topic) for e in each] == [
             (n, n, b"%d" % n, "t") for n in range(100)

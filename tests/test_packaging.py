@@ -16,7 +16,9 @@ from importlib import metadata, resources
 import checkpoint_stores, eventproc
 assert eventproc.__file__.startswith(sys.prefix) and checkpoint_stores.__file__.startswith(sys.prefix)
 assert all((resources.files(package) / "py.typed").is_file() for package in (eventproc, checkpoint_stores))
-assert set(metadata.metadata("eventproc").get_all("Provides-Extra")) == {"blob", "s3", "server", "all"}
+assert set(metadata.metadata("eventproc").get_all("Provides-Extra")) == {
+    "blob", "s3", "metrics", "tracing", "server", "all"
+}
 assert {path.parts[0] for path in metadata.files("eventproc") if path.suffix == ".py"} == {
     "eventproc", "checkpoint_stores"
 }
@@ -64,4 +66,7 @@ def test_it_installs_into_a_fresh_virtualenv_and_runs(source, tmp_path):
 
     run(python, "-c", CHECK, cwd=tmp_path)
     run(python, ROOT / "samples/send_orders.py", cwd=tmp_path)
+    assert "orders" in run(
+        python.with_name("eventproc"), "topics", "list", "--log=local://data/log", cwd=tmp_path
+    )
     assert "30 orders" in run(python, ROOT / "samples/nightly_job.py", cwd=tmp_path)

@@ -255,7 +255,7 @@ async def test_secrets_stay_out_of_logs_and_reprs(secured, topic, manager, error
     client = EventHubClient(HUB_STRING, topic, proxy_configuration=f"http://me:{PASSWORD}@proxy.invalid:1")
     processor = client.create_event_processor("g", recorder())
     text = caplog.text + repr([logs, shown, client, processor, processor._settings])
-    assert "SaslAuthenticateRequest" in text
+    assert "DEBUG" in text and "joined the group" in text
     assert PASSWORD not in text and credential.tokens[0][:40] not in text
 
 

@@ -1,7 +1,9 @@
 """What the fixtures share in fetching and running servers on loopback."""
 
 import fcntl
+import itertools
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -11,6 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 CACHE = Path(__file__).parents[2] / ".cache"
+# Below those that the kernel picks, and apart for each of the processes that run the tests.
+_FIRST_PORT = 20_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw10")[2:]) % 12)
+_ports = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
 
 
 class MissingTool(Exception):
@@ -30,10 +35,12 @@ def cached(name, fill):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+    """They stay unbound until a server starts. The kernel would meanwhile give out its own choice again."""
+    ports = []
+    while len(ports) < count:
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(_ports))) as probe:
+            ports.append(probe.getsockname()[1])
+    return ports
 
 
 @contextmanager
