@@ -26,6 +26,15 @@ class Each(Summing):
         self.update_checkpoint(event)
 
 
+class Dated(Summing):
+    """Reads a field that the others leave unbuilt."""
+
+    async def process_event(self, event: EventData) -> None:
+        self.total += len(event.body)
+        self.latest = event.timestamp
+        self.update_checkpoint(event)
+
+
 class Plain(Summing):
     def process_event(self, event: EventData) -> None:
         self.total += len(event.body)
@@ -58,4 +67,11 @@ class Slow(Summing):
         self.update_checkpoint(event)
 
 
-HANDLERS = {"each": Each, "plain": Plain, "batches": Batches, "waiting": Waiting, "slow": Slow}
+HANDLERS = {
+    "each": Each,
+    "dated": Dated,
+    "plain": Plain,
+    "batches": Batches,
+    "waiting": Waiting,
+    "slow": Slow,
+}

@@ -19,7 +19,7 @@ def read(stage: Stage) -> Plan:
     content = stage.content(EVENTS)
     given = {"source": stage.on_kafka(content)}
     each, batches, plain = "eventproc process_event", "eventproc process_events", "eventproc plain def"
-    aiokafka, confluent = "aiokafka getmany()", "confluent-kafka"
+    aiokafka, confluent, dated = "aiokafka getmany()", "confluent-kafka", "eventproc, reading timestamps"
     contenders = [
         Contender(each, READ, given),
         *Contender(aiokafka, "with_aiokafka:read", given).tuned(tunings.AIOKAFKA_READ),
@@ -28,6 +28,7 @@ def read(stage: Stage) -> Plan:
             tunings.CONFLUENT_READ
         ),
         Contender(plain, READ, given | {"handler": "plain"}),
+        Contender(dated, READ, given | {"handler": "dated"}),
     ]
     checks = [
         Check("process_event / aiokafka", each, aiokafka, 1.35),
@@ -35,6 +36,7 @@ def read(stage: Stage) -> Plan:
         Check("process_events / aiokafka", batches, aiokafka, 2),
         Check("process_events / confluent-kafka", batches, confluent, 1.2),
         Check("plain def / async def", plain, each, 0.8),
+        Check("process_event that reads timestamps / aiokafka", dated, aiokafka, None),
     ]
     return Plan(contenders, checks, str(content), rounds=5)
 
@@ -59,11 +61,11 @@ def stores(stage: Stage) -> Plan:
 def json(stage: Stage) -> Plan:
     """Decoding JSON, beside Quix Streams, FastStream and faust-streaming"""
     content = stage.content(EVENTS)
-    source = stage.on_kafka(content)
 
     def reader(name: str, library: str, share: float, **more: Any) -> Contender:
-        """A slower contender reads a smaller share of the topic, so that each runs for a few seconds."""
-        given = {"source": source, "wanted": max(2, round(content.events * share))} | more
+        """A slower contender gets a shorter topic, and reads all of it, so it pays for no unused prefetch."""
+        own = stage.content(round(EVENTS * share))
+        given = {"source": stage.on_kafka(own), "wanted": own.events} | more
         virtualenv = None if library == "eventproc" else library
         return Contender(name, f"with_{library}:decode", given, virtualenv=virtualenv)
 
