@@ -1,6 +1,5 @@
 """The loop that takes one partition's events to its handler."""
 
-import inspect
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -17,8 +16,8 @@ from eventproc.model.events import EventData
 
 #: How many events are decoded at a time for `process_event`.
 _CHUNK = 500
-#: The same for a plain one, where each chunk costs a trip to its thread.
-_PLAIN_CHUNK = 4000
+#: The most for a plain one, where each chunk costs a trip to its thread, and what an event is taken to need.
+_PLAIN_CHUNK, _EVENT_BYTES = 4000, 1000
 _OFFSET = attrgetter("offset")
 
 
@@ -35,9 +34,10 @@ class Feed:
         """Return at the stop position. Raises HaltedError, or the reader's failure."""
         trouble = None
         settings, permit = self.settings, self.attempts.dispatcher.permit
-        size, max_wait = _CHUNK if inspect.iscoroutinefunction(processor.process_event) else _PLAIN_CHUNK, 0.0
-        if self.delivery.batched:
-            size, max_wait = settings.max_size, settings.max_wait
+        size, max_wait = (settings.max_size, settings.max_wait) if self.delivery.batched else (_CHUNK, 0.0)
+        by_thread = isinstance(self.delivery, Delivery) and not (
+            self.delivery.batched or self.delivery.on_loop
+        )
         idle_timeout = settings.idle_timeout if overrides(type(processor), "process_idle") else math.inf
         events: list[EventData] = []
         due = (
@@ -45,6 +45,8 @@ class Feed:
         )  # when to deliver `events` or, if there are none, to call the idle hook
         while True:
             await permit.sleep()
+            if by_thread:
+                size = max(_CHUNK, min(_PLAIN_CHUNK, reader.buffers.share // _EVENT_BYTES))
             ended = reader.position >= self.stop_at
             taken = [] if ended else reader.take(size - len(events))
             if reader.position >= self.stop_at:

@@ -13,7 +13,7 @@ import msgspec
 
 from eventproc.logs.base import EARLIEST, LATEST, TopicInfo, no_such_partition, topic_exists, topic_not_found
 from eventproc.logs.layout import ADD_BATCH, FILE_NAME, busy, prepare
-from eventproc.logs.packing import Row, first_at, pack
+from eventproc.logs.packing import ROW_OVERHEAD, Row, first_at, pack
 from eventproc.model.errors import ConfigurationError, LogError
 from eventproc.model.events import EventData
 
@@ -113,7 +113,8 @@ class Database:
                 with closing(cursor):
                     for row in map(Row._make, cursor):
                         rows.append(row)
-                        room, max_bytes = room - len(row.data), max_bytes - len(row.data)
+                        size = len(row.data) + ROW_OVERHEAD
+                        room, max_bytes = room - size, max_bytes - size
                         if min(room, max_bytes) <= 0:
                             break
             return look

@@ -9,7 +9,7 @@ from eventproc.logs.base import Log, TopicInfo, check_identity, no_such_partitio
 from eventproc.logs.buffers import Chunk, PartitionReader
 from eventproc.logs.database import Database, Look
 from eventproc.logs.losses import out_of_range
-from eventproc.logs.packing import Row, taker
+from eventproc.logs.packing import ROW_OVERHEAD, Row, taker
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import EventProcError
 from eventproc.model.events import EventData
@@ -22,7 +22,6 @@ _SHORTEST_POLL = 0.002
 _LONGEST_POLL = 0.05
 #: The most to read at once for one partition, and for all.
 _READ_BYTES, _LOOK_BYTES = 1 << 20, 4 << 20
-_ROW_OVERHEAD = 700  # the Python objects of one row, in bytes
 
 _memory_logs: dict[str, Database] = {}
 
@@ -91,11 +90,12 @@ class EmbeddedLog(Log):
                 for reader in readers:
                     reader.hold_up(error)
                 continue
+            self._asked |= any(look.rows)  # others may have gone without
             for reader, (_, offset, _), rows in zip(readers, wanted, look.rows, strict=True):
                 if reader.fetch_offset == offset and check_identity(reader, look.identity):
                     filled |= self._fill(reader, look, rows)
         # With the budget used up, a stuck reader's rows are dropped by and by, with no further news.
-        self._asked |= filled or self.buffers.free <= 0
+        self._asked |= self.buffers.free <= 0
         return filled
 
     async def _version(self) -> object:
@@ -113,10 +113,9 @@ class EmbeddedLog(Log):
         if not first <= offset <= end:
             reader.fail(out_of_range(reader.topic, reader.partition, offset, first, end))
             return False
-        for row in rows:
-            if reader.room:  # none if it was closed while the thread read
-                size = len(row.data) + _ROW_OVERHEAD
-                reader.put(Chunk(taker(row, reader.origin, reader.fetch_offset), row.next_offset, size))
+        if rows and reader.room:  # it has none if it was closed while the thread read
+            size = sum(len(row.data) + ROW_OVERHEAD for row in rows)
+            reader.put(Chunk(taker(rows, reader.origin, offset), rows[-1].next_offset, size))
         reader.heard(end)
         return reader.fetch_offset > offset
 

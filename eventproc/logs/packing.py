@@ -1,7 +1,7 @@
 """How the embedded log packs many events into each row, since SQLite is slow by the row."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count, islice, repeat
+from itertools import chain, count, islice, repeat
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +11,8 @@ from eventproc.model.events import EventData, Origin, RawHeaders, make_event
 
 #: A row ends with the event that takes it to this size.
 ROW_BYTES = 32 << 10
+#: The Python objects of one row, in bytes.
+ROW_OVERHEAD = 250
 _EVENT_BYTES = 16  # besides its body, key and headers
 
 
@@ -59,30 +61,25 @@ def first_at(row: Row, timestamp: int) -> int:
     return next(n for n, at in enumerate(_decode(row.data).timestamps, row.first_offset) if at >= timestamp)
 
 
-def taker(row: Row, origin: Origin, offset: int) -> Callable[[int], list[EventData]]:
-    """Builds the row's events from `offset` on, only as they are taken."""
-    events: Iterator[EventData] | None = None
+def taker(rows: list[Row], origin: Origin, offset: int) -> Callable[[int], list[EventData]]:
+    """Builds the rows' events from `offset` on, only as they are taken."""
+    events = islice(
+        chain.from_iterable(_events(row, origin) for row in rows), max(0, offset - rows[0].first_offset), None
+    )
+    return lambda n: list(islice(events, n))
 
-    def take(n: int) -> list[EventData]:
-        nonlocal events
-        if events is None:
-            try:
-                found = _decode(row.data)
-                if {len(found.bodies), len(found.keys), len(found.timestamps)} != {
-                    row.next_offset - row.first_offset
-                }:
-                    raise ValueError("it has the wrong number of events")
-            except (ValueError, msgspec.DecodeError) as error:
-                raise LogError(
-                    f"the log's events from offset {row.first_offset} of topic {origin.topic!r} partition "
-                    f"{origin.partition_id} are damaged ({error}); restore it from a backup"
-                ) from error
-            numbers, headers = count(row.first_offset), found.headers or repeat(())
-            events = map(
-                make_event, found.bodies, found.keys, numbers, found.timestamps, headers, repeat(origin)
-            )
-            if offset > row.first_offset:
-                events = islice(events, offset - row.first_offset, None)
-        return list(islice(events, n))
 
-    return take
+def _events(row: Row, origin: Origin) -> Iterator[EventData]:
+    try:
+        found, size = _decode(row.data), row.next_offset - row.first_offset
+        bodies, headers = found.bodies, found.headers or [()] * size
+        if not size == len(bodies) == len(found.keys) == len(found.timestamps) == len(headers):
+            raise ValueError("it has the wrong number of events")
+    except (ValueError, msgspec.DecodeError) as error:
+        raise LogError(
+            f"the log's events from offset {row.first_offset} of topic {origin.topic!r} partition "
+            f"{origin.partition_id} are damaged ({error}); restore it from a backup"
+        ) from error
+    return map(
+        make_event, bodies, found.keys, count(row.first_offset), found.timestamps, headers, repeat(origin)
+    )

@@ -54,16 +54,14 @@ class Fetcher:
         self._failing = {r: state for r, state in self._failing.items() if r in self._buffers.readers}
         by_leader: defaultdict[Address, list[PartitionReader]] = defaultdict(list)
         lost: defaultdict[str, list[PartitionReader]] = defaultdict(list)
-        # The long poll has those that have caught up. Most of a quiet topic's readers end here.
-        polled = set().union(*(readers for (_, lane), readers in self._in_flight.items() if lane == "tail"))
         for reader in self._buffers.hungry():
-            if reader in polled and not reader.behind:
-                continue
             if reader in self._failing and self._failing[reader][1] > now:
                 continue
             leader = self._cluster.known_leader(reader.topic, reader.partition)
             if not leader:
                 lost[reader.topic].append(reader)
+            elif reader in self._in_flight.get((leader, "tail"), ()) and not reader.behind:
+                continue  # as most of a quiet topic's readers do
             elif check_identity(reader, self._cluster.identities[reader.topic]):
                 by_leader[leader].append(reader)
 

@@ -17,6 +17,8 @@ RECORDS_AT = 61
 MOST_PINNED = 16 << 20
 #: In a smaller batch there is too little to save.
 _LEAN_FROM = 2048
+#: What each event of such a batch comes to take once any of them is asked for its details.
+_DETAILS_BYTES = 250
 
 
 class Decoder:
@@ -44,9 +46,14 @@ class Decoder:
             raise corrupt(self._reader.origin, self._base, error) from error
 
     def _open(self) -> Iterator[Any]:
-        reader, size = self._reader, len(self._raw)
-        if not reader.wants_details and size >= _LEAN_FROM and reader.buffers.pinned + size <= MOST_PINNED:
-            self._details = _Details(reader, self._raw)
+        reader, raw = self._reader, self._raw
+        size = len(raw) + _DETAILS_BYTES * int.from_bytes(raw[_COUNT_AT:RECORDS_AT])
+        if (
+            not reader.wants_details
+            and len(raw) >= _LEAN_FROM
+            and reader.buffers.pinned + size <= MOST_PINNED
+        ):
+            self._details = _Details(reader, raw, size)
         return self._read_from(DefaultRecordBatch(self._raw))
 
     def _read_from(self, records: Iterable[Any]) -> Iterator[Any]:
@@ -74,15 +81,15 @@ class Decoder:
 class _Details:
     """Reads a batch once more, for its timestamps and headers. From any thread."""
 
-    __slots__ = ("_found", "_raw", "_reader")
+    __slots__ = ("_found", "_raw", "_reader", "_size")
 
-    def __init__(self, reader: PartitionReader, raw: bytes) -> None:
-        self._reader, self._raw = reader, raw
+    def __init__(self, reader: PartitionReader, raw: bytes, size: int) -> None:
+        self._reader, self._raw, self._size = reader, raw, size
         self._found: dict[int, tuple[int, RawHeaders]] | None = None
-        reader.buffers.pinned += len(raw)
+        reader.buffers.pinned += size
 
     def __del__(self) -> None:
-        self._reader.buffers.pinned -= len(self._raw)
+        self._reader.buffers.pinned -= self._size
 
     def of(self, offset: int) -> tuple[int, RawHeaders]:
         if self._found is None:
