@@ -9,16 +9,14 @@ import re
 import signal
 import subprocess
 import sys
-import threading
 import tracemalloc
 
 import pytest
 from aiokafka.admin import NewPartitions
 
-from eventproc import EventData, LogError, PartitionManager
+from eventproc import EventData, PartitionManager
 from eventproc.cli import main
 from eventproc.cli.json_lines import LONGEST_LINE
-from eventproc.logs.embedded import EmbeddedLog
 from tests.conftest import on_logs
 from tests.support import cli as support
 from tests.support.cli import ROOT, ended
@@ -228,17 +226,7 @@ async def test_a_slow_pipes_lines_go_out_as_they_come(cli, client, topic, ending
 async def test_send_accounts_for_the_batch_under_way(cli, client, topic, monkeypatch, capfd, trouble):
     await client.create_topic()
     (cli.home / "in").write_bytes(b'"%s"\n' % (b"x" * 1021) * 1000)  # 256 lines a batch
-    append, calls = EmbeddedLog.append, []
-
-    async def second_meets_trouble(*arguments):
-        calls.append(arguments)
-        if len(calls) == 2 and trouble == "outage":
-            raise LogError("the disk is full")
-        if len(calls) == 2:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
-        await append(*arguments)
-
-    monkeypatch.setattr(EmbeddedLog, "append", second_meets_trouble)
+    support.disturb_second_append(monkeypatch, trouble)
     status, said = main(["send", "in", "--topic", topic]), capfd.readouterr().err
     count = len(await bodies(client))
     assert f"up to line {count} was sent" in said

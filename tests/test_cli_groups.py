@@ -13,7 +13,6 @@ from eventproc import (
     EventHubClient,
     EventProcessor,
     FailurePolicy,
-    LogError,
     PartitionProcessor,
     StoreError,
 )
@@ -28,7 +27,6 @@ from eventproc.coordination.records import (
     PlanEntry,
     encode,
 )
-from eventproc.logs.embedded import EmbeddedLog
 from tests.conftest import on_clouds, on_logs
 from tests.support import cli as support
 from tests.support.cli import ROOT, ended, files_under
@@ -390,17 +388,7 @@ async def test_an_interrupted_replay_loses_and_repeats_nothing(
     cli, client, done, bad, topic, monkeypatch, trouble
 ):
     await bad.send(letter(topic, str(n)) for n in range(1600))
-    append, calls = EmbeddedLog.append, []
-
-    async def second_meets_trouble(*arguments):
-        calls.append(arguments)
-        if len(calls) == 2 and trouble == "outage":
-            raise LogError("the disk is full")
-        if len(calls) == 2:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
-        await append(*arguments)
-
-    monkeypatch.setattr(EmbeddedLog, "append", second_meets_trouble)
+    support.disturb_second_append(monkeypatch, trouble)
     assert main(replay(topic)) == (1 if trouble == "outage" else 143)
     await cli(*replay(topic))
     assert [int(event.body) for event in (await read_all(client, 0))[5:]] == list(range(1600))

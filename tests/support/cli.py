@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,9 @@ import pytest
 import structlog
 
 from checkpoint_stores import FilePartitionManager
+from eventproc import LogError
 from eventproc.cli import main
+from eventproc.logs.embedded import EmbeddedLog
 
 ROOT = Path(__file__).parents[2]
 
@@ -85,6 +89,21 @@ async def ended(process):
     """Waits for all that hold its pipes, so for its workers too."""
     out, err = await asyncio.to_thread(process.communicate, timeout=90)
     return Result(process.returncode, out, err)
+
+
+def disturb_second_append(monkeypatch, trouble):
+    """With an "outage" it fails. With "SIGTERM" the signal comes while it is under way."""
+    append, calls = EmbeddedLog.append, []
+
+    async def second_meets_trouble(*arguments):
+        calls.append(arguments)
+        if len(calls) == 2 and trouble == "outage":
+            raise LogError("the disk is full")
+        if len(calls) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        await append(*arguments)
+
+    monkeypatch.setattr(EmbeddedLog, "append", second_meets_trouble)
 
 
 def files_under(directory):
