@@ -20,13 +20,12 @@ from typing import Self
 from eventproc.cli.arguments import UsageError
 from eventproc.cli.output import one_line
 from eventproc.coordination.store import PartitionManager
+from eventproc.core.blocking import HURRIED
 from eventproc.core.processor import EventProcessor
 from eventproc.model.errors import EventProcError
 
 #: Holds a worker's index and its socket's descriptor.
 VARIABLE = "_EVENTPROC_WORKER"
-#: What a second signal leaves of the stop's time-out, as in `EventProcessor.run`.
-HURRIED = 2.0
 #: How long after the time-out a process may take to exit.
 GRACE = 3.0
 

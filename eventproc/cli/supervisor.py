@@ -12,7 +12,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from eventproc.cli.arguments import UsageError, without_urls
-from eventproc.cli.supervised import GRACE, HURRIED, VARIABLE, News
+from eventproc.cli.supervised import GRACE, VARIABLE, News
+from eventproc.core.blocking import HURRIED
 from eventproc.model.errors import EventProcError
 from eventproc.model.logger import Logger
 from eventproc.model.timing import clock, doubling_pause

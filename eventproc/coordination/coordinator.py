@@ -1,8 +1,10 @@
 """Drives the state machine against a real store, on threads that never run a user's hooks."""
 
 import math
+import os
 import queue
 import random
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -23,6 +25,11 @@ STALL_LEASES = 25
 _STORE_THREADS = 128
 #: How long a stop waits for store calls whose answers no longer matter.
 _LAST_CALLS = 0.5
+
+
+def own_address() -> str:
+    """Tells an operator which process a member is."""
+    return f"{socket.gethostname()} pid {os.getpid()}"
 
 
 class Host(Protocol):

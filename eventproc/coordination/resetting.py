@@ -1,14 +1,12 @@
 """Resets a group's checkpoints from outside, whether or not its workers are running."""
 
-import os
 import secrets
-import socket
 import threading
 from collections.abc import Mapping
 
 from eventproc.coordination import messages as m
 from eventproc.coordination.claim import Claim, Task
-from eventproc.coordination.coordinator import Coordinator
+from eventproc.coordination.coordinator import Coordinator, own_address
 from eventproc.coordination.records import Keys, PartitionRecord, decode
 from eventproc.coordination.store import PartitionManager
 from eventproc.model.errors import ConfigurationError, DamagedRecordError, StoreError
@@ -37,7 +35,7 @@ def reset_checkpoints(
         group=group,
         inputs=(topic,),
         worker_id=f"reset-{secrets.token_hex(6)}",
-        address=f"{socket.gethostname()} pid {os.getpid()}",
+        address=own_address(),
         interval=_INTERVAL,
         lease_duration=_LEASE,
         handoff_timeout=_LEASE,

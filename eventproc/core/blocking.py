@@ -15,7 +15,7 @@ from eventproc.model.threads import has_running_loop
 from eventproc.model.timing import Duration, seconds
 
 #: What a second signal leaves of the stop's time-out: enough for the last checkpoint.
-_HURRIED = 2.0
+HURRIED = 2.0
 
 
 def run_until_signal(begin: Callable[[], Run]) -> None:
@@ -23,7 +23,7 @@ def run_until_signal(begin: Callable[[], Run]) -> None:
         run = begin()
 
         def on_signal(*_: object) -> None:
-            run.request_stop(_HURRIED if run.ending else None)
+            run.request_stop(HURRIED if run.ending else None)
 
         # Not the loop's own signal handlers: those would wait for a blocked loop, and Windows lacks them.
         with ExitStack() as restore:

@@ -40,9 +40,8 @@ class Feed:
         )
         idle_timeout = settings.idle_timeout if overrides(type(processor), "process_idle") else math.inf
         events: list[EventData] = []
-        due = (
-            permit.now() + idle_timeout
-        )  # when to deliver `events` or, if there are none, to call the idle hook
+        # When to deliver `events` or, if there are none, to call the idle hook.
+        due = permit.now() + idle_timeout
         while True:
             await permit.sleep()
             if by_thread:

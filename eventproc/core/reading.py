@@ -103,7 +103,7 @@ class Reading:
         if self._restart is None:
             return None
         error, target = self._restart
-        if error._loss == "truncated" and error._cut_at is not None and checkpoint < error._cut_at:
+        if error._cut_at is not None and checkpoint < error._cut_at:
             target = Checkpoint(checkpoint, target.identity)  # those are still there, and were not marked
         return target, f"reset by on_data_loss, as the log was {error._loss}"
 

@@ -3,9 +3,7 @@
 import asyncio
 import contextvars
 import math
-import os
 import secrets
-import socket
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
@@ -14,7 +12,7 @@ from functools import partial
 
 from eventproc.coordination import messages as m
 from eventproc.coordination.claim import Claim
-from eventproc.coordination.coordinator import Coordinator
+from eventproc.coordination.coordinator import Coordinator, own_address
 from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.mirror import Mirror
@@ -222,7 +220,7 @@ class Run:
             group=settings.consumer_group,
             inputs=(self._topic,),
             worker_id=self._worker_id,
-            address=f"{socket.gethostname()} pid {os.getpid()}",
+            address=own_address(),
             interval=settings.interval,
             lease_duration=_ENDLESS_LEASE if self._manager is None else settings.lease_duration,
             handoff_timeout=settings.handoff_timeout,
