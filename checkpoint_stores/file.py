@@ -61,7 +61,7 @@ class FilePartitionManager(PartitionManager):
     def write(self, key: str, data: bytes, version: str | None) -> str | None:
         record, new = self._path(key), uuid.uuid4().hex
         self._prepare()
-        outdated: Iterable[Path] = ()
+        outdated: Iterable[str] = ()
         if version is None:
             won = self._create(record, data, new)
         else:
@@ -74,7 +74,8 @@ class FilePartitionManager(PartitionManager):
         if not won:
             return None
         for body in outdated:
-            body.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(body)
         return new
 
     def delete(self, key: str) -> None:
@@ -105,13 +106,13 @@ class FilePartitionManager(PartitionManager):
         return True
 
     def _replace(self, record: Path, data: bytes, old: str, new: str) -> bool:
-        body = record / f"{new}.json"
+        body = f"{record}/{new}.json"
         try:
             _write_durably(body, data)
             _sync(record)  # or a power cut could leave the new head without its body
-            (record / f"head.{old}").rename(record / f"head.{new}")
+            os.rename(f"{record}/head.{old}", f"{record}/head.{new}")
         except FileNotFoundError:
-            body.unlink(missing_ok=True)
+            Path(body).unlink(missing_ok=True)
             return False
         return True
 
@@ -172,9 +173,9 @@ def open_url(url: str) -> FilePartitionManager:
     return FilePartitionManager(url.partition("://")[2])
 
 
-def _bodies(record: Path) -> list[Path]:
+def _bodies(record: Path) -> list[str]:
     try:
-        return [record / name for name in os.listdir(record) if name.endswith(".json")]
+        return [f"{record}/{name}" for name in os.listdir(record) if name.endswith(".json")]
     except FileNotFoundError:
         return []
 
@@ -186,11 +187,15 @@ def _make_durably(directory: Path) -> None:
         _sync(directory.parent)
 
 
-def _write_durably(path: Path, data: bytes) -> None:
-    with path.open("xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+def _write_durably(path: Path | str, data: bytes) -> None:
+    """Not with `open`, whose further system calls each wait for the GIL behind a busy handler."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o666)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _sync(directory: Path) -> None:

@@ -21,7 +21,7 @@ from eventproc.model.errors import EventProcError
 from eventproc.model.timing import clock
 
 _OUT_OF_RANGE = 1
-_WAIT_MS = {"tail": 500, "catch-up": 50}
+_WAIT_MS = {"tail": 2000, "catch-up": 50}
 _SHORTEST_EMPTY_FETCH = 0.05
 _PARTITION_BYTES = 1 << 20
 _REPLY_BYTES = 4 << 20
@@ -40,6 +40,8 @@ class Fetcher:
         self._offsets_at = offsets_at
         self._in_flight: dict[tuple[Address, str], set[PartitionReader]] = {}
         self._locating: set[str] = set()
+        #: After a full reply, how many readers are worth asking for. The others would get nothing.
+        self._widths: dict[tuple[Address, str], int | None] = {}
         #: For each failing reader, its failures in a row and when to try again.
         self._failing: dict[PartitionReader, tuple[int, float]] = {}
 
@@ -79,7 +81,7 @@ class Fetcher:
         # A request names a partition once, so a second reader of it waits for the next.
         asked: Asked = {}
         if readers and (leader, lane) not in self._in_flight:
-            for reader in readers:
+            for reader in readers[: self._widths.get((leader, lane)) if lane == "catch-up" else None]:
                 asked.setdefault((reader.topic, reader.partition), (reader, reader.fetch_offset))
             self._in_flight[leader, lane] = {reader for reader, _ in asked.values()}
             # Made here, so that it has the topic ids against which the readers were just checked.
@@ -130,8 +132,10 @@ class Fetcher:
                     await self._accept(leader, reader, answer)
                 else:
                     self._answered(reader, answer)
+            sizes = [len(answer.data) for answer in answers if answer.data]
+            self._widths[leader, lane] = 2 * len(sizes) if sum(sizes) > _REPLY_BYTES // 2 else None
             # A throttled fetch comes back empty and at once. Asking again at once would prolong that.
-            if not any(answer.data for answer in answers):
+            if not sizes:
                 await asyncio.sleep(sent + _SHORTEST_EMPTY_FETCH - clock())
         del self._in_flight[leader, lane]
         self._buffers.changed()
