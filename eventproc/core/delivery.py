@@ -80,14 +80,19 @@ class Delivery:
 
     async def call_now(self, event: EventData) -> Exception | None:
         """A lane's short way to an async handler, once it has checked the permit."""
-        began = self._dispatcher.begin(event.offset)
+        dispatcher, tally = self._dispatcher, self._tally
+        began = dispatcher.begin(event.offset)
         try:
             await self._hook(event)
         except BaseException as error:
             self._count(began, 0)
-            return self._dispatcher.end(error)
-        self._count(began, 1)
-        return self._dispatcher.end(None)
+            return dispatcher.end(error)
+        # `_count` and `Dispatcher.end`, spelled out: with many calls in flight, this path fills a core.
+        tally.handled += 1
+        tally.handler_seconds += self._permit.now() - began
+        self._marks.end(failed=False)
+        dispatcher.busy_since = None
+        return None
 
     async def call_first(self, event: EventData, admit: Condition) -> Exception | None:
         """For a lane, which may have to finish this event although the partition is closing."""

@@ -85,15 +85,15 @@ class KeyedMarks(Marks):
             ours = getattr(event, "_origin", None) is self._source is not None
             if not (ours and self._durable and self._sealed is None):
                 self.refuse(event)
-            if (call := self._open_call()) and call.marked is not None:
+            if (call := _call.get()) is not None and call.marks is self and call.marked is not None:
                 call.marked.append(event.offset)
             else:
                 self._commit([event.offset])
 
     def end(self, *, failed: bool, handled: int | None = None) -> None:
         with self._lock:
-            call = self._open_call()
-            assert call is not None and call.marked is not None
+            call = _call.get()
+            assert call is not None and call.marks is self and call.marked is not None
             if not failed:
                 self._commit(call.marked)
             call.marked = None

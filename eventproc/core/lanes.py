@@ -98,8 +98,10 @@ class Lanes:
         backlog, queues = self._backlog, self._queues
         if self._permit.halted or (self._failing and any(lane.attempts.parked for lane in self._failing)):
             return None
+        key: _Key | None
         while backlog:
-            key = backlog[0].offset if backlog[0].key is None else backlog[0].key
+            if (key := backlog[0].key) is None:
+                key = backlog[0].offset
             if (queue := queues.get(key)) is not None and len(queue) >= DEPTH:
                 break
             if len(backlog) == self._count + 1:
@@ -119,7 +121,8 @@ class Lanes:
                 while queue:
                     event = queue[0]
                     if lane.on_loop and permit.lets_work():
-                        self._edge = max(self._edge, event.offset)
+                        if event.offset > self._edge:
+                            self._edge = event.offset
                         self._latest = lane
                         error = await lane.call_now(event)
                         if self._latest is lane:  # the handler may never wait, and would keep the loop

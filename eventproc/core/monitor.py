@@ -32,6 +32,8 @@ class Monitor:
         self._position: int | None = None
         self._looked_at = self._moved_at = self._excused_at = self._hooks_excused_at = self._permit.now()
         self._reported = False
+        #: Whether the last look found nothing wrong.
+        self.well = True
 
     def status(self) -> PartitionStatus:
         state, now = self.state, self._permit.now()
@@ -83,12 +85,14 @@ class Monitor:
         at_rest = self._lag() == 0 or self._permit.paused or self.state == "finished"
         if position != self._position or at_rest:
             self._position, self._moved_at = position, now
-        if self._known_trouble() is not None:  # which has been reported, and which no restart would mend
+        troubled = self._known_trouble() is not None
+        if troubled:  # which has been reported, and which no restart would mend
             self._excused_at = now
             if self._marks.waiting_flushes:  # for the event in trouble
                 self._hooks_excused_at = now
         stall, reported = self.stall(), self._reported
         self._reported = stall is not None
+        self.well = not troubled and stall is None
         return None if reported else stall
 
     def _lag(self) -> int | None:

@@ -129,10 +129,9 @@ class Run:
         tasks = self._owned()
         partitions = {task.context.partition_id: task.monitor.status() for task in tasks}
         coordinator = self._coordinator
-        errors = (*(coordinator.problems() if coordinator else ()), *filter(None, [self._log_error]))
+        errors = self._errors()
         alive = not (coordinator and coordinator.stuck) and not any(task.monitor.stall() for task in tasks)
-        serving = self.started.is_set() and not self.ending
-        healthy = serving and not errors and all(each.error is None for each in partitions.values())
+        healthy = self._serving and not errors and all(each.error is None for each in partitions.values())
         return ProcessorStatus(alive=alive, healthy=healthy, partitions=partitions, errors=errors)
 
     def apply_pause(self, partition: int) -> None:
@@ -140,6 +139,14 @@ class Run:
         with self._pausing:
             if found := self._tasks.get(partition):
                 found[0].pause(partition in self._paused)
+
+    @property
+    def _serving(self) -> bool:
+        return self.started.is_set() and not self.ending
+
+    def _errors(self) -> tuple[Exception, ...]:
+        problems = self._coordinator.problems() if self._coordinator else []
+        return *problems, *filter(None, [self._log_error])
 
     @property
     def _log_error(self) -> Exception | None:
@@ -211,7 +218,8 @@ class Run:
             for task, running in self._tasks.values():
                 if not (running.done() and task.claim.ended) and (stall := task.monitor.look()):
                     self._reporter.report(stall, task.context, "partition stalled")
-            coordinator.pulse(healthy=self.status().healthy)
+            well = all(task.monitor.well or task.claim.ended for task, _ in self._tasks.values())
+            coordinator.pulse(healthy=well and self._serving and not self._errors())
 
     def _worker_config(self, stops: dict[int, int] | None) -> m.WorkerConfig:
         settings = self._settings
