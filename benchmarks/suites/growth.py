@@ -19,7 +19,10 @@ def partitions(stage: Stage) -> Plan:
         few, many = (f"eventproc on {log}, {each.partitions:,} partitions" for each in (narrow, wide))
         contenders.append(Contender(few, READ, {"source": fill(stage, narrow)}))
         contenders.append(Contender(many, READ, {"source": fill(stage, wide)}))
+        given = {"source": fill(stage, wide), "store": {"kind": "memory"}}
+        contenders.append(Contender(diskless := f"{many}, in-memory manager", READ, given))
         checks.append(Check(f"1,000 partitions / 8, on {log}", many, few, 0.7))
+        checks.append(Check(f"the same with the in-memory manager, on {log}", diskless, few, 0.7))
     return Plan(contenders, checks, f"{wide}, and the same in {narrow.partitions}")
 
 
