@@ -3,10 +3,11 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Coroutine, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from eventproc.logs.buffers import Buffers, PartitionReader
 from eventproc.logs.losses import recreated
+from eventproc.logs.writer import Place, Position, Writer
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import ConfigurationError, TopicExistsError, TopicNotFoundError
 from eventproc.model.events import EventData
@@ -16,6 +17,11 @@ from eventproc.model.positions import EventPosition
 # Kafka's own stand-ins for a timestamp when asking for offsets.
 LATEST = -1
 EARLIEST = -2
+
+#: What a topic keeps: what the log does by default, the last event of each key, or all until it is trimmed.
+Keeping = Literal["default", "compacted", "until trimmed"]
+#: For how many seconds a compacted topic keeps a tombstone. It is also Kafka's default.
+TOMBSTONES_KEPT = 24 * 3600
 
 
 class TopicInfo(NamedTuple):
@@ -42,8 +48,31 @@ class Log(ABC):
         """The partition count of every topic, apart from the broker's own."""
 
     @abstractmethod
-    async def create_topic(self, topic: str, partitions: int) -> None:
+    async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         """Returns once the topic can be written. Raises TopicExistsError."""
+
+    async def keeps(self, topic: str, keeping: Keeping) -> bool:
+        """Whether the topic's settings delete nothing that `keeping` would keep."""
+        raise NotImplementedError
+
+    async def delete_topic(self, topic: str) -> None:
+        """Returns once it is gone, also if there was none."""
+        raise NotImplementedError
+
+    async def trim(self, topic: str, offsets: Mapping[int, int]) -> None:
+        """Delete each partition's events before its offset."""
+        raise NotImplementedError
+
+    def writer(self, transactional_id: str | None = None, group: str | None = None) -> Writer:
+        """Made without I/O. Its transactions commit their positions under `group`."""
+        raise NotImplementedError
+
+    async def positions(self, group: str, places: Collection[Place]) -> dict[Place, Position]:
+        """What transactions have committed. Up to date for those of a writer that has just started."""
+        raise NotImplementedError
+
+    async def delete_positions(self, group: str) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     async def append(self, topic: str, events: Mapping[int, Sequence[EventData]]) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
-from eventproc.logs.base import Log, TopicInfo, check_identity, no_such_partition
+from eventproc.logs.base import Keeping, Log, TopicInfo, check_identity, no_such_partition
 from eventproc.logs.buffers import Chunk, PartitionReader
 from eventproc.logs.database import Database, Look
 from eventproc.logs.losses import out_of_range
@@ -50,7 +50,7 @@ class EmbeddedLog(Log):
     async def topics(self) -> dict[str, int]:
         return await self._read(self._reads.topics)
 
-    async def create_topic(self, topic: str, partitions: int) -> None:
+    async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         await asyncio.wrap_future(self._write_thread.submit(self._writes.create_topic, topic, partitions))
 
     async def append(self, topic: str, events: Mapping[int, Sequence[EventData]]) -> None:

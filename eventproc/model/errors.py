@@ -30,6 +30,10 @@ class PositionError(LogError):
     _cut_at: int | None = None
 
 
+class FencedError(LogError):
+    """A later producer has started with the same transactional id, so this one may not commit."""
+
+
 class StoreError(EventProcError):
     """A call to the partition manager's store failed."""
 

@@ -7,7 +7,7 @@ from aiokafka.protocol.admin import CreateTopicsRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 
-from eventproc.logs.base import LATEST, Log, TopicInfo, topic_exists
+from eventproc.logs.base import LATEST, Keeping, Log, TopicInfo, topic_exists
 from eventproc.logs.kafka.cluster import Cluster
 from eventproc.logs.kafka.connection import Address
 from eventproc.logs.kafka.errors import TransientError, check
@@ -40,7 +40,7 @@ class KafkaLog(Log):
         reply = await self._cluster.retrying(lambda: self._cluster.send_to_any(request))
         return {name: len(partitions) for _, name, internal, partitions in reply.topics if not internal}
 
-    async def create_topic(self, topic: str, partitions: int) -> None:
+    async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         async def create() -> int:
             wait_ms = self._cluster.broker_wait_ms
             request = CreateTopicsRequest([(topic, partitions, _BROKER_DEFAULT, [], [])], wait_ms, False)

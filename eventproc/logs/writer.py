@@ -1,0 +1,36 @@
+"""The interface for writing to several topics at once, in a transaction or not."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from eventproc.model.events import EventData
+
+#: A topic and a partition.
+Place = tuple[str, int]
+#: Events by topic and partition.
+Writes = Mapping[str, Mapping[int, Sequence[EventData]]]
+
+
+class Position(NamedTuple):
+    """How far an input has been read, as committed with a transaction."""
+
+    offset: int
+    #: The caller's own text, of up to 1,000 characters.
+    note: str
+
+
+class Writer(ABC):
+    """Takes one call at a time. After a call that failed or was cancelled, it has to be started again."""
+
+    @abstractmethod
+    async def start(self) -> None:
+        """With a transactional id: fence its earlier writers, and wait until their last one is settled."""
+
+    @abstractmethod
+    async def write(self, writes: Writes, positions: Mapping[Place, Position]) -> dict[Place, int]:
+        """Return, where the log tells it, the offset after the last event written to each partition.
+
+        With a transactional id all is stored or nothing, and an error leaves open which, apart from
+        FencedError. Without one, there are no positions, and each topic is durable before the next begins.
+        """
