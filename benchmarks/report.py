@@ -33,6 +33,8 @@ def main() -> None:
     parser.add_argument("--table", type=Path, metavar="FILE", help="write the tables here, not to stdout")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="write the chart here")
     options = parser.parse_args()
+    if not options.results.is_file():
+        parser.error(f"there are no results at {options.results}: run make bench first")
     results = json.loads(options.results.read_text())
     if options.chart:
         options.chart.write_text(chart(all_checks(results)))

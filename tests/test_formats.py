@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from checkpoint_stores import FilePartitionManager
-from eventproc import ConfigurationError, EventHubClient, LogError
+from eventproc import ConfigurationError, EventData, EventHubClient, EventPosition, LogError
 from tests.support.helpers import checkpoint, numbered, recorder, run_to_end
 from tests.support.reading import read_all
 
@@ -65,6 +65,17 @@ async def test_a_damaged_row_is_named_and_never_passed(client, tmp_path):
         await read_all(client, 0)
 
 
+async def test_the_events_before_a_damaged_row_are_delivered(tmp_path):
+    async with EventHubClient(f"local://{tmp_path}/other", "t") as client:
+        await client.create_topic()
+        for _ in range(3):
+            await client.send([EventData(b"x")] * 30)
+        with closing(sqlite3.connect(tmp_path / "other/log.sqlite3")) as db, db:
+            db.execute("UPDATE batches SET data = substr(data, 1, 20) WHERE first_offset = 60")
+        async with client.create_consumer("g", 0, EventPosition.earliest()) as consumer:
+            assert len(await consumer.receive_batch(500, max_wait=5)) == 60
+
+
 async def test_a_file_that_is_no_database_is_named(client, tmp_path):
     (tmp_path / "log/log.sqlite3").write_text("not a database" * 100)
     with pytest.raises(LogError, match=f"{tmp_path}.*not a database"):
@@ -73,7 +84,7 @@ async def test_a_file_that_is_no_database_is_named(client, tmp_path):
 
 WRITER = """
 import asyncio, contextlib, itertools, sys, time
-from eventproc import EventData, EventHubClient, TopicExistsError
+from eventproc import EventData, EventData, EventHubClient, EventPosition, TopicExistsError
 client = EventHubClient(sys.argv[1], "t")
 with contextlib.suppress(TopicExistsError):
     asyncio.run(client.create_topic())

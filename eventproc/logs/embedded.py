@@ -113,9 +113,11 @@ class EmbeddedLog(Log):
         if not first <= offset <= end:
             reader.fail(out_of_range(reader.topic, reader.partition, offset, first, end))
             return False
-        if rows and reader.room:  # it has none if it was closed while the thread read
-            size = sum(len(row.data) + ROW_OVERHEAD for row in rows)
-            reader.put(Chunk(taker(rows, reader.origin, offset), rows[-1].next_offset, size))
+        # A chunk for each row, so that a slow reader frees its bytes bit by bit.
+        for row in rows:
+            if reader.room:  # it has none if it was closed while the thread read
+                take = taker(row, reader.origin, reader.fetch_offset)
+                reader.put(Chunk(take, row.next_offset, len(row.data) + ROW_OVERHEAD))
         reader.heard(end)
         return reader.fetch_offset > offset
 

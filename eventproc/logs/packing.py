@@ -12,7 +12,7 @@ from eventproc.model.events import EventData, Origin, RawHeaders, make_event
 #: A row ends with the event that takes it to this size.
 ROW_BYTES = 32 << 10
 #: The Python objects of one row, in bytes.
-ROW_OVERHEAD = 250
+ROW_OVERHEAD = 700
 _EVENT_BYTES = 16  # besides its body, key and headers
 
 
@@ -61,10 +61,10 @@ def first_at(row: Row, timestamp: int) -> int:
     return next(n for n, at in enumerate(_decode(row.data).timestamps, row.first_offset) if at >= timestamp)
 
 
-def taker(rows: list[Row], origin: Origin, offset: int) -> Callable[[int], list[EventData]]:
-    """Builds the rows' events from `offset` on, only as they are taken."""
+def taker(row: Row, origin: Origin, offset: int) -> Callable[[int], list[EventData]]:
+    """Builds the row's events from `offset` on, only as they are taken."""
     events = islice(
-        chain.from_iterable(_events(row, origin) for row in rows), max(0, offset - rows[0].first_offset), None
+        chain.from_iterable(map(_events, [row], [origin])), max(0, offset - row.first_offset), None
     )
     return lambda n: list(islice(events, n))
 

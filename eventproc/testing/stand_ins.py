@@ -8,7 +8,7 @@ from itertools import islice
 from eventproc.coordination.claim import Claim
 from eventproc.coordination.messages import Offsets
 from eventproc.core.settings import ProcessorSettings
-from eventproc.logs.base import EARLIEST, LATEST, Log, TopicInfo
+from eventproc.logs.base import EARLIEST, LATEST, Keeping, Log, TopicInfo
 from eventproc.logs.buffers import Chunk, PartitionReader
 from eventproc.logs.losses import out_of_range
 from eventproc.model.events import EventData, Origin, make_event
@@ -26,7 +26,7 @@ class ListLog(Log):
     async def topics(self) -> dict[str, int]:
         return {topic: len(partitions) for topic, partitions in self.events.items()}
 
-    async def create_topic(self, topic: str, partitions: int) -> None:
+    async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         self.events[topic] = [[] for _ in range(partitions)]
 
     async def append(self, topic: str, events: Mapping[int, Sequence[EventData]]) -> None:

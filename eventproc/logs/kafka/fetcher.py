@@ -8,6 +8,7 @@ drained its buffer never waits for a long poll to end. A reader can be in both: 
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
+from operator import attrgetter
 
 from eventproc.logs.base import EARLIEST, LATEST, check_identity
 from eventproc.logs.buffers import Buffers, PartitionReader
@@ -40,8 +41,8 @@ class Fetcher:
         self._offsets_at = offsets_at
         self._in_flight: dict[tuple[Address, str], set[PartitionReader]] = {}
         self._locating: set[str] = set()
-        #: After a full reply, how many readers are worth asking for. The others would get nothing.
-        self._widths: dict[tuple[Address, str], int | None] = {}
+        #: After a full reply, how many readers with a backlog are worth asking for. More would get nothing.
+        self._widths: dict[Address, int | None] = {}
         #: For each failing reader, its failures in a row and when to try again.
         self._failing: dict[PartitionReader, tuple[int, float]] = {}
 
@@ -73,7 +74,9 @@ class Fetcher:
         for leader, readers in by_leader.items():
             self._start(requests, leader, "tail", [reader for reader in readers if not reader.behind])
             tail = self._in_flight.get((leader, "tail"), ())
-            self._start(requests, leader, "catch-up", [r for r in readers if r not in tail or r.behind])
+            behind = [reader for reader in readers if reader.behind][: self._widths.get(leader)]
+            quiet = [reader for reader in readers if not (reader in tail or reader.behind)]
+            self._start(requests, leader, "catch-up", sorted(behind + quiet, key=attrgetter("filled_at")))
 
     def _start(
         self, requests: asyncio.TaskGroup, leader: Address, lane: str, readers: list[PartitionReader]
@@ -81,7 +84,7 @@ class Fetcher:
         # A request names a partition once, so a second reader of it waits for the next.
         asked: Asked = {}
         if readers and (leader, lane) not in self._in_flight:
-            for reader in readers[: self._widths.get((leader, lane)) if lane == "catch-up" else None]:
+            for reader in readers:
                 asked.setdefault((reader.topic, reader.partition), (reader, reader.fetch_offset))
             self._in_flight[leader, lane] = {reader for reader, _ in asked.values()}
             # Made here, so that it has the topic ids against which the readers were just checked.
@@ -133,7 +136,7 @@ class Fetcher:
                 else:
                     self._answered(reader, answer)
             sizes = [len(answer.data) for answer in answers if answer.data]
-            self._widths[leader, lane] = 2 * len(sizes) if sum(sizes) > _REPLY_BYTES // 2 else None
+            self._widths[leader] = 2 * len(sizes) if sum(sizes) > _REPLY_BYTES // 2 else None
             # A throttled fetch comes back empty and at once. Asking again at once would prolong that.
             if not sizes:
                 await asyncio.sleep(sent + _SHORTEST_EMPTY_FETCH - clock())
