@@ -1,0 +1,29 @@
+"""Stateful stream processing: topologies, a DSL in Kafka Streams' vocabulary, and exactly-once."""
+
+from eventproc.streams.dsl.builder import StreamsBuilder
+from eventproc.streams.dsl.grouped import KGroupedStream, KGroupedTable
+from eventproc.streams.dsl.stream import KStream
+from eventproc.streams.dsl.table import GlobalKTable, KTable
+from eventproc.streams.errors import SerdeError, StateUnavailableError
+from eventproc.streams.processor import KeyValueStore, Processor, ProcessorContext
+from eventproc.streams.records import Windowed
+from eventproc.streams.serdes import Serde, Serdes
+from eventproc.streams.topology import Topology
+
+__all__ = [
+    "GlobalKTable",
+    "KGroupedStream",
+    "KGroupedTable",
+    "KStream",
+    "KTable",
+    "KeyValueStore",
+    "Processor",
+    "ProcessorContext",
+    "Serde",
+    "SerdeError",
+    "Serdes",
+    "StateUnavailableError",
+    "StreamsBuilder",
+    "Topology",
+    "Windowed",
+]

@@ -1,0 +1,1 @@
+"""Streams and tables, which add steps to a topology."""

@@ -1,0 +1,167 @@
+"""One working copy of a topology. It touches no log: events are put in, and commits come out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from eventproc.model.events import EventData, make_event
+from eventproc.streams.graph import Node, Operator, Repartition, Sink, Source, StoreSpec
+from eventproc.streams.inputs import Allowance, Entry, Failure, Input, run_inputs
+from eventproc.streams.plan import Plan, Stage
+from eventproc.streams.records import Forward
+from eventproc.streams.serdes import unfit
+from eventproc.streams.state.file import Changes
+from eventproc.streams.state.store import Store
+from eventproc.streams.step import Scope, Step, Tick
+
+#: Output of this many bytes is committed before more is made. Each event counts for some more.
+_MOST_OUTPUT, _EVENT_OVERHEAD = 4 << 20, 150
+
+
+@dataclass(frozen=True)
+class Commit:
+    """All that has happened since the last one."""
+
+    output: dict[str, list[EventData]]
+    #: Downstream first, so that a write which ends halfway has no step remember what a later one lost.
+    changes: dict[StoreSpec, Changes]
+    skipped: Counter[tuple[str, str]]
+
+
+@dataclass
+class _WorkingStage:
+    inputs: list[Input] = field(default_factory=list)
+    ticks: list[Tick] = field(default_factory=list)
+    quiet_since: int = 0
+
+
+class Engine:
+    def __init__(
+        self,
+        plan: Plan,
+        partition: int,
+        places: Mapping[str, Iterable[int]],
+        stores: Mapping[StoreSpec, Store],
+        now_ms: Callable[[], int],
+    ) -> None:
+        """`places` has each topic's partitions to read. Steps that get nothing are left out."""
+        self.scope = Scope(partition, stores, now_ms)
+        self._plan = plan
+        self._stores = {spec: stores[spec] for spec in reversed(plan.local_stores) if spec in stores}
+        self._stages = [self._wire(stage, places) for stage in plan.stages]
+        self.inputs = [each for stage in self._stages for each in stage.inputs]
+        self.has_ticks = any(stage.ticks for stage in self._stages)
+
+    def run(self, allowance: Allowance) -> Failure | None:
+        """After a failure that is not `undecodable`, the engine must be dropped and its stores rolled back."""
+        self._stages.append(self._stages.pop(0))  # so that a slow stage does not always go first
+        for stage in self._stages:
+            if any(each.events for each in stage.inputs):
+                failure = run_inputs(stage.inputs, self.scope, allowance)
+                self.scope.event, stage.quiet_since = None, self.scope.now_ms()
+                if failure:
+                    return failure
+        return None
+
+    def tick(self, allowance: Allowance) -> Failure | None:
+        now = self.scope.now_ms()
+        for stage in self._stages:
+            if any(each.events or each.awaited for each in stage.inputs):
+                stage.quiet_since = now
+            for tick in stage.ticks:
+                if allowance.now() >= allowance.until:
+                    return None
+                try:
+                    tick(now, now - stage.quiet_since)
+                except Exception as error:
+                    return Failure(error)
+        return None
+
+    def send(self, topic: str, event: EventData) -> None:
+        """Add to the next commit's output."""
+        self.scope.outbox.setdefault(topic, []).append(event)
+
+    @property
+    def dirty(self) -> bool:
+        return any(self.scope.outbox.values()) or any(store.dirty for store in self._stores.values())
+
+    @property
+    def full(self) -> bool:
+        size = self.scope.outbox_bytes + _EVENT_OVERHEAD * sum(map(len, self.scope.outbox.values()))
+        return size > _MOST_OUTPUT or any(store.full for store in self._stores.values())
+
+    def seal(self) -> Commit:
+        """Each store with changes has to be told `committed` before the next seal."""
+        scope = self.scope
+        for save in scope.before_commit:
+            save()
+        output = {topic: events.copy() for topic, events in scope.outbox.items() if events}
+        for events in scope.outbox.values():
+            events.clear()  # in place, as the sinks hold them
+        skipped, scope.skipped, scope.outbox_bytes = scope.skipped, Counter(), 0
+        return Commit(
+            output, {spec: store.seal() for spec, store in self._stores.items() if store.dirty}, skipped
+        )
+
+    def _wire(self, stage: Stage, places: Mapping[str, Iterable[int]]) -> _WorkingStage:
+        plan, working = self._plan, _WorkingStage(quiet_since=self.scope.now_ms())
+        read = {topic for topic in stage.inputs if places[topic]}
+        made: dict[Node, Forward] = {}
+        for node in reversed([node for node in stage.nodes if plan.fed_by[node] & read]):
+            children = {
+                plan.names[child]: self._sink(child, plan.repartitions[child])
+                if isinstance(child, Repartition) and not plan.transient
+                else made[child]
+                for child in plan.children[node]
+            }
+            made[node] = _to_all(list(children.values()))
+            if isinstance(node, Sink):
+                made[node] = self._sink(node, node.topic)
+            elif isinstance(node, Operator):
+                ticks: list[Tick] = []
+                made[node] = node.make(Step(plan.names[node], self.scope, children, ticks), made[node])
+                working.ticks[:0] = ticks
+        for topic, nodes in stage.inputs.items():
+            for partition in places[topic]:
+                entries = [_entry(node, made[node]) for node in nodes]
+                is_table = any(isinstance(node, Source) and node.is_table for node in nodes)
+                working.inputs.append(Input(topic, partition, entries, is_table))
+        return working
+
+    def _sink(self, node: Sink | Repartition, topic: str) -> Forward:
+        scope, add = self.scope, self.scope.outbox.setdefault(topic, []).append
+        encode_key, encode_value = node.key_serde.serialize, node.value_serde.serialize
+
+        def write(key: Any, value: Any, timestamp: int) -> None:
+            try:
+                if key is not None:
+                    key = encode_key(key)
+                    scope.outbox_bytes += len(key)
+            except Exception as error:
+                raise unfit(node.key_serde, key, f"a key for topic {topic!r}", error) from error
+            try:
+                if value is not None:
+                    value = encode_value(value)
+                    scope.outbox_bytes += len(value)
+            except Exception as error:
+                raise unfit(node.value_serde, value, f"a value for topic {topic!r}", error) from error
+            add(make_event(value, key, None, timestamp, scope.event._headers if scope.event else (), None))
+
+        return write
+
+
+def _entry(node: Source | Repartition, forward: Forward) -> Entry:
+    timestamp_of = node.timestamp if isinstance(node, Source) else None
+    return Entry(node.key_serde.deserialize, node.value_serde.deserialize, timestamp_of, forward)
+
+
+def _to_all(children: Sequence[Forward]) -> Forward:
+    if len(children) == 1:
+        return children[0]
+
+    def forward(key: Any, value: Any, timestamp: int) -> None:
+        for child in children:
+            child(key, value, timestamp)
+
+    return forward

@@ -1,0 +1,15 @@
+"""The errors that only stream topologies raise."""
+
+from eventproc.model.errors import EventProcError
+
+
+class SerdeError(EventProcError, ValueError):
+    """A key or a value does not suit its serde."""
+
+
+class StateUnavailableError(EventProcError):
+    """The state that was asked for is on another worker, or is still being restored."""
+
+
+class LocalStateError(EventProcError):
+    """The worker's own copy of the state failed. No record is to blame, and the changelog has it all."""

@@ -1,0 +1,134 @@
+"""Takes one stage's events through their sources, in the order of their timestamps."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from eventproc.model.events import EventData
+from eventproc.streams.records import Forward, as_timestamp
+from eventproc.streams.step import Scope
+
+
+class Allowance(Protocol):
+    """Work goes on while `now()` is before `until`. This is how the lease is checked for each event."""
+
+    until: float
+    now: Callable[[], float]
+
+
+class Entry(NamedTuple):
+    """A source, ready to work."""
+
+    decode_key: Callable[[bytes], Any]
+    decode_value: Callable[[bytes], Any]
+    timestamp_of: Callable[[Any, Any], Any] | None
+    forward: Forward
+
+
+@dataclass(eq=False)
+class Input:
+    """One partition of a topic. Whoever feeds the engine fills it."""
+
+    topic: str
+    partition: int
+    entries: Sequence[Entry]
+    is_table: bool
+    events: list[EventData] = field(default_factory=list)
+    #: Whether more events are known to follow these, so that the stage's other inputs have to wait.
+    awaited: bool = False
+    #: The first event, as each entry has decoded it.
+    head: list[tuple[Any, Any, int]] | None = None
+
+
+class Failure(NamedTuple):
+    error: Exception
+    #: Both None if it was a tick that failed.
+    input: Input | None = None
+    event: EventData | None = None
+    #: Whether it failed before any step had it, so that there is nothing to take back.
+    undecodable: bool = False
+
+
+def run_inputs(inputs: Sequence[Input], scope: Scope, allowance: Allowance) -> Failure | None:
+    """Process what can be, and leave the rest in the inputs. An event that fails stays there too."""
+    if len(inputs) == 1 and len(inputs[0].entries) == 1:
+        return _run_alone(inputs[0], scope, allowance)
+    if any(each.awaited and not each.events for each in inputs):
+        return None
+    done = dict.fromkeys(inputs, 0)
+    try:
+        return _run_merged(inputs, done, scope, allowance)
+    finally:
+        for each, count in done.items():
+            del each.events[:count]
+
+
+def _run_alone(source: Input, scope: Scope, allowance: Allowance) -> Failure | None:
+    """The usual case, kept flat."""
+    decode_key, decode_value, timestamp_of, forward = source.entries[0]
+    now, done = allowance.now, 0
+    try:
+        for event in source.events:
+            if now() >= allowance.until:
+                break
+            try:
+                key = None if event.key is None else decode_key(event.key)
+                value = None if event.body is None else decode_value(event.body)
+                timestamp = (
+                    event.timestamp if timestamp_of is None else as_timestamp(timestamp_of(key, value))
+                )
+            except Exception as error:
+                return Failure(error, source, event, undecodable=True)
+            scope.event = event
+            try:
+                forward(key, value, timestamp)
+            except Exception as error:
+                return Failure(error, source, event)
+            done += 1
+    finally:
+        del source.events[:done]
+    return None
+
+
+def _run_merged(
+    inputs: Sequence[Input], done: dict[Input, int], scope: Scope, allowance: Allowance
+) -> Failure | None:
+    heap: list[tuple[int, bool, int]] = []
+    unplaced = [number for number, each in enumerate(inputs) if each.events]
+    while allowance.now() < allowance.until:
+        if unplaced:
+            source = inputs[number := unplaced.pop()]
+            try:
+                source.head = source.head or _decoded(source, source.events[done[source]])
+            except Exception as error:
+                return Failure(error, source, source.events[done[source]], undecodable=True)
+            heapq.heappush(heap, (source.head[0][2], not source.is_table, number))
+            continue
+        if not heap:
+            break
+        source = inputs[number := heapq.heappop(heap)[2]]
+        scope.event = event = source.events[done[source]]
+        records, source.head = source.head or [], None
+        try:
+            for entry, record in zip(source.entries, records, strict=True):
+                entry.forward(*record)
+        except Exception as error:
+            return Failure(error, source, event)
+        done[source] += 1
+        if done[source] < len(source.events):
+            unplaced.append(number)
+        elif source.awaited:
+            break
+    return None
+
+
+def _decoded(source: Input, event: EventData) -> list[tuple[Any, Any, int]]:
+    records = []
+    for decode_key, decode_value, timestamp_of, _ in source.entries:
+        key = None if event.key is None else decode_key(event.key)
+        value = None if event.body is None else decode_value(event.body)
+        records.append(
+            (key, value, event.timestamp if timestamp_of is None else as_timestamp(timestamp_of(key, value)))
+        )
+    return records

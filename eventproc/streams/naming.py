@@ -1,0 +1,79 @@
+"""Names for the stores and repartition topics that the user left unnamed.
+
+A name comes from the step's kind, the topics that it descends from and the stateful steps on the way. So it
+stays when steps are added elsewhere, or filters and maps before it. Only where two steps would get one name
+do their functions count too, since by position they could swap their state unnoticed.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from types import CodeType
+
+from eventproc.model.errors import ConfigurationError
+from eventproc.streams.graph import Node, Repartition, Source, StoreSpec
+
+_SIMPLE = (str, bytes, int, float, type(None))
+
+
+class Names:
+    def __init__(self, nodes: Sequence[Node], owners: Mapping[StoreSpec, Node]) -> None:
+        self._descent: dict[Node, str] = {}
+        self._code: dict[Node, str] = {}
+        for node in nodes:
+            marks = sorted({self._descent[parent] for parent in node.parents})
+            marks += [node.topic] if isinstance(node, Source) else []
+            marks += [store.kind for store in node.stores if owners[store] is node]
+            passes_on = len(marks) == 1 and node.parents
+            self._descent[node] = marks[0] if passes_on else _digest(marks)
+            parents = [self._code[parent] for parent in node.parents]
+            self._code[node] = _digest([node.kind, *parents, *map(_fingerprint, node.functions)])
+
+        wanted = [(store.name, f"{store.kind}-{self._descent[node]}", node) for store, node in owners.items()]
+        self.stores = dict(zip(owners, self._settled("stores", wanted), strict=True))
+        cuts = [node for node in nodes if isinstance(node, Repartition)]
+        wanted = [(cut.name, self._after_its_store(cut, owners), cut) for cut in cuts]
+        self.repartitions = dict(zip(cuts, self._settled("repartitions", wanted), strict=True))
+
+    def _after_its_store(self, cut: Repartition, owners: Mapping[StoreSpec, Node]) -> str:
+        fed = (self.stores[store] for store, owner in owners.items() if cut in owner.parents)
+        return next(fed, f"keyed-{self._descent[cut]}")
+
+    def _settled(self, what: str, wanted: Sequence[tuple[str | None, str, Node]]) -> list[str]:
+        """Takes each one's given name, the name that it would get otherwise, and its node."""
+        given = Counter(name for name, _, _ in wanted if name)
+        if twice := [name for name, count in given.items() if count > 1]:
+            raise ConfigurationError(f"two {what} are named {twice[0]!r}; give each its own name")
+        uses = given + Counter(default for name, default, _ in wanted if not name)
+        names, seen = [], Counter[str]()
+        for name, default, node in wanted:
+            if name is None:
+                name = default if uses[default] == 1 else f"{default}-{self._code[node]}"
+                seen[name] += 1
+                name += f"-{seen[name]}" * (seen[name] > 1)
+            names.append(name)
+        return names
+
+
+def _digest(parts: Sequence[str]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:8]
+
+
+def _fingerprint(thing: object, depth: int = 4) -> str:
+    """The names and constants in a function. Not its bytecode, which changes with Python's version."""
+    parts: Sequence[object]
+    if isinstance(thing, _SIMPLE):
+        return repr(thing)
+    if isinstance(thing, tuple):
+        parts = thing
+    elif isinstance(thing, partial):
+        parts = thing.func, thing.args, tuple(thing.keywords.items())
+    elif isinstance(thing, CodeType):
+        parts = thing.co_names, thing.co_consts
+    elif code := getattr(thing, "__code__", None):
+        cells = [cell for cell in getattr(thing, "__closure__", None) or () if "empty" not in repr(cell)]
+        parts = code, getattr(thing, "__defaults__", None), *(cell.cell_contents for cell in cells)
+    else:
+        return str(getattr(thing, "__name__", type(thing).__name__))
+    return repr([_fingerprint(part, depth - 1) for part in parts]) if depth else ""

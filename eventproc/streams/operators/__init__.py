@@ -1,0 +1,1 @@
+"""What the steps of the DSL do with each record."""

@@ -1,0 +1,92 @@
+"""Steps that remember nothing. Each takes the user's function, and then what an Operator's `make` takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from eventproc.streams.records import Forward
+from eventproc.streams.step import Step
+
+Function = Callable[..., Any]
+
+
+def filter_(predicate: Function, _: Step, forward: Forward) -> Forward:
+    def process(key: Any, value: Any, timestamp: int) -> None:
+        if predicate(key, value):
+            forward(key, value, timestamp)
+
+    return process
+
+
+def map_(mapper: Function, _: Step, forward: Forward) -> Forward:
+    def process(key: Any, value: Any, timestamp: int) -> None:
+        key, value = as_pair(mapper(key, value))
+        forward(key, value, timestamp)
+
+    return process
+
+
+def map_values(mapper: Function, _: Step, forward: Forward) -> Forward:
+    return lambda key, value, timestamp: forward(key, mapper(value), timestamp)
+
+
+def flat_map(mapper: Function, _: Step, forward: Forward) -> Forward:
+    def process(key: Any, value: Any, timestamp: int) -> None:
+        for new_key, new_value in map(as_pair, mapper(key, value)):
+            forward(new_key, new_value, timestamp)
+
+    return process
+
+
+def flat_map_values(mapper: Function, _: Step, forward: Forward) -> Forward:
+    def process(key: Any, value: Any, timestamp: int) -> None:
+        for each in mapper(value):
+            forward(key, each, timestamp)
+
+    return process
+
+
+def select_key(selector: Function, _: Step, forward: Forward) -> Forward:
+    return lambda key, value, timestamp: forward(selector(key, value), value, timestamp)
+
+
+def peek(action: Function, _: Step, forward: Forward) -> Forward:
+    def process(key: Any, value: Any, timestamp: int) -> None:
+        action(key, value)
+        forward(key, value, timestamp)
+
+    return process
+
+
+def pass_on(_: Step, forward: Forward) -> Forward:
+    return forward
+
+
+def branch(predicates: tuple[Function, ...], step: Step, _: Forward) -> Forward:
+    """Its children are the branches. One more than there are predicates takes the rest."""
+    children = list(step.children.values())
+    routes, rest = list(zip(predicates, children, strict=False)), children[len(predicates) :]
+
+    def process(key: Any, value: Any, timestamp: int) -> None:
+        for predicate, child in routes:
+            if predicate(key, value):
+                return child(key, value, timestamp)
+        return rest[0](key, value, timestamp) if rest else None
+
+    return process
+
+
+def drop_null_keys(step: Step, forward: Forward) -> Forward:
+    def process(key: Any, value: Any, timestamp: int) -> None:
+        if key is None:
+            step.skip("null key")
+        else:
+            forward(key, value, timestamp)
+
+    return process
+
+
+def as_pair(result: Any) -> tuple[Any, Any]:
+    """A text or a dict of two would unpack as well, into nonsense."""
+    if isinstance(result, tuple | list) and len(result) == 2:
+        return result[0], result[1]
+    raise TypeError(f"this step's function must give (key, value) pairs, and gave a {type(result).__name__}")

@@ -1,0 +1,80 @@
+"""Writes Python's own data types so that they come back as they were, with no schema.
+
+Text is its UTF-8, so that such keys land where `Serdes.text` puts them. All else is the byte FF, which
+starts no UTF-8, and then MessagePack, with an extension for each type that it lacks.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from msgspec import msgpack
+
+from eventproc.streams.errors import SerdeError
+from eventproc.streams.records import Windowed
+
+MOST_DEPTH = 64
+_PACKED = b"\xff"
+_AS_THEY_ARE = {str, bytes, float, bool, type(None)}
+
+#: By their codes, which are stored: a type, how to make it simpler, and the way back.
+_EXTENSIONS: dict[int, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    1: (tuple, list, tuple),
+    2: (set, list, set),
+    3: (frozenset, list, frozenset),
+    4: (Counter, dict, Counter),
+    5: (int, hex, lambda text: int(text, 16)),
+    6: (Decimal, str, Decimal),
+    7: (datetime, datetime.isoformat, datetime.fromisoformat),
+    8: (date, date.isoformat, date.fromisoformat),
+    9: (
+        timedelta,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: timedelta(*parts),
+    ),
+    10: (UUID, str, UUID),
+    11: (Windowed, list, lambda parts: Windowed(*parts)),
+}
+_CODES = {kind: code for code, (kind, _, _) in _EXTENSIONS.items()}
+_pack = msgpack.Encoder().encode
+
+
+def _extension(code: int, data: memoryview) -> Any:
+    if code not in _EXTENSIONS:
+        raise SerdeError(f"this data has the unknown type {code}; upgrade eventproc")
+    return _EXTENSIONS[code][2](_unpack(data))
+
+
+_unpack: Callable[[Any], Any] = msgpack.Decoder(ext_hook=_extension).decode
+
+
+def encode(value: Any) -> bytes:
+    return value.encode() if type(value) is str else _PACKED + _pack(_simplified(value, MOST_DEPTH))
+
+
+def decode(data: bytes) -> Any:
+    return _unpack(data[1:]) if data[:1] == _PACKED else data.decode()
+
+
+def _simplified(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind in _AS_THEY_ARE or (kind is int and -(1 << 63) <= value < 1 << 63):
+        return value
+    if not depth:
+        raise SerdeError(f"a value is nested more than {MOST_DEPTH} deep; flatten it, or pass a serde")
+    if kind is list:
+        return [each if type(each) in _AS_THEY_ARE else _simplified(each, depth - 1) for each in value]
+    if kind is dict:
+        return {_simplified(name, depth - 1): _simplified(each, depth - 1) for name, each in value.items()}
+    if kind not in _CODES:
+        raise SerdeError(
+            f"without a serde, only built-in data types can be stored or repartitioned, and not a "
+            f"{kind.__name__}: give that step a key_serde or value_serde, such as Serdes.of({kind.__name__})"
+        )
+    simple = _simplified(_EXTENSIONS[code := _CODES[kind]][1](value), depth - 1)
+    if kind is set or kind is frozenset:  # in one order, so that equal keys are equal bytes
+        simple.sort(key=_pack)
+    return msgpack.Ext(code, _pack(simple))

@@ -1,0 +1,149 @@
+"""A topology, cut into stages at its repartitions, with a name for everything."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from eventproc.model.errors import ConfigurationError
+from eventproc.streams.graph import Node, Repartition, Sink, Source, StoreSpec
+from eventproc.streams.naming import Names
+
+_T = TypeVar("_T", bound=Hashable)
+
+#: Each step calls the next, so a longer chain could exhaust Python's stack.
+MOST_DEPTH = 200
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Steps that pass records to each other directly, or share a store."""
+
+    #: In order. A Repartition is here as a source: as a sink it belongs to its parent's stage.
+    nodes: list[Node]
+    inputs: dict[str, list[Source | Repartition]]
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Topics whose partitions meet in these stores, so that they must be partitioned alike."""
+
+    topics: list[str]
+    stores: list[StoreSpec]
+
+
+class Plan:
+    def __init__(self, nodes: Sequence[Node], application_id: str | None, *, transient: bool = False) -> None:
+        """A transient plan hands records straight across its repartitions."""
+        self.nodes = list(nodes)
+        self.transient = transient
+        self.children: dict[Node, list[Node]] = {node: [] for node in nodes}
+        self.owners: dict[StoreSpec, Node] = {}
+        for node in nodes:
+            for parent in node.parents:
+                self.children[parent].append(node)
+            for store in node.stores:
+                self.owners.setdefault(store, node)
+        names = Names(nodes, self.owners)
+        prefix = f"{application_id}-" if application_id else ""
+
+        self.store_names = names.stores
+        self.globals = {store: store.global_topic for store in self.owners if store.global_topic}
+        #: Upstream first.
+        self.local_stores = [store for store in self.owners if not store.global_topic]
+        self.changelogs = {
+            store: f"{prefix}{names.stores[store]}-changelog" for store in self.local_stores if not transient
+        }
+        self.repartitions = {
+            node: f"{prefix}{name}-repartition" for node, name in names.repartitions.items() if not transient
+        }
+        self.sources = sorted({node.topic for node in nodes if isinstance(node, Source)})
+        self.sinks = sorted({node.topic for node in nodes if isinstance(node, Sink)})
+        self.names = self._step_names()
+
+        #: For each node, the topics that it gets records from within its stage, and the user's own topics.
+        self.fed_by: dict[Node, set[str]] = {}
+        self.descends_from: dict[Node, set[str]] = {}
+        self._trace()
+        self.stages = self._stages()
+        self.alignments = self._alignments()
+
+    def topic_read_by(self, node: Node) -> str | None:
+        if isinstance(node, Repartition):
+            return self.repartitions.get(node)
+        return node.topic if isinstance(node, Source) else None
+
+    def store_named(self, name: str) -> StoreSpec:
+        readable = {name: store for store, name in self.store_names.items() if store.view}
+        if name not in readable:
+            raise ConfigurationError(
+                f"this topology has no store {name!r} to read; it has {', '.join(readable) or 'none'}. "
+                "Name one, as in count(name=...)"
+            )
+        return readable[name]
+
+    def _step_names(self) -> dict[Node, str]:
+        names: dict[Node, str] = {}
+        seen: Counter[str] = Counter()
+        for node in self.nodes:
+            wanted = node.name if node.name and not isinstance(node, Repartition) else node.kind
+            name = wanted
+            while name in seen:
+                seen[wanted] += 1
+                name = f"{wanted}-{seen[wanted]}"
+            seen[name], names[node] = 1, name
+        return names
+
+    def _trace(self) -> None:
+        depths: dict[Node, int] = {}
+        for node in self.nodes:
+            topic = self.topic_read_by(node)
+            self.fed_by[node] = {topic} if topic else {t for each in node.parents for t in self.fed_by[each]}
+            inherited = {topic for parent in node.parents for topic in self.descends_from[parent]}
+            self.descends_from[node] = {node.topic} if isinstance(node, Source) else inherited
+            depths[node] = 1 + max((depths[parent] for parent in node.parents), default=0)
+        if not self.sources:
+            raise ConfigurationError("this topology reads nothing; start with stream(topic) or table(topic)")
+        if max(depths.values()) > MOST_DEPTH:
+            raise ConfigurationError(
+                f"this topology has a chain of more than {MOST_DEPTH} steps; combine some of their functions"
+            )
+
+    def _stages(self) -> list[Stage]:
+        members = [node for node in self.nodes if self.fed_by[node]]
+        links = [[*self.fed_by[node], *self._local(node)] for node in members]
+        stages = []
+        for group in _connected(links):
+            stage = Stage([node for node in members if self.fed_by[node] <= group], defaultdict(list))
+            for node in stage.nodes:
+                if isinstance(node, Source | Repartition) and (topic := self.topic_read_by(node)):
+                    stage.inputs[topic].append(node)
+            stages.append(stage)
+        return stages
+
+    def _alignments(self) -> list[Alignment]:
+        links = [[*self.fed_by[node], *self._local(node)] for node in self.nodes if self._local(node)]
+        return [
+            Alignment(
+                sorted(each for each in group if isinstance(each, str)),
+                [store for store in self.local_stores if store in group],
+            )
+            for group in _connected(links)
+        ]
+
+    @staticmethod
+    def _local(node: Node) -> list[StoreSpec]:
+        return [store for store in node.stores if not store.global_topic]
+
+
+def _connected(links: Iterable[Iterable[_T]]) -> list[set[_T]]:
+    """The groups that form when each link joins its members, in the order of their first links."""
+    groups: list[set[_T]] = []
+    for link in map(set, links):
+        touched = [group for group in groups if group & link]
+        if not touched:
+            groups.append(link)
+            continue
+        touched[0].update(link, *touched[1:])
+        groups = [group for group in groups if not any(group is other for other in touched[1:])]
+    return groups

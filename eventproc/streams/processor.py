@@ -1,0 +1,218 @@
+"""The low-level API: a class with `process`, which forwards records, keeps state and sets timers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any, Generic, Literal, final
+
+from eventproc.model.errors import ConfigurationError
+from eventproc.model.events import EventData
+from eventproc.model.timing import Duration, seconds
+from eventproc.streams.graph import Node, Operator, StoreSpec, check_functions, check_name
+from eventproc.streams.records import Forward, K, V, as_timestamp
+from eventproc.streams.serdes import PLAIN_DATA, Serde, SerdeLike, encoder, optional_serde
+from eventproc.streams.state.store import Store
+from eventproc.streams.state.views import KeyValueView
+from eventproc.streams.step import Step
+from eventproc.streams.timers import Timers
+
+Clock = Literal["event", "wall"]
+
+
+class Processor:
+    """Each task has its own instance, and makes a new one whenever it goes back to its last commit.
+
+    So keep what has to last in a store.
+    """
+
+    def __init__(self, context: "ProcessorContext") -> None:
+        self.context = context
+
+    def process(self, key: Any, value: Any) -> None:
+        """Handle one record. Pass on any number with `self.context.forward`."""
+        raise NotImplementedError
+
+    def on_timer(self, key: Any, timestamp: int) -> None:
+        """A timer from `set_timer` is due."""
+
+
+Supplier = Callable[["ProcessorContext"], Processor]
+
+
+@dataclass(frozen=True)
+class UserStore:
+    spec: StoreSpec
+    key_serde: Serde[Any]
+    value_serde: Serde[Any]
+
+
+@final
+class KeyValueStore(Generic[K, V]):
+    """One task's part of a store. `get` returns a copy, so `put` a value again after changing it."""
+
+    def __init__(self, store: Store, declared: UserStore) -> None:
+        self._store = store
+        self._declared = declared
+        self._key = encoder(declared.key_serde, f"a key of store {declared.spec.name!r}")
+        self._value = encoder(declared.value_serde, f"a value of store {declared.spec.name!r}")
+
+    def get(self, key: K) -> V | None:
+        found = self._store.get(self._key(key))
+        return None if found is None else self._declared.value_serde.deserialize(found)
+
+    def put(self, key: K, value: V | None) -> None:
+        """None deletes."""
+        if value is None:
+            self._store.delete(self._key(key))
+        else:
+            self._store.put(self._key(key), self._value(value))
+
+    def delete(self, key: K) -> None:
+        self.put(key, None)
+
+    def items(self, start: K | None = None, end: K | None = None) -> Iterator[tuple[K, V]]:
+        """In the order of the keys' bytes, from `start` and before `end`."""
+        low, high = b"" if start is None else self._key(start), None if end is None else self._key(end)
+        for key, value in self._store.scan(low, high):
+            yield self._declared.key_serde.deserialize(key), self._declared.value_serde.deserialize(value)
+
+
+@final
+class ProcessorContext:
+    def __init__(
+        self,
+        step: Step,
+        forward: Forward,
+        stores: Mapping[str, UserStore],
+        timers: Store | None,
+        keeps_keys: bool,
+    ) -> None:
+        #: Of the record in hand, or of the timer. Epoch milliseconds.
+        self.timestamp = 0
+        self._step = step
+        self._forward = forward
+        self._stores: dict[str, KeyValueStore[Any, Any]] = {
+            name: KeyValueStore(step.store(each.spec), each) for name, each in stores.items()
+        }
+        self._timers = Timers(step, timers, self._call)
+        self._keeps_keys = keeps_keys
+        self._key: Any = None
+        self._working = False
+
+    @property
+    def partition_id(self) -> str:
+        return str(self._step.scope.partition)
+
+    @property
+    def event(self) -> EventData | None:
+        """The input that led to this call, with its topic, offset and headers. None for the wall clock."""
+        return self._step.scope.event
+
+    def now(self) -> int:
+        """The wall clock, in epoch milliseconds. A test driver sets it."""
+        return self._step.scope.now_ms()
+
+    def store(self, name: str) -> KeyValueStore[Any, Any]:
+        if name not in self._stores:
+            raise ConfigurationError(
+                f"step {self._step.name!r} has no store {name!r}: declare it with add_state_store, and "
+                "list it in this step's stores"
+            )
+        return self._stores[name]
+
+    def forward(
+        self, key: Any, value: Any, *, timestamp: int | datetime | None = None, to: str | None = None
+    ) -> None:
+        """Pass a record to every child, or to the one named `to`."""
+        if not self._working:
+            raise ConfigurationError("forward works only in process, on_timer and scheduled functions")
+        if self._keeps_keys and key != self._key:
+            raise ConfigurationError("transform_values must forward the key that it was given; use transform")
+        if to is not None and to not in self._step.children:
+            known = ", ".join(self._step.children) or "none"
+            raise ConfigurationError(f"step {self._step.name!r} has no child {to!r}; it has {known}")
+        forward = self._forward if to is None else self._step.children[to]
+        forward(key, value, self.timestamp if timestamp is None else as_timestamp(timestamp))
+
+    def set_timer(self, key: Any, at: int | datetime, clock: Clock = "event") -> None:
+        """Have `on_timer` called once that clock reaches `at`. It replaces the key's timer on that clock."""
+        self._timers.set(key, as_timestamp(at), _checked(clock))
+
+    def cancel_timer(self, key: Any, clock: Clock = "event") -> None:
+        self._timers.set(key, None, _checked(clock))
+
+    def schedule(self, interval: Duration, function: Callable[[int], None], clock: Clock = "wall") -> None:
+        """Call `function(timestamp)` at this interval. It is not stored, so ask for it in `__init__`."""
+        check_functions("schedule", function)
+        self._timers.repeat(max(1, round(seconds("interval", interval) * 1000)), function, _checked(clock))
+
+    def _call(self, function: Callable[[], object], key: Any, timestamp: int) -> None:
+        self._key, self.timestamp, self._working = key, timestamp, True
+        function()
+        self._working = False
+
+
+def user_store(name: str, key_serde: SerdeLike[Any] | None, value_serde: SerdeLike[Any] | None) -> UserStore:
+    keys = optional_serde("key_serde", key_serde) or PLAIN_DATA
+    values = optional_serde("value_serde", value_serde) or PLAIN_DATA
+    spec = StoreSpec(
+        kind="store",
+        name=check_name("a store's name", name),
+        layout=f"store of {keys._format} to {values._format}",
+        placed_by=keys,
+        view=lambda state: KeyValueView(state, keys, values.deserialize),
+    )
+    return UserStore(spec, keys, values)
+
+
+def processor_node(
+    kind: str,
+    name: str | None,
+    supplier: Supplier,
+    parents: tuple[Node, ...],
+    stores: Mapping[str, UserStore],
+) -> Operator:
+    check_functions(kind, supplier)
+    made = supplier.func if isinstance(supplier, partial) else supplier
+    timers = None
+    if isinstance(made, type):
+        _check_class(made)
+        if getattr(made, "on_timer", None) is not Processor.on_timer:
+            timers = StoreSpec(
+                kind="timers", name=name and f"{name}-timers", layout="timers", placed_by=PLAIN_DATA
+            )
+
+    def make(step: Step, forward: Forward) -> Forward:
+        context = ProcessorContext(
+            step, forward, stores, step.store(timers) if timers else None, kind == "transform_values"
+        )
+        processor = supplier(context)
+        _check_class(type(processor))
+        processor.context = context  # in case its __init__ did not keep it
+        clock, handle = context._timers, processor.process
+        clock.on_timer = processor.on_timer
+
+        def process(key: Any, value: Any, timestamp: int) -> None:
+            clock.advance(timestamp)
+            context._key, context.timestamp, context._working = key, timestamp, True
+            handle(key, value)
+            context._working = False
+            clock.advance(timestamp)  # for a timer that it has set in the past
+
+        return process
+
+    specs = (*(each.spec for each in stores.values()), *filter(None, [timers]))
+    return Operator(kind=kind, name=name, parents=parents, stores=specs, functions=(supplier,), make=make)
+
+
+def _check_class(kind: type) -> None:
+    if not issubclass(kind, Processor) or kind.process is Processor.process:
+        raise ConfigurationError(f"{kind.__name__} must be a subclass of Processor that overrides process")
+    check_functions(f"{kind.__name__}, as a Processor,", kind.process, kind.on_timer)
+
+
+def _checked(clock: Clock) -> Clock:
+    if clock not in ("event", "wall"):
+        raise ConfigurationError(f"clock must be 'event' or 'wall', not {clock!r}")
+    return clock

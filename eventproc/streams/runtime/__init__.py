@@ -1,0 +1,1 @@
+"""Runs a topology on a log, as tasks under leases."""

@@ -1,0 +1,167 @@
+"""How keys and values become bytes, and back. None is never passed to a serde: it stays a null."""
+
+import builtins
+import struct
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, final
+
+import msgspec
+
+from eventproc.model.errors import ConfigurationError
+from eventproc.model.timing import Duration, seconds
+from eventproc.streams import plain_data
+from eventproc.streams.errors import SerdeError
+from eventproc.streams.records import Windowed
+
+T = TypeVar("T")
+
+_CUSTOM = "custom"
+_encode_json = msgspec.json.Encoder().encode
+_TIME, _END_AND_START = struct.Struct(">q"), struct.Struct(">qq")
+
+
+@final
+class Serde(Generic[T]):
+    """A pair of functions: one from a value to bytes, and one back."""
+
+    def __init__(self, serialize: Callable[[T], bytes], deserialize: Callable[[bytes], T]) -> None:
+        if not (callable(serialize) and callable(deserialize)):
+            raise ConfigurationError("a Serde takes two functions: one to bytes, and one from bytes")
+        self.serialize: Callable[[T], bytes] = lambda value: _only_bytes(serialize(value))
+        self.deserialize = deserialize
+        #: Names the bytes that it writes, and is stored. Of a user's own serde nothing is known.
+        self._format = _CUSTOM
+        self._given: object = serialize
+
+    def __repr__(self) -> str:
+        return f"<Serde {self._format}>"
+
+
+SerdeLike = Serde[T] | tuple[Callable[[T], bytes], Callable[[bytes], T]]
+
+
+def built_in(name: str, serialize: Callable[[T], bytes], deserialize: Callable[[bytes], T]) -> Serde[T]:
+    serde = Serde(serialize, deserialize)
+    serde.serialize, serde._format = serialize, name
+    return serde
+
+
+def _only_bytes(data: object) -> bytes:
+    if type(data) is bytes:
+        return data
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    raise TypeError(f"expected bytes, not {type(data).__name__}")
+
+
+def _number(name: str, layout: str) -> Serde[Any]:
+    form = struct.Struct(layout)
+
+    def read(data: bytes) -> Any:
+        try:
+            return form.unpack(data)[0]
+        except struct.error:
+            raise SerdeError(f"Serdes.{name} reads {form.size} bytes, and these are {len(data)}") from None
+
+    return built_in(name, form.pack, read)
+
+
+@final
+class Serdes:
+    """The serdes that come with eventproc. Numbers are big-endian, as Java writes them."""
+
+    bytes: Serde[builtins.bytes] = built_in("bytes", _only_bytes, builtins.bytes)
+    text: Serde[str] = built_in("text", str.encode, builtins.bytes.decode)
+    short: Serde[int] = _number("short", ">h")
+    integer: Serde[int] = _number("integer", ">i")
+    long: Serde[int] = _number("long", ">q")
+    float: Serde[builtins.float] = _number("float", ">f")
+    double: Serde[builtins.float] = _number("double", ">d")
+    json: Serde[Any] = built_in("json", _encode_json, msgspec.json.Decoder().decode)
+
+    @staticmethod
+    def of(kind: type[T]) -> Serde[T]:
+        """JSON that is checked against a dataclass, a msgspec Struct, or any type that msgspec knows."""
+        try:
+            return built_in("json", _encode_json, msgspec.json.Decoder(kind).decode)
+        except (TypeError, NameError) as error:
+            raise ConfigurationError(f"Serdes.of cannot read {kind!r}: {error}") from error
+
+    @staticmethod
+    def windowed(key_serde: SerdeLike[T], size: Duration | None = None) -> Serde[Windowed[T]]:
+        """As Java writes them: the key and the start, or with no `size`, the key, the end and the start."""
+        inner = required_serde("key_serde", key_serde)
+        span = None if size is None else round(seconds("size", size, allow_zero=True) * 1000)
+
+        def write(key: Windowed[T]) -> builtins.bytes:
+            times = _END_AND_START.pack(key.end, key.start) if span is None else _TIME.pack(key.start)
+            return inner.serialize(key.key) + times
+
+        def read(data: builtins.bytes) -> Windowed[T]:
+            if (at := len(data) - (_END_AND_START if span is None else _TIME).size) < 0:
+                raise SerdeError(f"{len(data)} bytes are too few for a windowed key")
+            (start,) = _TIME.unpack_from(data, len(data) - _TIME.size)
+            end = _TIME.unpack_from(data, at)[0] if span is None else start + span
+            return Windowed(inner.deserialize(data[:at]), start, end)
+
+        serde = built_in(f"windowed {inner._format} {span}", write, read)
+        serde._given = inner._given
+        return serde
+
+
+def _readably(value: Any) -> bytes:
+    if type(value) is str:
+        return value.encode()
+    return value if type(value) is bytes else _encode_json(value)
+
+
+#: For state and repartition topics, where no serde was given and none carries over.
+PLAIN_DATA: Serde[Any] = built_in("plain data", plain_data.encode, plain_data.decode)
+#: For the user's own topics then: bytes and text as they are, and all else as JSON. Only ever written.
+READABLE: Serde[Any] = built_in("readable", _readably, bytes)
+
+
+def optional_serde(name: str, given: SerdeLike[T] | None) -> Serde[T] | None:
+    return None if given is None else required_serde(name, given)
+
+
+def required_serde(name: str, given: SerdeLike[T]) -> Serde[T]:
+    if isinstance(given, Serde):
+        return given
+    if isinstance(given, tuple) and len(given) == 2:
+        return Serde(*given)
+    raise ConfigurationError(
+        f"{name} must be one of Serdes, such as Serdes.json or Serdes.of(YourClass), or a pair of functions "
+        f"(serialize, deserialize), and not a {type(given).__name__}"
+    )
+
+
+def place_alike(one: Serde[Any] | None, other: Serde[Any] | None) -> bool:
+    """Whether equal keys, written by these two, land in the same partition."""
+    if one is None or other is None:
+        return False
+    if _CUSTOM in one._format:
+        return one._format == other._format and one._given == other._given
+    return one._format == other._format or {one._format, other._format} == {"text", "plain data"}
+
+
+def unfit(serde: Serde[Any], value: object, what: str, cause: Exception) -> SerdeError:
+    if isinstance(cause, SerdeError):
+        return SerdeError(f"cannot write {what}: {cause}")
+    return SerdeError(
+        f"cannot write {what}, a {type(value).__name__}, as {serde._format} ({cause}); "
+        "convert it first, or pass another serde"
+    )
+
+
+def encoder(serde: Serde[T], what: str) -> Callable[[T], bytes]:
+    """`serde.serialize`, with errors that say where it was used."""
+    serialize = serde.serialize
+
+    def encode(value: T) -> bytes:
+        try:
+            return serialize(value)
+        except Exception as error:
+            raise unfit(serde, value, what, error) from error
+
+    return encode

@@ -1,0 +1,1 @@
+"""Where a topology keeps what it remembers."""

@@ -1,0 +1,68 @@
+"""What a working step may use: its stores, the clock, and the counts of what it leaves out."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from eventproc.model.events import EventData
+from eventproc.streams.graph import StoreSpec
+from eventproc.streams.records import Forward
+from eventproc.streams.state.agenda import time_at, time_bytes
+from eventproc.streams.state.store import Store
+
+#: Takes the wall clock, and for how long the step's inputs have had nothing new, both in milliseconds.
+Tick = Callable[[int, int], None]
+
+_TIME_KEY = b"\0"
+
+
+@dataclass(slots=True)
+class Scope:
+    """One working copy of a topology."""
+
+    partition: int
+    stores: Mapping[StoreSpec, Store]
+    now_ms: Callable[[], int]
+    #: The input in hand. None while a tick is.
+    event: EventData | None = None
+    #: Since the last commit: the output by topic, its bytes, and what was left out, by step and reason.
+    outbox: dict[str, list[EventData]] = field(default_factory=dict)
+    outbox_bytes: int = 0
+    skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
+    before_commit: list[Callable[[], None]] = field(default_factory=list)
+    #: For steps that have to share something, such as the two sides of a join.
+    shared: dict[object, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    scope: Scope
+    #: Each child by its name, in the order in which they were added.
+    children: Mapping[str, Forward]
+    #: Add to this, to be called about ten times a second.
+    ticks: list[Tick]
+
+    def store(self, spec: StoreSpec) -> Store:
+        return self.scope.stores[spec]
+
+    def skip(self, reason: str) -> None:
+        self.scope.skipped[self.name, reason] += 1
+
+
+class EventTime:
+    """The latest time that a step has seen. It commits with the store, under the key of one zero byte."""
+
+    __slots__ = ("_saved", "_store", "now")
+
+    def __init__(self, step: Step, store: Store) -> None:
+        found = store.get(_TIME_KEY)
+        #: -1 before the first record.
+        self.now = self._saved = -1 if found is None else time_at(found)
+        self._store = store
+        step.scope.before_commit.append(self._save)
+
+    def _save(self) -> None:
+        if self.now != self._saved:
+            self._saved = self.now
+            self._store.put(_TIME_KEY, time_bytes(self.now))

@@ -1,0 +1,76 @@
+"""A processor's timers, in event time and by the wall clock."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from eventproc.model.errors import ConfigurationError
+from eventproc.streams import plain_data
+from eventproc.streams.state.agenda import Agenda, time_at, time_bytes
+from eventproc.streams.state.store import Store
+from eventproc.streams.step import EventTime, Step
+
+#: For each clock, the stored prefixes of its agenda, and of each key's time.
+_PREFIXES = {"event": (b"a", b"e"), "wall": (b"b", b"w")}
+
+
+@dataclass
+class _Repeat:
+    interval: int
+    function: Callable[[int], None]
+    #: None until event time has begun.
+    due: int | None
+
+
+class Timers:
+    def __init__(
+        self, step: Step, store: Store | None, call: Callable[[Callable[[], object], Any, int], None]
+    ):
+        """`call` takes a function to run, and the key and timestamp to run it under."""
+        self.on_timer: Callable[[Any, int], None] = lambda key, timestamp: None
+        self._step = step
+        self._store = store
+        self._call = call
+        self._time = EventTime(step, store) if store else None
+        self._agendas = {clock: Agenda(store, at) for clock, (at, _) in _PREFIXES.items()} if store else {}
+        self._repeats: dict[str, list[_Repeat]] = {clock: [] for clock in _PREFIXES}
+        step.ticks.append(lambda now, _: self._fire("wall", now))
+
+    def set(self, key: Any, at: int | None, clock: str) -> None:
+        if self._store is None:
+            raise ConfigurationError(
+                f"step {self._step.name!r} has nowhere to keep timers: override on_timer, and pass the class "
+                "itself or a functools.partial of it"
+            )
+        item, agenda = plain_data.encode(key), self._agendas[clock]
+        if (former := self._store.get(entry := _PREFIXES[clock][1] + item)) is not None:
+            agenda.remove(time_at(former), item)
+            self._store.delete(entry)
+        if at is not None:
+            agenda.add(at, item)
+            self._store.put(entry, time_bytes(at))
+
+    def repeat(self, interval: int, function: Callable[[int], None], clock: str) -> None:
+        first = self._step.scope.now_ms() + interval if clock == "wall" else None
+        self._repeats[clock].append(_Repeat(interval, function, first))
+
+    def advance(self, timestamp: int) -> None:
+        if self._time:
+            self._time.now = timestamp = max(self._time.now, timestamp)
+        elif not self._repeats["event"]:
+            return
+        self._fire("event", timestamp)
+
+    def _fire(self, clock: str, now: int) -> None:
+        if self._store and now >= self._agendas[clock].next_due:
+            for due, item in self._agendas[clock].due(now):
+                self._store.delete(_PREFIXES[clock][1] + item)
+                key = plain_data.decode(item)
+                self._call(partial(self.on_timer, key, due), key, due)
+        for each in self._repeats[clock]:
+            if each.due is None:
+                each.due = now - now % each.interval + each.interval
+            elif now >= each.due:  # once, however many intervals have passed
+                each.due = now - (now - each.due) % each.interval + each.interval
+                self._call(partial(each.function, now), None, now)

@@ -1,0 +1,145 @@
+"""Topology: sources, processors and sinks, and how they are joined."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any, Literal, Self, TypeVar, final
+
+from eventproc.model.endpoints import check_topic
+from eventproc.model.errors import ConfigurationError
+from eventproc.streams.describing import as_mermaid, as_text
+from eventproc.streams.graph import Node, Sink, Source, check_functions, check_name
+from eventproc.streams.plan import Plan
+from eventproc.streams.processor import Supplier, UserStore, processor_node, user_store
+from eventproc.streams.serdes import READABLE, SerdeLike, Serdes, optional_serde, required_serde
+
+_N = TypeVar("_N", bound=Node)
+
+#: Takes a record's key and value, and returns its event time.
+TimestampOf = Callable[[Any, Any], int | datetime]
+
+
+@final
+class Topology:
+    """Get one from `StreamsBuilder.build()`, or add its steps by hand. A step follows its parents."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._stores: dict[str, UserStore] = {}
+
+    def add_source(
+        self,
+        name: str,
+        topic: str,
+        *,
+        key_serde: SerdeLike[Any] = Serdes.bytes,
+        value_serde: SerdeLike[Any] = Serdes.bytes,
+        timestamp: TimestampOf | None = None,
+    ) -> Self:
+        self._add(source_node(self._new_name(name), topic, key_serde, value_serde, timestamp))
+        return self
+
+    def add_state_store(
+        self, name: str, *, key_serde: SerdeLike[Any] | None = None, value_serde: SerdeLike[Any] | None = None
+    ) -> Self:
+        store = user_store(name, key_serde, value_serde)
+        if self._stores.setdefault(name, store) is not store:
+            raise ConfigurationError(f"two stores are named {name!r}; give each its own name")
+        return self
+
+    def add_processor(
+        self, name: str, processor: Supplier, *parents: str, stores: Iterable[str] = ()
+    ) -> Self:
+        """`processor` is a Processor subclass, or a function from a ProcessorContext to an instance."""
+        self._add(
+            processor_node(
+                "processor", self._new_name(name), processor, self._named(parents), self._declared(stores)
+            )
+        )
+        return self
+
+    def add_sink(
+        self,
+        name: str,
+        topic: str,
+        *parents: str,
+        key_serde: SerdeLike[Any] | None = None,
+        value_serde: SerdeLike[Any] | None = None,
+    ) -> Self:
+        self._add(sink_node(self._new_name(name), topic, self._named(parents), key_serde, value_serde))
+        return self
+
+    def describe(self, format: Literal["text", "mermaid"] = "text") -> str:
+        """On a log, the names of internal topics start with the application id."""
+        if format not in ("text", "mermaid"):
+            raise ConfigurationError(f"format must be 'text' or 'mermaid', not {format!r}")
+        return (as_text if format == "text" else as_mermaid)(Plan(self._nodes, None))
+
+    def _add(self, node: _N) -> _N:
+        self._nodes.append(node)
+        return node
+
+    def _new_name(self, name: str) -> str:
+        if any(node.name == name for node in self._nodes):
+            raise ConfigurationError(f"two steps are named {name!r}; give each its own name")
+        return check_name("a step's name", name)
+
+    def _named(self, parents: Iterable[str]) -> tuple[Node, ...]:
+        known = {node.name: node for node in self._nodes if node.name and not isinstance(node, Sink)}
+        if not parents or not all(isinstance(parent, str) and parent in known for parent in parents):
+            raise ConfigurationError(
+                f"name one or more parents, from the sources and processors added so far: {', '.join(known)}"
+            )
+        return tuple(known[parent] for parent in dict.fromkeys(parents))
+
+    def _declared(self, stores: Iterable[str]) -> dict[str, UserStore]:
+        names = [stores] if isinstance(stores, str) else list(stores)
+        if unknown := [name for name in names if name not in self._stores]:
+            raise ConfigurationError(f"there is no store {unknown[0]!r}: call add_state_store first")
+        return {name: self._stores[name] for name in names}
+
+
+def source_node(
+    name: str | None,
+    topic: str,
+    key_serde: SerdeLike[Any],
+    value_serde: SerdeLike[Any],
+    timestamp: TimestampOf | None,
+    *,
+    is_table: bool = False,
+) -> Source:
+    if timestamp is not None:
+        check_functions("timestamp", timestamp)
+    return Source(
+        kind="source",
+        name=name,
+        topic=check_topic(topic),
+        key_serde=required_serde("key_serde", key_serde),
+        value_serde=required_serde("value_serde", value_serde),
+        timestamp=timestamp,
+        is_table=is_table,
+    )
+
+
+def sink_node(
+    name: str | None,
+    topic: str,
+    parents: tuple[Node, ...],
+    key_serde: SerdeLike[Any] | None,
+    value_serde: SerdeLike[Any] | None,
+) -> Sink:
+    return Sink(
+        kind="sink",
+        name=name,
+        parents=parents,
+        topic=check_topic(topic),
+        key_serde=optional_serde("key_serde", key_serde) or READABLE,
+        value_serde=optional_serde("value_serde", value_serde) or READABLE,
+    )
+
+
+def nodes_of(topology: Topology) -> list[Node]:
+    if not isinstance(topology, Topology):
+        raise ConfigurationError(
+            f"expected a Topology, not a {type(topology).__name__}: pass builder.build()"
+        )
+    return topology._nodes

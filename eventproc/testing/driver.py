@@ -1,0 +1,217 @@
+"""Runs a topology in the calling thread, with no log and no sleeping."""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple, final
+
+from eventproc.logs.partitioner import Partitioner
+from eventproc.model.checks import partition_number, whole_number
+from eventproc.model.errors import ConfigurationError
+from eventproc.model.events import EventData, Origin, make_event
+from eventproc.model.timing import Duration, seconds
+from eventproc.streams.engine import Engine
+from eventproc.streams.graph import Sink, Source, StoreSpec
+from eventproc.streams.inputs import Failure
+from eventproc.streams.partitioning import partition_counts
+from eventproc.streams.plan import Plan
+from eventproc.streams.records import as_timestamp
+from eventproc.streams.serdes import READABLE, Serde, SerdeLike, encoder, optional_serde
+from eventproc.streams.state.file import StateFile
+from eventproc.streams.state.store import Budget, Store
+from eventproc.streams.state.views import Committed
+from eventproc.streams.topology import Topology, nodes_of
+from eventproc.testing.clock import ManualClock
+
+#: One call's events may lead to this many more, before the topology is taken to feed itself without end.
+_MOST_EVENTS = 1_000_000
+
+
+class OutputRecord(NamedTuple):
+    key: Any
+    value: Any
+    timestamp: int
+    partition_id: str
+
+
+class _Unlimited:
+    until = math.inf
+
+    def __init__(self) -> None:
+        self.now: Callable[[], float] = lambda: 0.0
+
+
+@final
+class TopologyTestDriver:
+    """Each call returns once its effects have passed through every stage and are committed.
+
+    An error from a serde or a function is raised, and what its record changed in that stage is taken back.
+    """
+
+    __test__ = False  # its name would have pytest collect it
+
+    def __init__(
+        self, topology: Topology, partitions: int | Mapping[str, int] = 1, clock: ManualClock | None = None
+    ) -> None:
+        """`partitions` is the count of all your topics, or each one's, where those left out have 1."""
+        plan = self._plan = Plan(nodes_of(topology), None)
+        topics = [*plan.sources, *plan.sinks, *plan.globals.values()]
+        given = partitions if isinstance(partitions, Mapping) else dict.fromkeys(topics, partitions)
+        if unknown := given.keys() - topics:
+            raise ConfigurationError(f"partitions names {min(unknown)!r}, which this topology does not use")
+        self._counts = partition_counts(
+            plan, {topic: whole_number("partitions", given.get(topic, 1), 1, 1000) for topic in topics}
+        )
+        self.clock = clock or ManualClock()
+        #: How many records each step has left out, by (step, reason).
+        self.skipped: Counter[tuple[str, str]] = Counter()
+        self._partitioner = Partitioner(first_turn=0)
+        self._offsets: Counter[tuple[str, int]] = Counter()
+        self._queue: deque[EventData] = deque()
+        self._output: defaultdict[str, list[EventData]] = defaultdict(list)
+        self._file = StateFile()
+        self._globals = {spec: self._new_store(spec, 0) for spec in plan.globals}
+        self._stores = [
+            {
+                spec: self._new_store(spec, n)
+                for spec, topic in plan.changelogs.items()
+                if n < self._counts[topic]
+            }
+            for n in range(max(self._counts[topic] for stage in plan.stages for topic in stage.inputs))
+        ]
+        self.restart()
+        self.clock._listeners.append(self._tick)
+
+    def send(
+        self,
+        topic: str,
+        value: Any,
+        key: Any = None,
+        *,
+        timestamp: int | datetime | None = None,
+        partition_id: str | int | None = None,
+        headers: Mapping[str, bytes | str | None] | None = None,
+    ) -> None:
+        """The topic's own serdes write the key and value, but bytes go as they are. Stamped by the clock."""
+        keys, values = self._serdes_to_send(topic)
+        stamp = self.clock.now_ms() if timestamp is None else as_timestamp(timestamp)
+        event = EventData(
+            _encoded(values, value, "the value"), _encoded(keys, key, "the key"), headers, stamp
+        )
+        partition = None if partition_id is None else partition_number(partition_id)
+        if partition is not None and partition >= self._counts[topic]:
+            raise ConfigurationError(f"topic {topic!r} has no partition {partition}; raise partitions=")
+        self._append(topic, event, partition)
+        self._drain()
+
+    def read(
+        self,
+        topic: str,
+        *,
+        key_serde: SerdeLike[Any] | None = None,
+        value_serde: SerdeLike[Any] | None = None,
+    ) -> list[OutputRecord]:
+        """Take what was written since the last call, read by the sink's serdes or else as bytes."""
+        sinks = [node for node in self._plan.nodes if isinstance(node, Sink) and node.topic == topic]
+        if not sinks:
+            raise ConfigurationError(f"nothing writes {topic!r}; the sinks are {', '.join(self._plan.sinks)}")
+        keys = optional_serde("key_serde", key_serde) or sinks[0].key_serde
+        values = optional_serde("value_serde", value_serde) or sinks[0].value_serde
+        return [
+            OutputRecord(
+                _decoded(keys, each.key), _decoded(values, each.body), each.timestamp, each.partition_id
+            )
+            for each in self._output.pop(topic, [])
+        ]
+
+    def advance(self, duration: Duration) -> None:
+        """Move the wall clock, for timers and idle time-outs. Event time moves with the records."""
+        self.clock.advance_to(
+            self.clock.now_ms() + round(seconds("duration", duration, allow_zero=True) * 1000)
+        )
+
+    def store(self, name: str) -> Any:
+        """As `StreamsApp.store`, with every partition."""
+        spec = self._plan.store_named(name)
+        owners = [self._globals] if spec in self._globals else self._stores
+        tables = {n: stores[spec].table for n, stores in enumerate(owners) if spec in stores}
+        assert spec.view is not None
+        return spec.view(Committed(name, spec.placed_by, lambda: (len(tables), tables)))
+
+    def restart(self) -> None:
+        """Make every step anew, as on another worker. Only what is in the stores is kept."""
+        self._engines = [self._new_engine(number) for number in range(len(self._stores))]
+
+    def __del__(self) -> None:
+        if file := getattr(self, "_file", None):
+            file.close()
+
+    def _new_store(self, spec: StoreSpec, partition: int) -> Store:
+        return Store(self._file.table(f"{self._plan.store_names[spec]}/{partition}"), Budget())
+
+    def _new_engine(self, number: int) -> Engine:
+        for store in self._stores[number].values():
+            store.roll_back()
+        places = {topic: [number] * (number < count) for topic, count in self._counts.items()}
+        return Engine(self._plan, number, places, self._globals | self._stores[number], self.clock.now_ms)
+
+    def _serdes_to_send(self, topic: str) -> tuple[Serde[Any], Serde[Any]]:
+        for node in self._plan.nodes:
+            if isinstance(node, Source) and node.topic == topic:
+                return node.key_serde, node.value_serde
+        for spec, copied in self._plan.globals.items():
+            if copied == topic:
+                return spec.placed_by, spec.global_values or READABLE
+        known = ", ".join([*self._plan.sources, *self._plan.globals.values()])
+        raise ConfigurationError(f"nothing reads {topic!r}; the sources are {known}")
+
+    def _append(self, topic: str, event: EventData, partition: int | None = None) -> None:
+        if partition is None:
+            (partition,) = self._partitioner.place([event], self._counts[topic])
+        offset, origin = self._offsets[topic, partition], Origin(topic, str(partition))
+        self._offsets[topic, partition] += 1
+        self._queue.append(make_event(event.body, event.key, offset, event.timestamp, event._headers, origin))
+
+    def _tick(self) -> None:
+        for engine in self._engines:
+            self._settle(engine, engine.tick(_Unlimited()))
+        self._drain()
+
+    def _drain(self) -> None:
+        for _ in range(_MOST_EVENTS):
+            if not self._queue:
+                return
+            event = self._queue.popleft()
+            for spec, store in self._globals.items():
+                if spec.global_topic == event.topic and event.key is not None:
+                    store.take_in({event.key: event.body}, {})
+            for engine in self._engines[(number := int(event.partition_id)) : number + 1]:
+                for each in engine.inputs:
+                    if each.topic == event.topic:
+                        each.events.append(event)
+                        self._settle(engine, engine.run(_Unlimited()))
+        self._queue.clear()
+        raise ConfigurationError(f"one call led to {_MOST_EVENTS:,} records; does the topology feed itself?")
+
+    def _settle(self, engine: Engine, failure: Failure | None) -> None:
+        if failure:
+            self._engines[engine.scope.partition] = self._new_engine(engine.scope.partition)
+            raise failure.error
+        commit = engine.seal()
+        self.skipped += commit.skipped
+        for spec in commit.changes:
+            engine.scope.stores[spec].committed({})
+        for topic, events in commit.output.items():
+            for event in events:
+                self._append(topic, event)
+                if topic in self._plan.sinks:
+                    self._output[topic].append(self._queue[-1])
+
+
+def _encoded(serde: Serde[Any], value: Any, what: str) -> bytes | None:
+    return value if value is None or type(value) is bytes else encoder(serde, what)(value)
+
+
+def _decoded(serde: Serde[Any], data: bytes | None) -> Any:
+    return None if data is None else serde.deserialize(data)
