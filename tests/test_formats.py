@@ -44,7 +44,7 @@ async def test_a_format_1_store_left_by_a_killed_worker_is_resumed(client, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("pragma", "words"), [("user_version = 3", "upgrade"), ("application_id = 7", "not an eventproc log")]
+    ("pragma", "words"), [("user_version = 4", "upgrade"), ("application_id = 7", "not an eventproc log")]
 )
 async def test_a_newer_or_foreign_database_is_refused_untouched(client, tmp_path, pragma, words):
     path = tmp_path / "log/log.sqlite3"

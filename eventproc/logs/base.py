@@ -9,7 +9,7 @@ from eventproc.logs.buffers import Buffers, PartitionReader
 from eventproc.logs.losses import recreated
 from eventproc.logs.writer import Place, Position, Writer
 from eventproc.model.connection import ConnectionSettings
-from eventproc.model.errors import ConfigurationError, TopicExistsError, TopicNotFoundError
+from eventproc.model.errors import ConfigurationError, LogError, TopicExistsError, TopicNotFoundError
 from eventproc.model.events import EventData
 from eventproc.model.logger import Logger
 from eventproc.model.positions import EventPosition
@@ -52,7 +52,7 @@ class Log(ABC):
         """Returns once the topic can be written. Raises TopicExistsError."""
 
     async def keeps(self, topic: str, keeping: Keeping) -> bool:
-        """Whether the topic's settings delete nothing that `keeping` would keep."""
+        """Whether the topic's settings delete nothing that `keeping` would keep. "default" asks for none."""
         raise NotImplementedError
 
     async def delete_topic(self, topic: str) -> None:
@@ -60,7 +60,7 @@ class Log(ABC):
         raise NotImplementedError
 
     async def trim(self, topic: str, offsets: Mapping[int, int]) -> None:
-        """Delete each partition's events before its offset."""
+        """Delete each partition's events before its offset. Refused past the end, and if compacted."""
         raise NotImplementedError
 
     def writer(self, transactional_id: str | None = None, group: str | None = None) -> Writer:
@@ -68,7 +68,7 @@ class Log(ABC):
         raise NotImplementedError
 
     async def positions(self, group: str, places: Collection[Place]) -> dict[Place, Position]:
-        """What transactions have committed. Up to date for those of a writer that has just started."""
+        """What transactions have committed. On Kafka it waits for an open one that has any of `places`."""
         raise NotImplementedError
 
     async def delete_positions(self, group: str) -> None:
@@ -171,6 +171,11 @@ def topic_not_found(topic: str, namespace: str) -> TopicNotFoundError:
 
 def topic_exists(topic: str, namespace: str) -> TopicExistsError:
     return TopicExistsError(f"topic {topic!r} already exists at {namespace}")
+
+
+def cannot_trim(topic: str, partition: int, offset: int, compacted: bool) -> LogError:
+    cause = "the topic is compacted: write tombstones" if compacted else "it ends before that: trim less"
+    return LogError(f"cannot trim topic {topic!r} partition {partition} to offset {offset}, as {cause}")
 
 
 def no_such_partition(topic: str, partition: int, count: int) -> ConfigurationError:

@@ -1,23 +1,60 @@
 """The embedded log's SQLite database. Every call blocks."""
 
-import os
 import sqlite3
-import threading
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
-import msgspec
-
-from eventproc.logs.base import EARLIEST, LATEST, TopicInfo, no_such_partition, topic_exists, topic_not_found
-from eventproc.logs.layout import ADD_BATCH, FILE_NAME, busy, prepare
-from eventproc.logs.packing import ROW_OVERHEAD, Row, first_at, pack
-from eventproc.model.errors import ConfigurationError, LogError
+from eventproc.logs.base import (
+    EARLIEST,
+    LATEST,
+    TopicInfo,
+    cannot_trim,
+    no_such_partition,
+    topic_exists,
+    topic_not_found,
+)
+from eventproc.logs.checked_writer import fenced
+from eventproc.logs.database_file import DatabaseFile
+from eventproc.logs.layout import ADD_BATCH
+from eventproc.logs.packing import Row, first_at, pack, size_of
+from eventproc.logs.writer import Place, Position, Writes
+from eventproc.model.errors import LogError, TopicNotFoundError
 from eventproc.model.events import EventData
 
-_ROWS = "SELECT first_offset, next_offset, max_timestamp, data FROM batches WHERE topic = ? AND number = ?"
+#: A partition is compacted once its new part outgrows both its clean part and this many bytes.
+LEAST_COMPACTED = 256 << 10
+
+_DUE = "new_bytes > max(clean_bytes, ?)"
+_PLACE = "topic = ? AND number = ?"
+_ROWS = f"SELECT first_offset, next_offset, max_timestamp, data FROM batches WHERE {_PLACE}"
+_BETWEEN = f"{_ROWS} AND next_offset > ? AND next_offset <= ? ORDER BY next_offset"
+
+
+class Commit(NamedTuple):
+    """What makes a write a transactional one."""
+
+    transactional_id: str
+    epoch: int
+    group: str | None
+    positions: Mapping[Place, Position]
+
+
+class Written(NamedTuple):
+    ends: dict[Place, int]
+    to_compact: list[Place]
+
+
+class Compaction(NamedTuple):
+    """A pass over a partition, up to `end`. No key occurs twice before `clean_offset`."""
+
+    topic_id: int
+    number: int
+    clean_offset: int
+    end: int
+    new_bytes: int
 
 
 class Look(NamedTuple):
@@ -27,52 +64,88 @@ class Look(NamedTuple):
     rows: list[list[Row]]
 
 
-class Database:
-    """One connection, opened on first use. With no directory, the data lives in memory."""
-
-    def __init__(self, name: str, directory: str | None, timeout: float) -> None:
-        self._name = name
-        self._directory = directory
-        self._timeout = timeout
-        self._lock = threading.Lock()
-        self._connection: sqlite3.Connection | None = None
-
+class Database(DatabaseFile):
     def describe(self, topic: str) -> TopicInfo:
         with self._transaction(topic) as db:
             topic_id, identity = self._topic(db, topic)
             return TopicInfo(self._count(db, topic_id), identity)
 
     def topics(self) -> dict[str, int]:
-        if self._directory is not None and not os.path.exists(os.path.join(self._directory, FILE_NAME)):
-            raise ConfigurationError(
-                f"there is no log at {self._name}: check the path, or create a topic there"
-            )
-        with self._transaction("") as db:
+        with self._transaction() as db:
             return dict(
                 db.execute("SELECT name, count(*) FROM topics JOIN partitions ON topic = id GROUP BY id")
             )
 
-    def create_topic(self, topic: str, partitions: int) -> None:
+    def create_topic(self, topic: str, partitions: int, compacted: bool) -> None:
         with self._transaction(topic, write=True, create=True) as db:
             added = db.execute(
                 "INSERT OR IGNORE INTO topics (name, identity) VALUES (?, ?)", (topic, uuid.uuid4().hex)
             )
             if not added.rowcount:
                 raise topic_exists(topic, self._name)
-            rows = ((added.lastrowid, number) for number in range(partitions))
+            rows = [(added.lastrowid, number) for number in range(partitions)]
             db.executemany("INSERT INTO partitions VALUES (?, ?, 0, 0)", rows)
+            if compacted:
+                db.executemany("INSERT INTO compactions VALUES (?, ?, 0, 0, 0)", rows)
 
-    def append(self, topic: str, events: Mapping[int, Sequence[EventData]]) -> None:
+    def compacted(self, topic: str) -> bool:
+        with self._transaction(topic) as db:
+            return _compacted(db, self._topic(db, topic)[0])
+
+    def delete_topic(self, topic: str) -> None:
+        with suppress(TopicNotFoundError), self._transaction(topic, write=True) as db:
+            topic_id, _ = self._topic(db, topic)
+            for table in "batches", "partitions", "compactions", "positions":
+                db.execute(f"DELETE FROM {table} WHERE topic = ?", (topic_id,))
+            db.execute("DELETE FROM topics WHERE id = ?", (topic_id,))
+
+    def trim(self, topic: str, offsets: Mapping[int, int]) -> None:
         with self._transaction(topic, write=True) as db:
             topic_id, _ = self._topic(db, topic)
-            now = time.time_ns() // 1_000_000
-            for number, batch in events.items():
-                _, end = self._bounds(db, topic, topic_id, number)
-                db.executemany(ADD_BATCH, ((topic_id, number, *row) for row in pack(batch, end, now)))
-                db.execute(
-                    "UPDATE partitions SET next_offset = ? WHERE topic = ? AND number = ?",
-                    (end + len(batch), topic_id, number),
-                )
+            compacted = _compacted(db, topic_id)
+            for number, offset in offsets.items():
+                first, end = self._bounds(db, topic, topic_id, number)
+                if offset <= first:
+                    continue
+                if compacted or offset > end:
+                    raise cannot_trim(topic, number, offset, compacted)
+                cut = offset, topic_id, number
+                db.execute(f"UPDATE partitions SET first_offset = ? WHERE {_PLACE}", cut)
+                db.execute(f"DELETE FROM batches WHERE next_offset <= ? AND {_PLACE}", cut)
+
+    def raise_epoch(self, transactional_id: str) -> int:
+        with self._transaction(write=True) as db:
+            epoch = _epoch(db, transactional_id) + 1
+            db.execute("REPLACE INTO writers VALUES (?, ?)", (transactional_id, epoch))
+            return epoch
+
+    def write(self, writes: Writes, commit: Commit | None = None) -> Written:
+        written = Written({}, [])
+        with self._transaction(next(iter(writes), ""), write=True) as db:
+            if commit:
+                if _epoch(db, commit.transactional_id) != commit.epoch:
+                    raise fenced(commit.transactional_id)
+                for (topic, number), position in commit.positions.items():
+                    topic_id, _ = self._topic(db, topic)
+                    self._bounds(db, topic, topic_id, number)
+                    row = commit.group, topic_id, number, *position
+                    db.execute("REPLACE INTO positions VALUES (?, ?, ?, ?, ?)", row)
+            for topic, events in writes.items():
+                self._append(db, topic, events, written)
+        return written
+
+    def positions(self, group: str, places: Collection[Place]) -> dict[Place, Position]:
+        query = (
+            "SELECT next_offset, note FROM positions JOIN topics ON topic = id"
+            " WHERE group_name = ? AND name = ? AND number = ?"
+        )
+        with self._transaction() as db:
+            rows = {place: db.execute(query, (group, *place)).fetchone() for place in places}
+        return {place: Position(*row) for place, row in rows.items() if row}
+
+    def delete_positions(self, group: str) -> None:
+        with self._transaction(write=True) as db:
+            db.execute("DELETE FROM positions WHERE group_name = ?", (group,))
 
     def offsets_at(self, topic: str, partitions: Collection[int], timestamp: int) -> dict[int, int]:
         with self._transaction(topic) as db:
@@ -83,16 +156,17 @@ class Database:
                 if timestamp in (EARLIEST, LATEST):
                     offsets[number] = first if timestamp == EARLIEST else end
                     continue
-                found = db.execute(
-                    f"{_ROWS} AND max_timestamp >= ? ORDER BY next_offset LIMIT 1",
-                    (topic_id, number, timestamp),
-                ).fetchone()
-                offsets[number] = first_at(Row(*found), timestamp) if found else end
+                rows = db.execute(
+                    f"{_ROWS} AND max_timestamp >= ? ORDER BY next_offset", (topic_id, number, timestamp)
+                )
+                with closing(rows):  # the first row may have matches only in a part that was trimmed
+                    found = (first_at(Row(*row), timestamp, first) for row in rows)
+                    offsets[number] = next((offset for offset in found if offset is not None), end)
             return offsets
 
     def version(self) -> object:
         """Changes whenever anything is written."""
-        with self._transaction("") as db:
+        with self._transaction() as db:
             return db.execute("PRAGMA data_version").fetchone(), db.total_changes
 
     def look(self, topic: str, wanted: Sequence[tuple[int, int, int]], max_bytes: int) -> Look:
@@ -104,26 +178,70 @@ class Database:
             )
             look = Look(identity, {number: (first, end) for number, first, end in found}, [])
             for number, offset, room in wanted:
-                look.rows.append(rows := [])
-                if max_bytes <= 0 or offset >= look.bounds.get(number, (0, 0))[1]:
-                    continue
-                cursor = db.execute(
-                    f"{_ROWS} AND next_offset > ? ORDER BY next_offset", (topic_id, number, offset)
-                )
-                with closing(cursor):
-                    for row in map(Row._make, cursor):
-                        rows.append(row)
-                        size = len(row.data) + ROW_OVERHEAD
-                        room, max_bytes = room - size, max_bytes - size
-                        if min(room, max_bytes) <= 0:
-                            break
+                rows = []
+                if max_bytes > 0 and offset < (end := look.bounds.get(number, (0, 0))[1]):
+                    rows = _take(db.execute(_BETWEEN, (topic_id, number, offset, end)), min(room, max_bytes))
+                    max_bytes -= sum(map(size_of, rows))
+                look.rows.append(rows)
             return look
 
-    def close(self) -> None:
-        with self._lock:
-            if self._connection:
-                self._connection.close()
-                self._connection = None
+    def due_compaction(self, topic: str, number: int) -> Compaction | None:
+        with self._transaction(topic) as db:
+            row = db.execute(
+                "SELECT topic, number, clean_offset, next_offset, new_bytes FROM compactions"
+                " JOIN partitions USING (topic, number) JOIN topics ON topic = id"
+                f" WHERE name = ? AND number = ? AND {_DUE}",
+                (topic, number, LEAST_COMPACTED),
+            ).fetchone()
+            return Compaction(*row) if row else None
+
+    def rows(self, due: Compaction, offset: int, max_bytes: int) -> list[Row]:
+        """The compaction's next rows from `offset`, up to the one that reaches that size."""
+        with self._transaction() as db:
+            return _take(db.execute(_BETWEEN, (due.topic_id, due.number, offset, due.end)), max_bytes)
+
+    def replace_rows(self, due: Compaction, old: list[Row], new: list[Row]) -> bool:
+        """False if another process has changed them, or the topic is gone."""
+        span = due.topic_id, due.number, old[0].first_offset, old[-1].next_offset
+        with self._transaction(write=True) as db:
+            if db.execute(_BETWEEN, span).fetchall() != old:
+                return False
+            db.execute(f"DELETE FROM batches WHERE {_PLACE} AND next_offset > ? AND next_offset <= ?", span)
+            db.executemany(ADD_BATCH, ((due.topic_id, due.number, *row) for row in new))
+            return True
+
+    def finish_compaction(self, due: Compaction, clean_bytes: int) -> None:
+        with self._transaction(write=True) as db:
+            db.execute(
+                "UPDATE compactions SET clean_offset = ?, clean_bytes = ?, new_bytes = new_bytes - ?"
+                f" WHERE {_PLACE} AND clean_offset = ?",
+                (due.end, clean_bytes, due.new_bytes, due.topic_id, due.number, due.clean_offset),
+            )
+
+    def _append(
+        self, db: sqlite3.Connection, topic: str, events: Mapping[int, Sequence[EventData]], written: Written
+    ) -> None:
+        topic_id, _ = self._topic(db, topic)
+        now, compacted = time.time_ns() // 1_000_000, _compacted(db, topic_id)
+        for number, batch in events.items():
+            place, size = (topic_id, number), 0
+            _, end = self._bounds(db, topic, *place)
+            if compacted and any(event.key is None for event in batch):
+                raise LogError(
+                    f"nothing was written: topic {topic!r} is compacted, so give every event a key"
+                )
+            for row in pack(batch, end, now, compacted):
+                db.execute(ADD_BATCH, (*place, *row))
+                size += size_of(row)
+            end = written.ends[topic, number] = end + len(batch)
+            db.execute(f"UPDATE partitions SET next_offset = ? WHERE {_PLACE}", (end, *place))
+            if compacted:
+                db.execute(f"UPDATE compactions SET new_bytes = new_bytes + ? WHERE {_PLACE}", (size, *place))
+                due = db.execute(
+                    f"SELECT 1 FROM compactions WHERE {_PLACE} AND {_DUE}", (*place, LEAST_COMPACTED)
+                )
+                if due.fetchone():
+                    written.to_compact.append((topic, number))
 
     def _topic(self, db: sqlite3.Connection, topic: str) -> tuple[int, str]:
         row = db.execute("SELECT id, identity FROM topics WHERE name = ?", (topic,)).fetchone()
@@ -143,33 +261,21 @@ class Database:
             raise no_such_partition(topic, number, self._count(db, topic_id))
         return row[0], row[1]
 
-    @contextmanager
-    def _transaction(
-        self, topic: str, *, write: bool = False, create: bool = False
-    ) -> Iterator[sqlite3.Connection]:
-        with self._lock:
-            try:
-                db = self._connection = self._connection or self._connect(topic, create)
-                db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                with db:
-                    yield db
-            except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-                hint = "; is another process frozen in the middle of a write?" if busy(error) else ""
-                raise LogError(f"the log at {self._name} failed: {error}{hint}") from error
 
-    def _connect(self, topic: str, create: bool) -> sqlite3.Connection:
-        path = ":memory:"
-        if self._directory is not None:
-            path = os.path.join(self._directory, FILE_NAME)
-            if create:
-                os.makedirs(self._directory, exist_ok=True)
-            elif not os.path.exists(path):  # a mistyped directory is not created
-                raise topic_not_found(topic, self._name)
-        db = sqlite3.connect(path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
-        try:
-            db.execute("PRAGMA synchronous = FULL")
-            prepare(db, self._name, self._timeout)
-        except BaseException:
-            db.close()
-            raise
-        return db
+def _epoch(db: sqlite3.Connection, transactional_id: str) -> int:
+    row = db.execute("SELECT epoch FROM writers WHERE id = ?", (transactional_id,)).fetchone()
+    return int(row[0]) if row else 0
+
+
+def _compacted(db: sqlite3.Connection, topic_id: int) -> bool:
+    return db.execute("SELECT 1 FROM compactions WHERE topic = ? LIMIT 1", (topic_id,)).fetchone() is not None
+
+
+def _take(cursor: sqlite3.Cursor, max_bytes: int) -> list[Row]:
+    rows = []
+    with closing(cursor):
+        for row in map(Row._make, cursor):
+            rows.append(row)
+            if (max_bytes := max_bytes - size_of(row)) <= 0:
+                break
+    return rows

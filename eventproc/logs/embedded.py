@@ -7,9 +7,12 @@ from typing import TypeVar
 
 from eventproc.logs.base import Keeping, Log, TopicInfo, check_identity, no_such_partition
 from eventproc.logs.buffers import Chunk, PartitionReader
-from eventproc.logs.database import Database, Look
+from eventproc.logs.checked_writer import CheckedWriter
+from eventproc.logs.compaction import Compactor
+from eventproc.logs.database import Commit, Database, Look
 from eventproc.logs.losses import out_of_range
 from eventproc.logs.packing import ROW_OVERHEAD, Row, taker
+from eventproc.logs.writer import Place, Position, Writer, Writes
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import EventProcError
 from eventproc.model.events import EventData
@@ -39,6 +42,7 @@ class EmbeddedLog(Log):
             self._writes = Database(name, settings.namespace, settings.retries.timeout)
         self._read_thread = DaemonThreads("eventproc-log-read")
         self._write_thread = DaemonThreads("eventproc-log-write")
+        self._compactor = Compactor(self._writes)
         #: The log's version at the last look, and whether a reader may have wanted more since.
         self._seen: object = None
         self._asked = True
@@ -51,11 +55,37 @@ class EmbeddedLog(Log):
         return await self._read(self._reads.topics)
 
     async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
-        await asyncio.wrap_future(self._write_thread.submit(self._writes.create_topic, topic, partitions))
+        await self._write(self._writes.create_topic, topic, partitions, keeping == "compacted")
+
+    async def keeps(self, topic: str, keeping: Keeping) -> bool:
+        return not await self._read(self._reads.compacted, topic) or keeping != "until trimmed"
+
+    async def delete_topic(self, topic: str) -> None:
+        await self._write(self._writes.delete_topic, topic)
+
+    async def trim(self, topic: str, offsets: Mapping[int, int]) -> None:
+        await self._write(self._writes.trim, topic, offsets)
+
+    def writer(self, transactional_id: str | None = None, group: str | None = None) -> Writer:
+        return _EmbeddedWriter(self, transactional_id, group)
+
+    async def positions(self, group: str, places: Collection[Place]) -> dict[Place, Position]:
+        return await self._read(self._reads.positions, group, places)
+
+    async def delete_positions(self, group: str) -> None:
+        await self._write(self._writes.delete_positions, group)
 
     async def append(self, topic: str, events: Mapping[int, Sequence[EventData]]) -> None:
-        await asyncio.wrap_future(self._write_thread.submit(self._writes.append, topic, events))
+        await self._store({topic: events}, None)
+
+    async def _store(self, writes: Writes, commit: Commit | None) -> dict[Place, int]:
+        written = await self._write(self._writes.write, writes, commit)
+        self._compactor.consider(written.to_compact)
         self.buffers.changed()
+        return written.ends
+
+    async def _write(self, call: Callable[..., _T], *args: object) -> _T:
+        return await asyncio.wrap_future(self._write_thread.submit(call, *args))
 
     async def _offsets_at(self, topic: str, partitions: Collection[int], timestamp: int) -> dict[int, int]:
         return await self._read(self._reads.offsets_at, topic, partitions, timestamp)
@@ -127,18 +157,43 @@ class EmbeddedLog(Log):
 
     async def _disconnect(self) -> None:
         # A memory log lasts as long as the process. Its threads still get a last job, to be waited for.
+        self._compactor.wind_down()
+        threads = {
+            self._read_thread: self._reads,
+            self._write_thread: self._writes,
+            self._compactor.thread: self._writes,  # it would open the connection again
+        }
         closing = [
             asyncio.wrap_future(
                 thread.submit(database.close if self.settings.scheme == "local" else _nothing)
             )
-            for thread, database in [(self._read_thread, self._reads), (self._write_thread, self._writes)]
+            for thread, database in threads.items()
             if thread.started
         ]
         try:
             await asyncio.shield(asyncio.gather(*closing))
         finally:
-            self._read_thread.shutdown()
-            self._write_thread.shutdown()
+            for thread in threads:
+                thread.shutdown()
+
+
+class _EmbeddedWriter(CheckedWriter):
+    def __init__(self, log: EmbeddedLog, transactional_id: str | None, group: str | None) -> None:
+        super().__init__(transactional_id, group)
+        self._log = log
+        self._epoch = 0
+
+    async def _start(self) -> None:
+        if self._id is not None:
+            self._epoch = await self._log._write(self._log._writes.raise_epoch, self._id)
+
+    async def _resume(self) -> None:
+        # A failed write leaves nothing open, so this only checks the epoch.
+        await self._write({}, {})
+
+    async def _write(self, writes: Writes, positions: Mapping[Place, Position]) -> dict[Place, int]:
+        commit = None if self._id is None else Commit(self._id, self._epoch, self._group, positions)
+        return await self._log._store(writes, commit)
 
 
 def _nothing() -> None:

@@ -10,7 +10,7 @@ from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import make_event
 
 FILE_NAME = "log.sqlite3"
-_FORMAT = 2
+_FORMAT = 3
 _APPLICATION_ID = 0x45565450  # "EVTP"
 _TOPICS = (
     "CREATE TABLE topics (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE,"
@@ -23,6 +23,16 @@ _BATCHES = (
     "CREATE TABLE batches (topic INTEGER NOT NULL, number INTEGER NOT NULL, first_offset INTEGER NOT NULL,"
     " next_offset INTEGER NOT NULL, max_timestamp INTEGER NOT NULL, data BLOB NOT NULL,"
     " PRIMARY KEY (topic, number, next_offset))"
+)
+_SINCE_FORMAT_3 = (
+    "CREATE TABLE writers (id TEXT PRIMARY KEY, epoch INTEGER NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE positions (group_name TEXT NOT NULL, topic INTEGER NOT NULL, number INTEGER NOT NULL,"
+    " next_offset INTEGER NOT NULL, note TEXT NOT NULL, PRIMARY KEY (group_name, topic, number))"
+    " WITHOUT ROWID",
+    # A row for each partition of a compacted topic.
+    "CREATE TABLE compactions (topic INTEGER NOT NULL, number INTEGER NOT NULL,"
+    " clean_offset INTEGER NOT NULL, clean_bytes INTEGER NOT NULL, new_bytes INTEGER NOT NULL,"
+    " PRIMARY KEY (topic, number)) WITHOUT ROWID",
 )
 ADD_BATCH = "INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)"
 _MIGRATED_AT_ONCE = 256
@@ -46,12 +56,15 @@ def prepare(db: sqlite3.Connection, name: str, timeout: float) -> None:
     with db:
         if (found := _format(db, name)) == _FORMAT:  # another process was faster
             return
-        db.execute(_BATCHES)
-        if found == 1:
-            _pack_format_1(db)
-        else:
+        if found == 0:
             for statement in _TOPICS:
                 db.execute(statement)
+        if found < 2:
+            db.execute(_BATCHES)
+        if found == 1:
+            _pack_format_1(db)
+        for statement in _SINCE_FORMAT_3:
+            db.execute(statement)
         db.execute(f"PRAGMA user_version = {_FORMAT}")
 
 

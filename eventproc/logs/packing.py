@@ -1,7 +1,8 @@
 """How the embedded log packs many events into each row, since SQLite is slow by the row."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, count, islice, repeat
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 import msgspec
@@ -16,25 +17,46 @@ ROW_OVERHEAD = 700
 _EVENT_BYTES = 16  # besides its body, key and headers
 
 
-class _Columns(msgspec.Struct, array_like=True, gc=False):
+class _Columns(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     bodies: list[bytes | None]
     keys: list[bytes | None]
     timestamps: list[int]
     #: None if no event has any.
     headers: list[RawHeaders] | None
+    #: None unless the row has been compacted.
+    offsets: list[int] | None = None
+    #: On a compacted topic, when each tombstone was written. Its own timestamp may be of any age.
+    deleted_at: list[int] | None = None
 
 
 _decode = msgspec.msgpack.Decoder(_Columns).decode
 
 
 class Row(NamedTuple):
+    """A partition's rows adjoin, also where compaction has left gaps, so a reader always reaches the end."""
+
     first_offset: int
     next_offset: int
     max_timestamp: int
     data: bytes
 
 
-def pack(events: Sequence[EventData], first_offset: int, now: int) -> Iterator[Row]:
+class Stored(msgspec.Struct, gc=False):
+    """An event of a compacted topic."""
+
+    body: bytes | None
+    key: bytes | None
+    offset: int
+    timestamp: int
+    headers: RawHeaders
+    deleted_at: int | None
+
+
+def size_of(row: Row) -> int:
+    return len(row.data) + ROW_OVERHEAD
+
+
+def pack(events: Sequence[EventData], first_offset: int, now: int, compacted: bool = False) -> Iterator[Row]:
     start = size = 0
     for end, event in enumerate(events, 1):
         size += _EVENT_BYTES + len(event.body or b"") + len(event.key or b"")
@@ -50,36 +72,82 @@ def pack(events: Sequence[EventData], first_offset: int, now: int) -> Iterator[R
                 timestamps,
                 headers if any(headers) else None,
             )
+            if compacted:
+                columns.deleted_at = [now] * columns.bodies.count(None)
             yield Row(
                 first_offset + start, first_offset + end, max(timestamps), msgspec.msgpack.encode(columns)
             )
             start, size = end, 0
 
 
-def first_at(row: Row, timestamp: int) -> int:
-    """The offset of the row's first event that is stamped at or after `timestamp`. It has to have one."""
-    return next(n for n, at in enumerate(_decode(row.data).timestamps, row.first_offset) if at >= timestamp)
+def unpack(row: Row, topic: str, partition: int) -> Iterator[Stored]:
+    found, offsets, headers = _read(row, Origin(topic, str(partition)))
+    times = iter(found.deleted_at or ())
+    deleted_at = [next(times, None) if body is None else None for body in found.bodies]
+    return map(Stored, found.bodies, found.keys, offsets, found.timestamps, headers, deleted_at)
+
+
+def repack(events: Sequence[Stored], first_offset: int, next_offset: int) -> list[Row]:
+    """Rows that cover these offsets, even with no events."""
+    rows, start, size = [], 0, 0
+    for end, event in enumerate(events):
+        if size >= ROW_BYTES:
+            rows.append(_gapped_row(events[start:end], first_offset, event.offset))
+            first_offset, start, size = event.offset, end, 0
+        size += _EVENT_BYTES + len(event.body or b"") + len(event.key or b"")
+        if event.headers:
+            size += sum(len(name) + len(value or b"") for name, value in event.headers)
+    return [*rows, _gapped_row(events[start:], first_offset, next_offset)]
+
+
+def _gapped_row(events: Sequence[Stored], first_offset: int, next_offset: int) -> Row:
+    headers = [each.headers for each in events]
+    columns = _Columns(
+        [each.body for each in events],
+        [each.key for each in events],
+        [each.timestamp for each in events],
+        headers if any(headers) else None,
+        [each.offset for each in events],
+        [each.deleted_at for each in events if each.deleted_at is not None],
+    )
+    return Row(
+        first_offset, next_offset, max(columns.timestamps, default=-1), msgspec.msgpack.encode(columns)
+    )
+
+
+def first_at(row: Row, timestamp: int, offset: int) -> int | None:
+    """The offset of the row's first event from `offset` on that is stamped at or after `timestamp`."""
+    found = _decode(row.data)
+    stamps = zip(_offsets(row, found), found.timestamps, strict=False)
+    return next((n for n, at in stamps if at >= timestamp and n >= offset), None)
 
 
 def taker(row: Row, origin: Origin, offset: int) -> Callable[[int], list[EventData]]:
     """Builds the row's events from `offset` on, only as they are taken."""
-    events = islice(
-        chain.from_iterable(map(_events, [row], [origin])), max(0, offset - row.first_offset), None
-    )
+    events = chain.from_iterable(map(_events, [row], [origin], [offset]))
     return lambda n: list(islice(events, n))
 
 
-def _events(row: Row, origin: Origin) -> Iterator[EventData]:
+def _events(row: Row, origin: Origin, offset: int) -> Iterator[EventData]:
+    found, offsets, headers = _read(row, origin)
+    events = map(make_event, found.bodies, found.keys, offsets, found.timestamps, headers, repeat(origin))
+    return islice(events, bisect_left(offsets, offset), None) if offset > row.first_offset else events
+
+
+def _offsets(row: Row, found: _Columns) -> Sequence[int]:
+    return range(row.first_offset, row.next_offset) if found.offsets is None else found.offsets
+
+
+def _read(row: Row, origin: Origin) -> tuple[_Columns, Sequence[int], list[RawHeaders]]:
     try:
-        found, size = _decode(row.data), row.next_offset - row.first_offset
-        bodies, headers = found.bodies, found.headers or [()] * size
-        if not size == len(bodies) == len(found.keys) == len(found.timestamps) == len(headers):
+        found = _decode(row.data)
+        size = len(offsets := _offsets(row, found))
+        headers = found.headers or [()] * size
+        if not size == len(found.bodies) == len(found.keys) == len(found.timestamps) == len(headers):
             raise ValueError("it has the wrong number of events")
     except (ValueError, msgspec.DecodeError) as error:
         raise LogError(
             f"the log's events from offset {row.first_offset} of topic {origin.topic!r} partition "
             f"{origin.partition_id} are damaged ({error}); restore it from a backup"
         ) from error
-    return map(
-        make_event, bodies, found.keys, count(row.first_offset), found.timestamps, headers, repeat(origin)
-    )
+    return found, offsets, headers

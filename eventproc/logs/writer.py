@@ -34,3 +34,7 @@ class Writer(ABC):
         With a transactional id all is stored or nothing, and an error leaves open which, apart from
         FencedError. Without one, there are no positions, and each topic is durable before the next begins.
         """
+
+    async def resume(self) -> None:
+        """`start` after a failure. Where there can be a later writer, raise FencedError and spare that."""
+        await self.start()

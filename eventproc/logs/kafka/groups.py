@@ -1,21 +1,21 @@
 """A Kafka consumer group's committed offsets, read and written without joining the group."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Any
 
+from aiokafka.protocol.admin import DeleteGroupsRequest
 from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
-from aiokafka.protocol.coordination import FindCoordinatorRequest
 
 from eventproc.logs.kafka.cluster import Cluster
-from eventproc.logs.kafka.connection import Address
-from eventproc.logs.kafka.errors import TransientError, check
+from eventproc.logs.kafka.coordinator import Coordinator
+from eventproc.logs.kafka.errors import check
+from eventproc.logs.kafka.newer_requests import FetchStableOffsets
+from eventproc.logs.writer import Place, Position
 from eventproc.model.errors import LogError
 
-_T = TypeVar("_T")
-
-_GROUP_KEY = 0
 _NO_GENERATION = _DEFAULT_RETENTION = -1
-_HAS_MEMBERS = {22, 25, 27}
+_HAS_MEMBERS = {22, 25, 27, 68}
+_NO_SUCH_GROUP = 69
 #: The metadata of our own commits.
 _MIRRORED = "eventproc"
 
@@ -23,45 +23,63 @@ _MIRRORED = "eventproc"
 class Groups:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._coordinators: dict[str, Address] = {}
+        self._coordinators: dict[str, Coordinator] = {}
 
     async def committed(
         self, group: str, topic: str, partitions: Collection[int], *, mirrored: bool
     ) -> dict[int, int]:
-        def read(reply: Any) -> dict[int, int]:
-            answers = [answer for _, answers in reply.topics for answer in answers]
-            for code in getattr(reply, "error_code", 0), *(answer[-1] for answer in answers):
-                check(code, f"read the offsets of group {group!r}")
-            return {n: at for n, at, note, _ in answers if at >= 0 and (mirrored or note != _MIRRORED)}
+        found = await self._fetch(group, OffsetFetchRequest(group, [(topic, list(partitions))]))
+        return {n: offset for (_, n), (offset, note) in found.items() if mirrored or note != _MIRRORED}
 
-        return await self._ask(group, OffsetFetchRequest(group, [(topic, list(partitions))]), read)
+    async def positions(self, group: str, places: Collection[Place]) -> dict[Place, Position]:
+        topics: dict[str, list[int]] = {}
+        for topic, partition in places:
+            topics.setdefault(topic, []).append(partition)
+        return await self._fetch(group, FetchStableOffsets(group, topics)) if topics else {}
 
     async def commit(self, group: str, topic: str, offsets: Mapping[int, int]) -> None:
-        def read(reply: Any) -> None:
-            action = f"commit the offsets of group {group!r}"
-            for code in {code for _, answers in reply.topics for _, code in answers}:
-                if code in _HAS_MEMBERS:
-                    raise LogError(f"Kafka refused to {action}, which has live consumers: stop them")
-                check(code, action)
-
         entries = [(topic, [(partition, offset, _MIRRORED) for partition, offset in offsets.items()])]
-        await self._ask(
-            group, OffsetCommitRequest(group, _NO_GENERATION, "", _DEFAULT_RETENTION, entries), read
-        )
+        request = OffsetCommitRequest(group, _NO_GENERATION, "", _DEFAULT_RETENTION, entries)
+        coordinator = self._coordinator(group)
 
-    async def _ask(self, group: str, request: Any, read: Callable[[Any], _T]) -> _T:
-        async def attempt() -> _T:
-            try:
-                coordinator = self._coordinators.get(group) or await self._find(group)
-                return read(await self._cluster.send(coordinator, request, "group"))
-            except TransientError:
-                self._coordinators.pop(group, None)
-                raise
+        async def attempt() -> None:
+            reply = await coordinator.send(request)
+            for code in {code for _, answers in reply.topics for _, code in answers}:
+                _check_change(code, f"commit the offsets of group {group!r}")
 
-        return await self._cluster.retrying(attempt)
+        await coordinator.retrying(attempt)
 
-    async def _find(self, group: str) -> Address:
-        reply = await self._cluster.send_to_any(FindCoordinatorRequest(group, _GROUP_KEY))
-        check(reply.error_code, f"find the coordinator of group {group!r}")
-        address = self._coordinators[group] = (reply.host, reply.port)
-        return address
+    async def delete(self, group: str) -> None:
+        coordinator = self._coordinator(group)
+
+        async def attempt() -> None:
+            _, code = (await coordinator.send(DeleteGroupsRequest([group]))).results[0]
+            if code != _NO_SUCH_GROUP:
+                _check_change(code, f"delete group {group!r}")
+
+        await coordinator.retrying(attempt)
+
+    async def _fetch(self, group: str, request: Any) -> dict[Place, Position]:
+        coordinator = self._coordinator(group)
+
+        async def attempt() -> dict[Place, Position]:
+            reply, found = await coordinator.send(request), {}
+            action = f"read the offsets of group {group!r}"
+            check(getattr(reply, "error_code", 0), action)
+            for topic, answers in reply.topics:
+                for partition, offset, note, code in answers:
+                    check(code, action)
+                    if offset >= 0:
+                        found[topic, partition] = Position(offset, note or "")
+            return found
+
+        return await coordinator.retrying(attempt)
+
+    def _coordinator(self, group: str) -> Coordinator:
+        return self._coordinators.setdefault(group, Coordinator(self._cluster, "group", group))
+
+
+def _check_change(code: int, action: str) -> None:
+    if code in _HAS_MEMBERS:
+        raise LogError(f"Kafka refused to {action}, which has live consumers: stop them")
+    check(code, action)

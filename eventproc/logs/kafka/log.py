@@ -1,25 +1,36 @@
 """The `kafka://` log."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
-from aiokafka.protocol.admin import CreateTopicsRequest
+from aiokafka.protocol.admin import (
+    CreateTopicsRequest,
+    DeleteRecordsRequest,
+    DeleteTopicsRequest,
+    DescribeConfigsRequest,
+)
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 
-from eventproc.logs.base import LATEST, Keeping, Log, TopicInfo, topic_exists
+from eventproc.logs.base import LATEST, Keeping, Log, TopicInfo, cannot_trim, topic_exists
+from eventproc.logs.kafka import retention
 from eventproc.logs.kafka.cluster import Cluster
 from eventproc.logs.kafka.connection import Address
 from eventproc.logs.kafka.errors import TransientError, check
 from eventproc.logs.kafka.fetcher import Fetcher
 from eventproc.logs.kafka.groups import Groups
-from eventproc.logs.kafka.producer import Producer
+from eventproc.logs.kafka.lanes import Lanes
+from eventproc.logs.kafka.producer import PlainWriter, Producer
 from eventproc.logs.kafka.protocol import READ_COMMITTED
+from eventproc.logs.kafka.transactions import TransactionalWriter
+from eventproc.logs.writer import Place, Position, Writer
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import TopicNotFoundError
 from eventproc.model.events import EventData
 
-_TOPIC_EXISTS = 36
+_OUT_OF_RANGE, _UNKNOWN_TOPIC, _TOPIC_EXISTS, _AGAINST_POLICY = 1, 3, 36, 44
+_TOPIC_RESOURCE = 2
 _BROKER_DEFAULT = -1
 
 
@@ -31,6 +42,7 @@ class KafkaLog(Log):
         self._cluster = Cluster(settings)
         self._producer = Producer(self._cluster)
         self._groups = Groups(self._cluster)
+        self._lanes = Lanes()
 
     async def describe(self, topic: str) -> TopicInfo:
         return await self._cluster.retrying(lambda: self._cluster.refresh(topic))
@@ -42,8 +54,10 @@ class KafkaLog(Log):
 
     async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         async def create() -> int:
-            wait_ms = self._cluster.broker_wait_ms
-            request = CreateTopicsRequest([(topic, partitions, _BROKER_DEFAULT, [], [])], wait_ms, False)
+            wait_ms, settings = self._cluster.broker_wait_ms, list(retention.SETTINGS[keeping].items())
+            request = CreateTopicsRequest(
+                [(topic, partitions, _BROKER_DEFAULT, [], settings)], wait_ms, False
+            )
             _, code, *detail = (await self._cluster.send_to_controller(request)).topic_errors[0]
             if code != _TOPIC_EXISTS:
                 check(code, f"create topic {topic!r}", *detail)
@@ -62,8 +76,61 @@ class KafkaLog(Log):
         if code == _TOPIC_EXISTS:
             raise topic_exists(topic, self.settings.namespace)
 
+    async def keeps(self, topic: str, keeping: Keeping) -> bool:
+        request = DescribeConfigsRequest([(_TOPIC_RESOURCE, topic, retention.DECISIVE)])
+
+        async def attempt() -> bool:
+            await self._cluster.refresh(topic)
+            code, detail, _, _, entries = (await self._cluster.send_to_any(request)).resources[0]
+            check(code, f"describe the settings of topic {topic!r}", detail)
+            return retention.suffices({name: value for name, value, *_ in entries}, keeping)
+
+        return await self._cluster.retrying(attempt)
+
+    async def delete_topic(self, topic: str) -> None:
+        async def delete() -> None:
+            request = DeleteTopicsRequest([topic], self._cluster.broker_wait_ms)
+            _, code = (await self._cluster.send_to_controller(request)).topic_error_codes[0]
+            if code != _UNKNOWN_TOPIC:
+                check(code, f"delete topic {topic!r}")
+
+        async def gone() -> None:
+            # Another identity is a new topic, which someone has made since.
+            if (await self._cluster.refresh(topic)).identity == doomed.identity:
+                raise TransientError(f"the brokers still list the deleted topic {topic!r}")
+
+        with suppress(TopicNotFoundError):
+            doomed = await self.describe(topic)
+            await self._cluster.retrying(delete)
+            await self._cluster.retrying(gone)
+
+    async def trim(self, topic: str, offsets: Mapping[int, int]) -> None:
+        async def attempt() -> None:
+            # To Kafka, -1 would mean everything.
+            wanted = {partition: offset for partition, offset in offsets.items() if offset > 0}
+            with self._watching_leaders(topic), self._lanes.lease() as lane:
+                for leader, cuts in (await self._by_leader(topic, wanted)).items():
+                    request = DeleteRecordsRequest([(topic, cuts)], self._cluster.broker_wait_ms)
+                    for partition, _, code in (await self._cluster.send(leader, request, lane)).topics[0][1]:
+                        if code in (_OUT_OF_RANGE, _AGAINST_POLICY):
+                            raise cannot_trim(topic, partition, offsets[partition], code == _AGAINST_POLICY)
+                        check(code, f"trim topic {topic!r} partition {partition}")
+
+        await self._cluster.retrying(attempt)
+
+    def writer(self, transactional_id: str | None = None, group: str | None = None) -> Writer:
+        if transactional_id is None:
+            return PlainWriter(self._cluster, self._lanes)
+        return TransactionalWriter(self._cluster, self._lanes, transactional_id, group)
+
+    async def positions(self, group: str, places: Collection[Place]) -> dict[Place, Position]:
+        return await self._groups.positions(group, places)
+
+    async def delete_positions(self, group: str) -> None:
+        await self._groups.delete(group)
+
     async def append(self, topic: str, events: Mapping[int, Sequence[EventData]]) -> None:
-        await self._producer.append(topic, events)
+        await self._producer.append({topic: events}, "produce")
 
     async def commit(self, group: str, topic: str, offsets: Mapping[int, int]) -> None:
         await self._groups.commit(group, topic, offsets)
@@ -83,20 +150,30 @@ class KafkaLog(Log):
         return await self._cluster.retrying(attempt)
 
     async def _list_offsets(self, topic: str, partitions: Collection[int], timestamp: int) -> dict[int, int]:
-        by_leader: defaultdict[Address, list[tuple[int, int]]] = defaultdict(list)
         offsets = {}
-        try:
-            for partition in partitions:
-                by_leader[await self._cluster.leader(topic, partition)].append((partition, timestamp))
-            for leader, wanted in by_leader.items():
+        with self._watching_leaders(topic):
+            for leader, wanted in (
+                await self._by_leader(topic, dict.fromkeys(partitions, timestamp))
+            ).items():
                 reply = await self._cluster.send(leader, OffsetRequest(-1, READ_COMMITTED, [(topic, wanted)]))
                 for partition, code, _, offset in reply.topics[0][1]:
                     check(code, f"list the offsets of topic {topic!r} partition {partition}")
                     offsets[partition] = offset
+        return offsets
+
+    async def _by_leader(self, topic: str, values: Mapping[int, int]) -> dict[Address, list[tuple[int, int]]]:
+        by_leader: defaultdict[Address, list[tuple[int, int]]] = defaultdict(list)
+        for partition, value in values.items():
+            by_leader[await self._cluster.leader(topic, partition)].append((partition, value))
+        return by_leader
+
+    @contextmanager
+    def _watching_leaders(self, topic: str) -> Iterator[None]:
+        try:
+            yield
         except TransientError:
             self._cluster.forget(topic)
             raise
-        return offsets
 
     async def _fill_buffers(self) -> None:
         await Fetcher(self._cluster, self.buffers, self._offsets_at).run()

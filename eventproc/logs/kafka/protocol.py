@@ -9,16 +9,15 @@ from collections.abc import Mapping, Sequence
 from struct import Struct
 from typing import Any, NamedTuple
 
-from aiokafka.protocol.api import RequestHeader_v2
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.protocol.types import UnsignedVarInt32
+
+from eventproc.logs.kafka.flexible import NO_TAGS, Cursor, FlexibleRequest, Versions, counted, text
 
 READ_COMMITTED = 1
 _NO_ID = bytes(16)
 _UNKNOWN = _ALL_REPLICAS = -1
-_NO_TAGS = b"\0"
 _DIVERGING_EPOCH = 0
 
 _INT16, _INT32, _ID = Struct(">h"), Struct(">i"), Struct("16s")
@@ -33,70 +32,6 @@ _EPOCH_END = Struct(">4xq")
 #: Follows _ANSWER for a quiet partition: no aborted transactions, no other replica, no data and no tags.
 _QUIET = (b"\0\xff\xff\xff\xff\1\0", b"\1\xff\xff\xff\xff\1\0")
 
-_Versions = Mapping[int, tuple[int, int]]
-
-
-class _Cursor:
-    """Reads a reply in Kafka's flexible encoding, from after its header."""
-
-    def __init__(self, frame: memoryview) -> None:
-        self.frame, self.at = frame, _INT32.size
-        self.tags()
-
-    def read(self, layout: Struct) -> tuple[Any, ...]:
-        self.at += layout.size
-        return layout.unpack_from(self.frame, self.at - layout.size)
-
-    def number(self) -> int:
-        value = shift = 0
-        while True:
-            byte = self.frame[self.at]
-            self.at += 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-            shift += 7
-
-    def count(self) -> range:
-        return range(self.number() - 1)
-
-    def take(self, size: int) -> memoryview:
-        self.at += size
-        if self.at > len(self.frame):
-            raise ValueError("it ends too soon")
-        return self.frame[self.at - size : self.at]
-
-    def blob(self) -> memoryview:
-        return self.take(max(0, self.number() - 1))
-
-    def text(self) -> str:
-        return str(self.blob(), "utf-8")
-
-    def tags(self) -> dict[int, memoryview]:
-        return (
-            {self.number(): self.take(self.number()) for _ in range(count)}
-            if (count := self.number())
-            else {}
-        )
-
-
-def _counted(count: int) -> bytes:
-    return bytes(UnsignedVarInt32.encode(count + 1))
-
-
-class _Request:
-    """Asks in `API_VERSION` if the broker serves that, and otherwise through aiokafka."""
-
-    API_KEY: int
-    API_VERSION: int
-
-    def _served(self, versions: _Versions) -> bool:
-        oldest, newest = versions.get(self.API_KEY, (0, 0))
-        return oldest <= self.API_VERSION <= newest
-
-    def build_request_header(self, correlation_id: int, client_id: str) -> Any:
-        return RequestHeader_v2(self, correlation_id, client_id)
-
 
 class Description(NamedTuple):
     brokers: dict[int, tuple[str, int]]
@@ -106,7 +41,7 @@ class Description(NamedTuple):
     leaders: dict[int, int]
 
 
-class Describe(_Request):
+class Describe(FlexibleRequest):
     """Asks for one topic's metadata, and never creates it."""
 
     API_KEY, API_VERSION = 3, 10
@@ -114,19 +49,17 @@ class Describe(_Request):
     def __init__(self, topic: str) -> None:
         self._topic = topic
 
-    def prepare(self, versions: _Versions) -> Any:
+    def prepare(self, versions: Versions) -> Any:
         if self._served(versions):
             return self
         return MetadataRequest([self._topic], allow_auto_topic_creation=False).prepare(versions)
 
     def encode(self) -> bytes:
-        name, three_times_false = self._topic.encode(), bytes(3)
-        return b"".join(
-            [_counted(1), _NO_ID, _counted(len(name)), name, _NO_TAGS, three_times_false, _NO_TAGS]
-        )
+        three_times_false = bytes(3)
+        return b"".join([counted(1), _NO_ID, text(self._topic), NO_TAGS, three_times_false, NO_TAGS])
 
     def read_reply(self, frame: memoryview) -> Description:
-        reply, brokers, leaders = _Cursor(frame), {}, {}
+        reply, brokers, leaders = Cursor(frame), {}, {}
         reply.read(_INT32)  # throttle time
         for _ in reply.count():
             (node,), host, (port,), _rack = reply.read(_INT32), reply.text(), reply.read(_INT32), reply.blob()
@@ -178,7 +111,7 @@ class Fetched(NamedTuple):
     answers: list[Answer]
 
 
-class Fetch(_Request):
+class Fetch(FlexibleRequest):
     API_KEY, API_VERSION = 1, 13
 
     def __init__(
@@ -192,7 +125,7 @@ class Fetch(_Request):
         self._names = {topic_id: topic for topic, topic_id in ids.items() if topic_id}
         self._limits = wait_ms, 1, max_bytes, READ_COMMITTED
 
-    def prepare(self, versions: _Versions) -> Any:
+    def prepare(self, versions: Versions) -> Any:
         if self._served(versions) and len(self._names) == len(self._topics):
             return self
         named = [
@@ -201,19 +134,19 @@ class Fetch(_Request):
         return FetchRequest(*self._limits, named).prepare(versions)
 
     def encode(self) -> bytes:
-        parts = [_FETCH.pack(_UNKNOWN, *self._limits, 0, _UNKNOWN), _counted(len(self._names))]
+        parts = [_FETCH.pack(_UNKNOWN, *self._limits, 0, _UNKNOWN), counted(len(self._names))]
         for topic_id, topic in self._names.items():
-            parts += topic_id, _counted(len(self._topics[topic]))
+            parts += topic_id, counted(len(self._topics[topic]))
             parts += [
                 _WANTED.pack(number, _UNKNOWN, offset, _UNKNOWN if epoch is None else epoch, _UNKNOWN, size)
                 for number, offset, epoch, size in self._topics[topic]
             ]
-            parts.append(_NO_TAGS)
-        no_forgotten_topics = no_rack = _counted(0)
-        return b"".join([*parts, no_forgotten_topics, no_rack, _NO_TAGS])
+            parts.append(NO_TAGS)
+        no_forgotten_topics = no_rack = counted(0)
+        return b"".join([*parts, no_forgotten_topics, no_rack, NO_TAGS])
 
     def read_reply(self, frame: memoryview) -> Fetched:
-        reply, answers = _Cursor(frame), []
+        reply, answers = Cursor(frame), []
         (code,) = reply.read(_FETCHED)
         for _ in reply.count():
             topic = self._names[reply.read(_ID)[0]]
@@ -247,15 +180,18 @@ class Fetch(_Request):
 
 
 class Produce(NamedTuple):
-    topic: str
-    batches: list[tuple[int, bytearray]]
+    transactional_id: str | None
+    #: Each topic's batches, with their partitions.
+    topics: Mapping[str, list[tuple[int, bytearray]]]
     wait_ms: int
 
-    def prepare(self, versions: _Versions) -> Any:
+    def prepare(self, versions: Versions) -> Any:
         """aiokafka would copy the batches at each level of its schema. They come last in all its versions."""
-        request = ProduceRequest(None, _ALL_REPLICAS, self.wait_ms, [(self.topic, [])]).prepare(versions)
-        parts = [request.encode()[: -_INT32.size], _INT32.pack(len(self.batches))]
-        for partition, data in self.batches:
-            parts += _BATCH.pack(partition, len(data)), data
+        request = ProduceRequest(self.transactional_id, _ALL_REPLICAS, self.wait_ms, []).prepare(versions)
+        parts = [request.encode()[: -_INT32.size], _INT32.pack(len(self.topics))]
+        for topic, batches in self.topics.items():
+            parts += _INT16.pack(len(name := topic.encode())), name, _INT32.pack(len(batches))
+            for partition, data in batches:
+                parts += _BATCH.pack(partition, len(data)), data
         request.encode = lambda: b"".join(parts)
         return request

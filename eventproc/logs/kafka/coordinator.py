@@ -1,0 +1,57 @@
+"""Finds and follows the broker that coordinates a group or a transactional id."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
+
+from aiokafka.protocol.coordination import FindCoordinatorRequest
+
+from eventproc.logs.kafka.cluster import Cluster
+from eventproc.logs.kafka.connection import Address
+from eventproc.logs.kafka.errors import SettlingError, TransientError, check
+
+_T = TypeVar("_T")
+
+_KEY_TYPES = {"group": 0, "transactional id": 1}
+#: A transaction settles in milliseconds. After these pauses, a second in all, the usual back-off takes over.
+_QUICK_PAUSES = (0.002, 0.003, 0.005, 0.01, 0.01, 0.02, *[0.05] * 19)
+
+
+class Coordinator:
+    def __init__(self, cluster: Cluster, kind: Literal["group", "transactional id"], key: str) -> None:
+        self._cluster = cluster
+        self._kind = kind
+        self._key = key
+        self._address: Address | None = None
+        #: How many requests got no answer. The broker may yet act on those.
+        self.unanswered = 0
+
+    async def retrying(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
+        async def patiently() -> _T:
+            try:
+                for pause in _QUICK_PAUSES:
+                    try:
+                        return await attempt()
+                    except SettlingError:
+                        await asyncio.sleep(pause)
+                return await attempt()
+            except TransientError:
+                self._address = None
+                raise
+
+        return await self._cluster.retrying(patiently)
+
+    async def send(self, request: Any, lane: str = "group") -> Any:
+        address = self._address or await self._find()
+        try:
+            return await self._cluster.send(address, request, lane)
+        except BaseException:
+            self.unanswered += 1
+            self._address = None
+            raise
+
+    async def _find(self) -> Address:
+        reply = await self._cluster.send_to_any(FindCoordinatorRequest(self._key, _KEY_TYPES[self._kind]))
+        check(reply.error_code, f"find the coordinator of {self._kind} {self._key!r}")
+        address = self._address = (reply.host, reply.port)
+        return address
