@@ -40,6 +40,7 @@ class Claim:
     def __init__(self, start: Start, post: Callable[[Callable[[Worker], None]], None]) -> None:
         self.task = start.task
         self.epoch = start.epoch
+        self.generation = start.generation
         self.lease = start.lease
         self.checkpoints = start.checkpoints
         self.stored: Offsets = {name: checkpoint.offset for name, checkpoint in start.checkpoints.items()}

@@ -73,7 +73,7 @@ def list_groups(manager: PartitionManager) -> list[GroupEntry]:
         topic, group = (unquote(name.partition("-")[2].replace("~", "%")) for name in names)
         return GroupEntry(topic, group, None, damage)
 
-    keys = (key.split("/") for key in _persist(manager.list, "groups/"))
+    keys = (key.split("/") for key in persist(manager.list, "groups/"))
     entries = _each(entry, {(parts[1], parts[2]) for parts in keys if len(parts) > 3})
     return sorted(entries, key=lambda entry: (entry.topic, entry.group))
 
@@ -140,20 +140,20 @@ class GroupReader:
         return members
 
     def _list(self, prefix: str) -> Mapping[str, str]:
-        versions = _persist(self._manager.list, prefix)
+        versions = persist(self._manager.list, prefix)
         return {key.removeprefix(prefix): version for key, version in versions.items()}
 
 
 def _read(manager: PartitionManager, kind: type[R], key: str) -> tuple[R | None, str | None, str | None]:
     """The record, its version, and what is wrong with it."""
     try:
-        found = _persist(manager.read, key)
+        found = persist(manager.read, key)
         return (decode(kind, key, found[0]), found[1], None) if found else (None, None, None)
     except DamagedRecordError as error:
         return None, None, str(error)
 
 
-def _persist(call: Callable[[str], _T], key: str) -> _T:
+def persist(call: Callable[[str], _T], key: str) -> _T:
     """Backends leave retries to their caller, and a cloud store drops a call now and then."""
     failures = 0
     while True:

@@ -71,6 +71,8 @@ class Start:
     epoch: int
     checkpoints: Checkpoints
     lease: Lease
+    #: Raised by each reset.
+    generation: int = 0
 
 
 @dataclass(frozen=True)

@@ -114,9 +114,9 @@ def decode(kind: type[R], key: str, data: bytes) -> R:
 
 class Keys:
     def __init__(self, topic: str, group: str) -> None:
-        self._root = f"groups/{_segment('topic', topic)}/{_segment('group', group)}/"
+        self.root = f"groups/{_segment('topic', topic)}/{_segment('group', group)}/"
         #: One listing of this prefix covers the plan and the members, and no partitions.
-        self.fleet = f"{self._root}fleet/"
+        self.fleet = f"{self.root}fleet/"
         self.plan = f"{self.fleet}plan"
         self.members = f"{self.fleet}member-"
 
@@ -124,7 +124,7 @@ class Keys:
         return self.members + member_id
 
     def partition(self, task: int) -> str:
-        return f"{self._root}partitions/{task}"
+        return f"{self.root}partitions/{task}"
 
 
 def _segment(kind: str, name: str) -> str:

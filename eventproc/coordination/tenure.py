@@ -205,7 +205,8 @@ class Tenure:
             self._move_to(State.FINISHED)
         else:
             self._move_to(State.RUNNING)
-            member.emit(Start(self._task, self._stored.epoch, self._stored.checkpoints, member.lease))
+            record = self._stored
+            member.emit(Start(self._task, record.epoch, record.checkpoints, member.lease, record.generation))
         self._note_tried()
         yield from self._keep_record()
         self._move_to(State.CLAIMING)

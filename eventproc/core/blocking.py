@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from typing import Any
 
 from eventproc.core.run import Run, current_run
 from eventproc.model.errors import ConfigurationError
@@ -18,7 +19,7 @@ from eventproc.model.timing import Duration, seconds
 HURRIED = 2.0
 
 
-def run_until_signal(begin: Callable[[], Run]) -> None:
+def run_until_signal(begin: Callable[[], Run[Any]]) -> None:
     async def main() -> None:
         run = begin()
 
@@ -42,8 +43,8 @@ def run_until_signal(begin: Callable[[], Run]) -> None:
 class ProcessorThread:
     """A processor on its own thread. If the program exits first, it is stopped then."""
 
-    def __init__(self, begin: Callable[[], Run]) -> None:
-        begun: Future[Run] = Future()
+    def __init__(self, begin: Callable[[], Run[Any]]) -> None:
+        begun: Future[Run[Any]] = Future()
 
         async def main() -> None:
             try:

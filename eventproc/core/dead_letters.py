@@ -24,6 +24,11 @@ class Letter(NamedTuple):
 
 async def send_dead_letter(log: Log, topic: str, event: EventData, group: str, error: Exception) -> None:
     """Returns once it is durable."""
+    count = (await log.describe(topic)).partition_count
+    await log.append(topic, Partitioner().place([dead_letter(event, group, error)], count))
+
+
+def dead_letter(event: EventData, group: str, error: Exception) -> EventData:
     added = {
         "format": _FORMAT,
         "topic": event.topic,
@@ -35,9 +40,7 @@ async def send_dead_letter(log: Log, topic: str, event: EventData, group: str, e
     }
     headers = [(_PREFIX + name, str(value).encode()) for name, value in added.items()]
     # Stamped now, since retention could delete an old event's letter as soon as it is written.
-    letter = EventData(event.body, event.key, [*event.raw_headers, *headers])
-    count = (await log.describe(topic)).partition_count
-    await log.append(topic, Partitioner().place([letter], count))
+    return EventData(event.body, event.key, [*event.raw_headers, *headers])
 
 
 def open_letter(letter: EventData) -> Letter | None:

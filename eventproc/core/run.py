@@ -1,36 +1,26 @@
-"""One run of a processor, from `start()` to its end."""
+"""One run of a worker, from `start()` to its end, whatever its tasks do."""
 
 import asyncio
 import contextvars
 import math
 import secrets
-import threading
-from collections.abc import Callable, Coroutine
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
 from eventproc.coordination import messages as m
-from eventproc.coordination.claim import Claim
+from eventproc.coordination.claim import Claim, Task
 from eventproc.coordination.coordinator import Coordinator, own_address
 from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.coordination.store import PartitionManager
-from eventproc.core.mirror import Mirror
+from eventproc.core.partition_processor import PartitionContext
 from eventproc.core.reporting import ErrorHandler, Reporter
-from eventproc.core.runtime import Runtime
-from eventproc.core.settings import ProcessorSettings
-from eventproc.core.source import Source
-from eventproc.core.status import ProcessorStatus
-from eventproc.core.surroundings import Surroundings
-from eventproc.core.task import PartitionTask
+from eventproc.core.settings import WorkerSettings
 from eventproc.logs import open_log
-from eventproc.logs.buffers import PartitionReader
-from eventproc.model.errors import (
-    ConfigurationError,
-    DamagedRecordError,
-    StallError,
-    StoreError,
-)
+from eventproc.model.errors import ConfigurationError, DamagedRecordError, StallError, StoreError
 from eventproc.model.logger import Logger
 from eventproc.model.positions import CloseReason
 from eventproc.model.timing import clock
@@ -44,47 +34,57 @@ _CLEAN_UP, _LONGEST_CLEAN_UP = 0.05, 0.5
 _ENDLESS_LEASE = 1e9
 
 #: The run whose hook or error handler is executing. Such code must not wait for that run to end.
-current_run: contextvars.ContextVar["Run | None"] = contextvars.ContextVar("eventproc_run", default=None)
+current_run: contextvars.ContextVar["Run[Any] | None"] = contextvars.ContextVar("eventproc_run", default=None)
 
 
-class Run:
+class Watched(Protocol):
+    #: Whether the last look found nothing wrong.
+    well: bool
+
+    def look(self) -> StallError | None:
+        """Called on the loop each interval. Returns a stall that is new."""
+
+
+class HostedTask(Task, Protocol):
+    claim: Claim
+    context: PartitionContext
+
+    @property
+    def monitor(self) -> Watched: ...
+
+    async def run(self, former: asyncio.Task[None] | None) -> None:
+        """`former` ran the same task in this process, and has not ended yet."""
+
+
+_T = TypeVar("_T", bound=HostedTask)
+
+
+class Run(ABC, Generic[_T]):
     def __init__(
         self,
-        settings: ProcessorSettings,
+        settings: WorkerSettings,
+        topic: str,
         manager: PartitionManager | None,
         error_handler: ErrorHandler | None,
         stop_timeout: float,
-        paused: set[int],
     ) -> None:
-        self._paused = paused
-        self._pausing = threading.Lock()
+        """The group's records are kept under `topic`."""
         self._settings = settings
         self._manager = manager
         self._stop_timeout = stop_timeout
-        self._topic = settings.connection.topic
+        self._topic = topic
         self._worker_id = secrets.token_hex(6)
-        self._logger = Logger(
-            {"topic": self._topic, "group": settings.consumer_group, "worker": self._worker_id}
-        )
+        self._logger = Logger({"topic": topic, "group": settings.consumer_group, "worker": self._worker_id})
         self._log = open_log(settings.connection, settings.max_buffered_bytes)
         self._reporter = Reporter(error_handler, self._logger)
         self.loop = asyncio.get_running_loop()
-        self.shared = Surroundings(
-            settings,
-            self._log,
-            self._logger,
-            self._reporter,
-            manager is not None,
-            self._on_loop,
-            Runtime(self.loop),
-        )
+        #: Set when the stop's deadline has come, so that the next cancellation is final.
+        self._out_of_time = asyncio.Event()
         self._context = contextvars.copy_context()
         self._context.run(current_run.set, self)
 
         self._coordinator: Coordinator | None = None
-        self._source: Source | None = None
-        self._mirror: Mirror | None = None
-        self._tasks: dict[int, tuple[PartitionTask, asyncio.Task[None]]] = {}
+        self._tasks: dict[int, tuple[_T, asyncio.Task[None]]] = {}
         self._children: set[asyncio.Task[None]] = set()
         self._joined = False
         self._store_error: Exception | None = None
@@ -98,6 +98,29 @@ class Run:
         self.outcome.set_running_or_notify_cancel()
         self.main = self.loop.create_task(self._main(), name="eventproc", context=self._context.copy())
         self.main.add_done_callback(self._conclude)
+
+    @abstractmethod
+    async def _open(self) -> None:
+        """Look at the log, and call `_join` unless the run is stopping by then."""
+
+    @abstractmethod
+    def _new_task(self, claim: Claim) -> _T:
+        """On the coordinator's thread."""
+
+    @abstractmethod
+    def _context_of(self, task: int, epoch: int) -> PartitionContext: ...
+
+    @abstractmethod
+    async def _first_checkpoints(self, need: m.NeedStart) -> m.Checkpoints: ...
+
+    @abstractmethod
+    async def _finish(self) -> None:
+        """After the tasks have ended, and before the log is closed."""
+
+    @property
+    @abstractmethod
+    def _log_error(self) -> Exception | None:
+        """Why the log cannot be reached right now."""
 
     @property
     def ending(self) -> bool:
@@ -123,23 +146,6 @@ class Run:
             task.revoke(CloseReason.SHUTDOWN)
         self._on_loop(self._stopping.set)
 
-    def status(self) -> ProcessorStatus:
-        if self.outcome.done():
-            return ProcessorStatus(alive=False, healthy=False, partitions={})
-        tasks = self._owned()
-        partitions = {task.context.partition_id: task.monitor.status() for task in tasks}
-        coordinator = self._coordinator
-        errors = self._errors()
-        alive = not (coordinator and coordinator.stuck) and not any(task.monitor.stall() for task in tasks)
-        healthy = self._serving and not errors and all(each.error is None for each in partitions.values())
-        return ProcessorStatus(alive=alive, healthy=healthy, partitions=partitions, errors=errors)
-
-    def apply_pause(self, partition: int) -> None:
-        """From any thread, after a change to the set of paused partitions."""
-        with self._pausing:
-            if found := self._tasks.get(partition):
-                found[0].pause(partition in self._paused)
-
     @property
     def _serving(self) -> bool:
         return self.started.is_set() and not self.ending
@@ -148,16 +154,10 @@ class Run:
         problems = self._coordinator.problems() if self._coordinator else []
         return *problems, *filter(None, [self._log_error])
 
-    @property
-    def _log_error(self) -> Exception | None:
-        return self._source.error if self._source else None
-
     # The coordinator calls these two from its thread.
 
-    def start_task(self, claim: Claim) -> PartitionTask:
-        assert self._source is not None
-        stop_at = None if self._source.stops is None else self._source.stops.get(claim.task, 0)
-        task = PartitionTask(self.shared, claim, self._source.info.identity, stop_at)
+    def start_task(self, claim: Claim) -> _T:
+        task = self._new_task(claim)
         self._on_loop(partial(self._launch, task))
         return task
 
@@ -192,48 +192,37 @@ class Run:
             self.outcome.set_result(None)
 
     async def _start_and_watch(self) -> None:
-        settings = self._settings
-        mirroring = settings.mirror_offsets and self._log.has_groups and self._manager is not None
-        source = self._source = await Source.survey(self.shared, mirroring=mirroring)
-        if self._stopping.is_set():
-            return
-        if self._manager is None:
-            self._logger.warning("no partition manager: reading every partition, and storing no checkpoints")
-        if mirroring:
-            self._mirror = Mirror(self.shared, source)
-            self._spawn(self._mirror.run())
-        coordinator = self._coordinator = Coordinator(
-            InMemoryPartitionManager() if self._manager is None else self._manager,
-            self._worker_config(source.stops),
-            source.info.partition_count,
-            settings.checkpoint_interval,
-            self,
-        )
-        coordinator.done.add_done_callback(lambda _: self._on_loop(self.request_stop))
-        coordinator.start()
-        self._spawn(source.watch(coordinator.set_task_count, self._readers))
-        self._spawn(self._limit_start())
-        while True:
-            await asyncio.sleep(settings.interval)
+        await self._open()
+        while coordinator := self._coordinator:
+            await asyncio.sleep(self._settings.interval)
             for task, running in self._tasks.values():
                 if not (running.done() and task.claim.ended) and (stall := task.monitor.look()):
                     self._reporter.report(stall, task.context, "partition stalled")
             well = all(task.monitor.well or task.claim.ended for task, _ in self._tasks.values())
             coordinator.pulse(healthy=well and self._serving and not self._errors())
 
-    def _worker_config(self, stops: dict[int, int] | None) -> m.WorkerConfig:
+    def _join(
+        self, inputs: tuple[str, ...], task_count: int, goal: Mapping[int, m.Offsets] | None = None
+    ) -> Coordinator:
         settings = self._settings
-        return m.WorkerConfig(
+        config = m.WorkerConfig(
             topic=self._topic,
             group=settings.consumer_group,
-            inputs=(self._topic,),
+            inputs=inputs,
             worker_id=self._worker_id,
             address=own_address(),
             interval=settings.interval,
             lease_duration=_ENDLESS_LEASE if self._manager is None else settings.lease_duration,
             handoff_timeout=settings.handoff_timeout,
-            goal=None if stops is None else {task: {self._topic: at} for task, at in stops.items()},
+            goal=goal,
         )
+        manager = InMemoryPartitionManager() if self._manager is None else self._manager
+        coordinator = Coordinator(manager, config, task_count, settings.checkpoint_interval, self)
+        self._coordinator = coordinator
+        coordinator.done.add_done_callback(lambda _: self._on_loop(self.request_stop))
+        coordinator.start()
+        self._spawn(self._limit_start())
+        return coordinator
 
     async def _limit_start(self) -> None:
         limit = self._settings.lease_duration
@@ -242,21 +231,15 @@ class Run:
             raise StoreError(f"could not join the group in {limit:g} s: {self._store_error or 'no answer'}")
         self.started.set()
 
-    def _owned(self) -> list[PartitionTask]:
+    def _owned(self) -> list[_T]:
         return [task for _, (task, _) in sorted(self._tasks.copy().items()) if not task.claim.ended]
 
-    def _readers(self) -> list[PartitionReader]:
-        return [task.reading.reader for task in self._owned() if task.reading.reader]
-
-    def _launch(self, task: PartitionTask) -> None:
+    def _launch(self, task: _T) -> None:
         _, former = self._tasks.get(task.claim.task, (None, None))
-        if self._mirror:
-            self._mirror.follow(task.claim)
         if self.ending:
             task.revoke(CloseReason.SHUTDOWN)
         running = self._spawn(task.run(former if former and not former.done() else None))
         self._tasks[task.claim.task] = (task, running)
-        self.apply_pause(task.claim.task)
 
     def _take_in(self, news: m.Joined | m.Settled | m.NeedStart | m.Problem | m.GoalReached) -> None:
         match news:
@@ -280,18 +263,16 @@ class Run:
                 self._reporter.report(error, None, "coordination failed")
             case m.Problem(error, int(number)):
                 task, _ = self._tasks.get(number, (None, None))
-                context = task.context if task else self.shared.context(number, 0)
+                context = task.context if task else self._context_of(number, 0)
                 self._reporter.report(error, context, "coordination failed")
 
     async def _find_start(self, need: m.NeedStart) -> None:
-        assert self._coordinator is not None and self._source is not None
-        context = self.shared.context(need.task, need.epoch)
+        assert self._coordinator is not None
         try:
-            checkpoint = await self._source.first_checkpoint(context, added=need.added)
+            start: m.Checkpoints | Exception = await self._first_checkpoints(need)
         except Exception as error:
-            self._coordinator.set_start(need.task, error)
-        else:
-            self._coordinator.set_start(need.task, {self._topic: checkpoint})
+            start = error
+        self._coordinator.set_start(need.task, start)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Start a task that `_wind_down` awaits, and whose failure ends the run."""
@@ -325,13 +306,12 @@ class Run:
             await asyncio.wait(closing, timeout=self._time_left() * 0.9)
         if stuck := [number for number, (_, running) in self._tasks.items() if not running.done()]:
             self._logger.warning("hooks are still running at the deadline", partitions=stuck)
-        self.shared.out_of_time.set()
+        self._out_of_time.set()
         if children := list(self._children):
             for child in children:
                 child.cancel()
             await asyncio.wait(children, timeout=max(self._time_left() / 2, 0.01))
-        if self._mirror and not self._log_error:
-            await self._mirror.finish(self._time_left() / 2)
+        await self._finish()
         with suppress(TimeoutError):
             async with asyncio.timeout(max(self._time_left() / 2, 0.01)):
                 await self._log.close()

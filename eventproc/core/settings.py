@@ -25,31 +25,37 @@ _INTERVALS_PER_LEASE = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProcessorSettings:
+class WorkerSettings:
+    """What holds for a worker whatever its tasks do."""
+
     connection: ConnectionSettings
     consumer_group: str
-    factory: Factory
     initial_position: InitialPosition = field(default_factory=EventPosition.earliest)
     stop_at: EventPosition | None = None
-    max_size: int = 500
-    max_wait: float = 0.0
-    idle_timeout: float = 5.0
     interval: float = 3.0
     lease_duration: float = 12.0
     handoff_timeout: float = 15.0
     checkpoint_interval: float = 5.0
-    auto_checkpoint: bool = False
-    mirror_offsets: bool = True
     on_failure: FailurePolicy = field(default_factory=FailurePolicy)
     deleted: LossChoice = "park"
     truncated: LossChoice = "park"
     recreated: LossChoice = "park"
-    key_concurrency: int | None = None
     progress_timeout: float | None = None
+    max_buffered_bytes: int = 64 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorSettings(WorkerSettings):
+    factory: Factory
+    max_size: int = 500
+    max_wait: float = 0.0
+    idle_timeout: float = 5.0
+    auto_checkpoint: bool = False
+    mirror_offsets: bool = True
+    key_concurrency: int | None = None
     #: False, True or a TracerProvider.
     tracing: object = False
     scheduler: Executor | None = None
-    max_buffered_bytes: int = 64 << 20
 
 
 def _is_position_or_function(value: object) -> bool:
@@ -114,7 +120,7 @@ def processor_settings(
     connection: object, topic: object, group: object, factory: Any, options: Mapping[str, object]
 ) -> ProcessorSettings:
     faults = Faults()
-    values = _checked_options(options, faults)
+    values = checked_options(options, faults)
     with faults.noted():
         values["connection"] = parse_connection(connection, topic, options)
         if values.get("on_failure", FailurePolicy()).dead_letter_topic == values["connection"].topic:
@@ -140,14 +146,14 @@ def client_settings(
 ) -> tuple[ConnectionSettings, int]:
     """Return the connection and the budget for prefetching. The options for processors are checked too."""
     faults = Faults()
-    values = _checked_options(options, faults)
+    values = checked_options(options, faults)
     with faults.noted():
         connection = parse_connection(text, topic, options)
     faults.raise_any()
     return connection, values.get("max_buffered_bytes", ProcessorSettings.max_buffered_bytes)
 
 
-def _checked_options(options: Mapping[str, object], faults: Faults) -> dict[str, Any]:
+def checked_options(options: Mapping[str, object], faults: Faults) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in options.items():
         with faults.noted():

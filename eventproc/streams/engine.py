@@ -54,7 +54,7 @@ class Engine:
         self.has_ticks = any(stage.ticks for stage in self._stages)
 
     def run(self, allowance: Allowance) -> Failure | None:
-        """After a failure that is not `undecodable`, the engine must be dropped and its stores rolled back."""
+        """After a failure that is not `undecodable`, drop the engine and roll its stores back."""
         self._stages.append(self._stages.pop(0))  # so that a slow stage does not always go first
         for stage in self._stages:
             if any(each.events for each in stage.inputs):
