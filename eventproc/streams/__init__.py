@@ -1,5 +1,6 @@
 """Stateful stream processing: topologies, a DSL in Kafka Streams' vocabulary, and exactly-once."""
 
+from eventproc.streams.app import StreamsApp
 from eventproc.streams.dsl.builder import StreamsBuilder
 from eventproc.streams.dsl.grouped import KGroupedStream, KGroupedTable
 from eventproc.streams.dsl.stream import KStream
@@ -23,6 +24,7 @@ __all__ = [
     "SerdeError",
     "Serdes",
     "StateUnavailableError",
+    "StreamsApp",
     "StreamsBuilder",
     "Topology",
     "Windowed",

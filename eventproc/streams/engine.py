@@ -7,7 +7,7 @@ from typing import Any
 
 from eventproc.model.events import EventData, make_event
 from eventproc.streams.graph import Node, Operator, Repartition, Sink, Source, StoreSpec
-from eventproc.streams.inputs import Allowance, Entry, Failure, Input, run_inputs
+from eventproc.streams.inputs import Allowance, Entry, Failure, Input, is_ready, run_inputs
 from eventproc.streams.plan import Plan, Stage
 from eventproc.streams.records import Forward
 from eventproc.streams.serdes import unfit
@@ -57,11 +57,12 @@ class Engine:
         """After a failure that is not `undecodable`, drop the engine and roll its stores back."""
         self._stages.append(self._stages.pop(0))  # so that a slow stage does not always go first
         for stage in self._stages:
-            if any(each.events for each in stage.inputs):
+            if is_ready(stage.inputs):
                 failure = run_inputs(stage.inputs, self.scope, allowance)
                 self.scope.event, stage.quiet_since = None, self.scope.now_ms()
                 if failure:
-                    return failure
+                    firing = self.scope.firing or any(store.firing for store in self._stores.values())
+                    return failure._replace(blameless=firing and not failure.undecodable)
         return None
 
     def tick(self, allowance: Allowance) -> Failure | None:
@@ -75,12 +76,17 @@ class Engine:
                 try:
                     tick(now, now - stage.quiet_since)
                 except Exception as error:
-                    return Failure(error)
+                    return Failure(error, blameless=True)
         return None
 
     def send(self, topic: str, event: EventData) -> None:
         """Add to the next commit's output."""
         self.scope.outbox.setdefault(topic, []).append(event)
+
+    @property
+    def ready(self) -> bool:
+        """Whether `run` has anything to do."""
+        return any(is_ready(stage.inputs) for stage in self._stages)
 
     @property
     def dirty(self) -> bool:

@@ -1,6 +1,6 @@
 """The errors that only stream topologies raise."""
 
-from eventproc.model.errors import EventProcError
+from eventproc.model.errors import ConfigurationError, EventProcError
 
 
 class SerdeError(EventProcError, ValueError):
@@ -9,6 +9,10 @@ class SerdeError(EventProcError, ValueError):
 
 class StateUnavailableError(EventProcError):
     """The state that was asked for is on another worker, or is still being restored."""
+
+
+class MisfitError(ConfigurationError):
+    """The topics' partition counts do not suit the topology, or its state."""
 
 
 class LocalStateError(EventProcError):

@@ -48,14 +48,18 @@ class Failure(NamedTuple):
     event: EventData | None = None
     #: Whether it failed before any step had it, so that there is nothing to take back.
     undecodable: bool = False
+    #: Whether a timer or a window's end failed. Skipping the event would only move that on to the next.
+    blameless: bool = False
+
+
+def is_ready(inputs: Sequence[Input]) -> bool:
+    return any(each.events for each in inputs) and all(each.events or not each.awaited for each in inputs)
 
 
 def run_inputs(inputs: Sequence[Input], scope: Scope, allowance: Allowance) -> Failure | None:
     """Process what can be, and leave the rest in the inputs. An event that fails stays there too."""
     if len(inputs) == 1 and len(inputs[0].entries) == 1:
         return _run_alone(inputs[0], scope, allowance)
-    if any(each.awaited and not each.events for each in inputs):
-        return None
     done = dict.fromkeys(inputs, 0)
     try:
         return _run_merged(inputs, done, scope, allowance)

@@ -25,6 +25,8 @@ class Scope:
     now_ms: Callable[[], int]
     #: The input in hand. None while a tick is.
     event: EventData | None = None
+    #: Whether a scheduled function is running. The event in hand is not to blame for that.
+    firing: bool = False
     #: Since the last commit: the output by topic, its bytes, and what was left out, by step and reason.
     outbox: dict[str, list[EventData]] = field(default_factory=dict)
     outbox_bytes: int = 0

@@ -73,4 +73,6 @@ class Timers:
                 each.due = now - now % each.interval + each.interval
             elif now >= each.due:  # once, however many intervals have passed
                 each.due = now - (now - each.due) % each.interval + each.interval
+                self._step.scope.firing = True
                 self._call(partial(each.function, now), None, now)
+                self._step.scope.firing = False

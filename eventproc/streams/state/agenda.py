@@ -66,7 +66,9 @@ class Agenda:
             heapq.heappop(self._heap)
             if self._store.get(key) is not None:
                 self._store.delete(key)
+                self._store.firing = True
                 yield due, key[1 + TIME_BYTES :]
+                self._store.firing = False
         self.next_due = math.inf
 
     def _load(self) -> bool:

@@ -6,6 +6,7 @@ after any crash, and can be thrown away at any time.
 
 import itertools
 import sqlite3
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from eventproc.model.errors import ConfigurationError
 from eventproc.streams.errors import LocalStateError
 
 Changes = Mapping[bytes, bytes | None]
@@ -207,6 +209,17 @@ class Table:
     def _note_progress(self, db: sqlite3.Connection) -> None:
         progress = msgspec.json.encode(self.progress).decode()
         db.execute("UPDATE stores SET progress = ? WHERE id = ?", (progress, self._number))
+
+
+def check_directory(directory: Path) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        raise ConfigurationError(
+            f"cannot keep state in {directory}: {error.strerror}; choose a state_dir that this process may "
+            "write"
+        ) from error
 
 
 def _code(error: Exception) -> int:

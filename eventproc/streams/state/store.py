@@ -38,6 +38,8 @@ class Store:
         self.table = table
         #: The bytes of the values put since the last seal.
         self.written = 0
+        #: Whether something that fell due in it is being handled. The event in hand is not to blame for that.
+        self.firing = False
         self._budget = budget
         self._cache: dict[bytes, bytes | None] = {}
         self._dirty: dict[bytes, bytes | None] = {}
@@ -107,6 +109,7 @@ class Store:
     def committed(self, offsets: Mapping[int, int]) -> None:
         sealed, self._sealed = self._sealed, {}
         self.table.apply(sealed, offsets)
+        self.table.progress.current_at = time.time()
         for key in [key for key, value in sealed.items() if value is None and key not in self._dirty]:
             self._cache.pop(key, None)
         self._keep_within_budget(sealed)
@@ -120,7 +123,12 @@ class Store:
                 self._cache.pop(key, None)
         self._keep_within_budget(changes)
 
+    def start_afresh(self, identity: str) -> None:
+        self.table.start_afresh(identity)
+        self.roll_back()
+
     def roll_back(self) -> None:
+        self.firing = False
         self._cache, self._dirty, self._sealed = {}, {}, {}
         self._whole, self._index, self.written = self.table.is_empty(), None, 0
 

@@ -1,0 +1,88 @@
+"""StreamsApp: a worker that runs a topology."""
+
+import os
+from typing import Any
+
+from eventproc.coordination.store import PartitionManager
+from eventproc.core.reporting import ErrorHandler
+from eventproc.core.service import Service, check_manager
+from eventproc.model.errors import ConfigurationError
+from eventproc.streams.plan import Plan
+from eventproc.streams.runtime.deleting import delete_app
+from eventproc.streams.runtime.run import StreamsRun
+from eventproc.streams.runtime.settings import streams_settings
+from eventproc.streams.runtime.status import StreamsStatus
+from eventproc.streams.state.views import Committed
+from eventproc.streams.topology import Topology, nodes_of
+
+
+class StreamsApp(Service[StreamsRun]):
+    """Copies with one `application_id` share the work. It starts and stops as an EventProcessor does.
+
+    Without a partition manager it runs transiently: every partition in this process, with its state in
+    memory, and with no leases or internal topics.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        connection_string: str,
+        application_id: str,
+        *,
+        exactly_once: bool = False,
+        state_dir: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._plan = Plan(nodes_of(topology), str(application_id))
+        own = {"exactly_once": exactly_once, "state_dir": state_dir}
+        self._settings = streams_settings(self._plan, connection_string, application_id, options | own)
+        user_topics = {*self._plan.sources, *self._plan.sinks, *self._plan.globals.values()}
+        if both := user_topics & {*self._plan.changelogs.values(), *self._plan.repartitions.values()}:
+            raise ConfigurationError(f"{min(both)!r} is one of this app's internal topics; use another name")
+
+    def __repr__(self) -> str:
+        return f"<StreamsApp {self._settings.consumer_group!r}>"
+
+    def status(self) -> StreamsStatus:
+        """A snapshot of this worker. It does no I/O, and any thread may call it."""
+        return (
+            self._run.status()
+            if self._run
+            else StreamsStatus(alive=False, healthy=False, tasks={}, skipped={})
+        )
+
+    def store(self, name: str) -> Any:
+        """Read the committed state of this worker's tasks, from any thread. It follows them as they move.
+
+        It has `items()`, and `get(key)` or, for windows, `fetch(key, start, end)`.
+        """
+        spec = self._plan.store_named(name)
+        assert spec.view is not None
+        return spec.view(
+            Committed(name, spec.placed_by, lambda: self._run.tables(spec) if self._run else (1, {}))
+        )
+
+    async def delete(self, partition_manager: PartitionManager, *, unused_only: bool = False) -> None:
+        """Delete the app's internal topics, positions, records and local state. Refused while a worker runs.
+
+        With `unused_only`, delete just the internal topics of steps that this topology no longer has.
+        """
+        check_manager(partition_manager)
+        await delete_app(self._settings, self._plan, partition_manager, unused_only=unused_only)
+
+    def _new_run(
+        self, manager: PartitionManager | None, error_handler: ErrorHandler | None, stop_timeout: float
+    ) -> StreamsRun:
+        plan, settings = self._plan, self._settings
+        if manager is None:
+            if settings.exactly_once or settings.state_dir:
+                raise ConfigurationError(
+                    "without a partition manager the run is transient, and stores nothing: pass one, as in "
+                    "run(FilePartitionManager('checkpoints')), or leave out exactly_once and state_dir"
+                )
+            plan = Plan(plan.nodes, settings.consumer_group, transient=True)
+        elif settings.stop_at:
+            raise ConfigurationError(
+                "stop_at is for a transient run: leave it out, or pass no partition manager"
+            )
+        return StreamsRun(settings, plan, manager, error_handler, stop_timeout)

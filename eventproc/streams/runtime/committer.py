@@ -1,0 +1,94 @@
+"""Writes a task's output, state and positions, and knows which positions are safely stored."""
+
+from eventproc.coordination.claim import Claim
+from eventproc.coordination.records import Checkpoint
+from eventproc.logs.writer import Place, Writes
+from eventproc.model.errors import ConfigurationError, OwnershipLostError
+from eventproc.model.events import make_event
+from eventproc.streams.engine import Commit
+from eventproc.streams.runtime.positions import Positions, from_log, to_log
+from eventproc.streams.runtime.shared import Shared
+
+
+class Committer:
+    def __init__(self, shared: Shared, claim: Claim) -> None:
+        settings = self._settings = shared.settings
+        #: Replaced whole, since the coordinator's thread reads it.
+        self.positions: Positions = {}
+        #: Whether the log's positions have to be written even if nothing has been read.
+        self.outdated = False
+        self.commits = 0
+        self._shared = shared
+        self._claim = claim
+        # By partition alone, so that a worker also fences one that runs an earlier version of the topology.
+        self._fencer = shared.log.writer(f"{settings.consumer_group}-{claim.task}", settings.positions_group)
+        self._writer = self._fencer if settings.exactly_once else shared.log.writer()
+
+    async def start(self) -> None:
+        """Take over from whoever wrote last, this task included, and find out how far that one came."""
+        shared, claim = self._shared, self._claim
+        places, logged = shared.places(claim.task), {}
+        if await self._log_has_positions():
+            await self._check_ownership()  # or a stale owner would fence the rightful one again and again
+            await self._fencer.start()
+            # Only this look counts. If it passes, any later owner's start comes after ours, and fences us.
+            await self._check_ownership()
+            logged = await from_log(shared.log, self._settings.positions_group, places)
+        if self._writer is not self._fencer:
+            await self._writer.start()
+
+        positions = {place: self.positions.get(place) or self._claimed(place) for place in places}
+        for place, (generation, at) in logged.items():
+            if (generation, at.offset) > (claim.generation, positions[place].offset):
+                positions[place] = at
+        self.positions = positions
+        self.outdated = self._settings.exactly_once and any(
+            generation != claim.generation for generation, _ in logged.values()
+        )
+
+    async def write(self, commit: Commit, positions: Positions) -> dict[Place, int]:
+        """Return the ends of the changelogs, as far as they are known."""
+        transactional = to_log(positions, self._claim.generation) if self._settings.exactly_once else {}
+        ends = await self._writer.write(self._placed(commit), transactional)
+        self.positions, self.outdated = positions, False
+        self.commits += 1
+        self._shared.skipped.update(commit.skipped)
+        return ends
+
+    def _placed(self, commit: Commit) -> Writes:
+        """Output first: without a transaction, state ahead of it could keep it from being repeated."""
+        shared = self._shared
+        writes = {
+            topic: shared.partitioner.place(events, shared.topics.counts[topic])
+            for topic, events in commit.output.items()
+        }
+        for spec, changes in commit.changes.items():
+            if topic := shared.plan.changelogs.get(spec):
+                events = [make_event(value, key, None, None, (), None) for key, value in changes.items()]
+                writes[topic] = {self._claim.task: events}
+        return writes
+
+    def _claimed(self, place: Place) -> Checkpoint:
+        if self._shared.plan.transient:
+            return Checkpoint(self._shared.starts.get(place, 0), self._shared.topics.info[place[0]].identity)
+        return self._claim.checkpoints[place[0]]
+
+    async def _log_has_positions(self) -> bool:
+        records, ours = self._shared.records, self._shared.manifest
+        if records is None or ours is None:
+            return False
+        stored, _ = await records.manifest()
+        if stored is None or (stored.incarnation, stored.topics.keys()) != (
+            ours.incarnation,
+            ours.topics.keys(),
+        ):
+            raise ConfigurationError(
+                "since this worker started, the app has been deleted, or started with a topology that has "
+                "other state. Its tasks would leave that state behind, so stop this worker"
+            )
+        return stored.transactional
+
+    async def _check_ownership(self) -> None:
+        assert self._shared.records is not None
+        if not await self._shared.records.still_owned(self._claim):
+            raise OwnershipLostError(f"task {self._claim.task} has passed to another worker")

@@ -1,0 +1,104 @@
+"""Brings a store up to date with its topic: a changelog, or a global table's own."""
+
+import asyncio
+import time
+from collections.abc import Collection
+
+from eventproc.logs.base import TOMBSTONES_KEPT
+from eventproc.logs.buffers import PartitionReader, wait_for_event
+from eventproc.model.events import EventData
+from eventproc.model.positions import EventPosition
+from eventproc.streams.runtime.shared import Shared
+from eventproc.streams.state.store import Store
+
+_CHUNK = 10_000
+#: An older copy may have missed a deletion whose tombstone has since been compacted away.
+_TRUSTED_FOR = TOMBSTONES_KEPT / 2
+
+
+class Copier:
+    def __init__(self, shared: Shared, topic: str, store: Store) -> None:
+        self._shared = shared
+        self._topic = topic
+        self._store = store
+        self._wake = asyncio.Event()
+        self._readers: dict[int, PartitionReader] = {}
+        self._spans: dict[int, range] = {}
+
+    @property
+    def total(self) -> int:
+        """The offsets that there were to read at the start."""
+        return sum(map(len, self._spans.values()))
+
+    @property
+    def left(self) -> int:
+        readers = self._readers
+        return sum(
+            max(0, span.stop - readers[n].position) if n in readers else len(span)
+            for n, span in self._spans.items()
+        )
+
+    @property
+    def trouble(self) -> Exception | None:
+        return next((reader.trouble for reader in list(self._readers.values()) if reader.trouble), None)
+
+    async def survey(self, partitions: Collection[int]) -> None:
+        """Find what the store lacks. It is emptied unless it is a recent copy of this very topic."""
+        shared, progress = self._shared, self._store.table.progress
+        # The incarnation stands in where a broker has no ids for its topics.
+        identity = (
+            f"{shared.topics.info[self._topic].identity} {shared.manifest and shared.manifest.incarnation}"
+        )
+        firsts = await shared.log.resolve(self._topic, partitions, EventPosition.earliest())
+        ends = await shared.log.resolve(self._topic, partitions, EventPosition.latest())
+        if not (
+            progress.identity == identity
+            and abs(time.time() - progress.current_at) < _TRUSTED_FOR
+            and all(n in ends and firsts[n] <= at <= ends[n] for n, at in progress.offsets.items())
+        ):
+            await shared.thread.run(self._store.start_afresh, identity)
+        offsets = self._store.table.progress.offsets
+        self._spans = {n: range(offsets.get(n, firsts[n]), ends[n]) for n in partitions}
+
+    async def catch_up(self) -> None:
+        for number, span in self._spans.items():
+            if span:
+                self._open(number, span.start)
+        while self.left:
+            await self._copy_some()
+        self._store.table.progress.current_at = time.time()
+
+    async def follow(self) -> None:
+        """Go on for ever, also with partitions that are added."""
+        while True:
+            for number in range(self._shared.topics.counts[self._topic]):
+                if number not in self._readers:
+                    self._open(number, self._spans[number].stop if number in self._spans else 0)
+            await self._copy_some()
+            if all(reader.position == reader.end and not reader.trouble for reader in self._readers.values()):
+                self._store.table.progress.current_at = time.time()
+
+    def close(self) -> None:
+        for reader in self._readers.values():
+            reader.close()
+
+    def _open(self, partition: int, offset: int) -> None:
+        reader = self._readers[partition] = self._shared.log.read(self._topic, partition, offset, self._wake)
+        reader.expect(self._shared.topics.info[self._topic].identity, None)
+
+    async def _copy_some(self) -> None:
+        moved = False
+        for number, reader in self._readers.items():
+            before, events = reader.position, reader.take(_CHUNK)
+            if reader.position > before:
+                moved = True
+                await self._shared.thread.run(self._take_in, events, number, reader.position)
+            elif reader.failure:
+                raise reader.failure
+        if not moved:
+            await wait_for_event(self._wake, self._shared.settings.interval)
+
+    def _take_in(self, events: list[EventData], partition: int, position: int) -> None:
+        self._store.take_in(
+            {each.key: each.body for each in events if each.key is not None}, {partition: position}
+        )

@@ -1,0 +1,85 @@
+"""Feeds one of an engine's inputs from the log, and holds it at an event that has failed."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from operator import attrgetter
+
+from eventproc.coordination.records import Checkpoint
+from eventproc.logs.buffers import PartitionReader
+from eventproc.model.events import EventData
+from eventproc.streams.inputs import Input
+from eventproc.streams.runtime.troubles import Trouble
+
+#: Each chunk costs a trip to the work thread. An event is taken to need this many bytes.
+_SMALLEST_CHUNK, _LARGEST_CHUNK, _EVENT_BYTES = 500, 4000, 1000
+_OFFSET = attrgetter("offset")
+
+
+@dataclass(eq=False)
+class Intake:
+    input: Input
+    reader: PartitionReader
+    #: The events that have failed, by offset. This outlives the engine.
+    troubles: dict[int, Trouble]
+    #: The first offset not to process.
+    stop_at: float = math.inf
+
+    def __post_init__(self) -> None:
+        self.place = self.input.topic, self.input.partition
+        self.reader.wants_details = True
+        #: Taken from the reader, and not yet given to the engine.
+        self._backlog: list[EventData] = []
+        self._drained = False
+
+    @property
+    def position(self) -> int:
+        waiting = self.input.events or self._backlog
+        return waiting[0].offset if waiting else int(min(self.reader.position, self.stop_at))
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(position := self.position, self.reader.identity, self.reader.epoch_before(position))
+
+    @property
+    def held_by(self) -> Trouble | None:
+        return self.troubles.get(self.position) if self.troubles else None
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why the log cannot be read on, once all before that has been processed."""
+        return self.reader.failure if self._drained and self.position < self.stop_at else None
+
+    def fill(self, now: float) -> list[tuple[EventData, Trouble]]:
+        """Give the engine more, if it has run out. Returns the events that were given up on the way."""
+        source, reader, given_up = self.input, self.reader, []
+        while not source.events and (self._backlog or self._take()):
+            trouble = self.held_by
+            if trouble is None:
+                ahead = min((at for at in self.troubles if at > self.position), default=math.inf)
+                count = bisect_left(self._backlog, ahead, key=_OFFSET)
+            elif trouble.given_up:
+                given_up.append((self._backlog.pop(0), trouble))
+                continue
+            elif now >= trouble.retry_at:
+                count = 1
+            else:
+                break
+            source.events, self._backlog = self._backlog[:count], self._backlog[count:]
+        self._drained = not (source.events or self._backlog)
+        unread = reader.end is None or reader.position < reader.end or reader.trouble or reader.failure
+        source.awaited = bool(self._backlog or (unread and reader.position < self.stop_at))
+        return given_up
+
+    def take_back(self) -> None:
+        """The engine's next event could not be decoded."""
+        self._backlog[:0], self.input.events = self.input.events, []
+
+    def _take(self) -> bool:
+        reader = self.reader
+        if reader.position < self.stop_at:
+            size = max(_SMALLEST_CHUNK, min(_LARGEST_CHUNK, reader.buffers.share // _EVENT_BYTES))
+            self._backlog = reader.take(size)
+            if reader.position > self.stop_at:
+                del self._backlog[bisect_left(self._backlog, self.stop_at, key=_OFFSET) :]
+        return bool(self._backlog)

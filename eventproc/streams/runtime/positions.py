@@ -1,0 +1,47 @@
+"""A task's place in its inputs, as transactions store it."""
+
+from collections.abc import Collection, Mapping
+
+import msgspec
+
+from eventproc.coordination.records import Checkpoint
+from eventproc.logs.base import Log
+from eventproc.logs.writer import Place, Position
+from eventproc.model.errors import ConfigurationError
+
+_FORMAT = 1
+
+Positions = dict[Place, Checkpoint]
+
+
+class _Note(msgspec.Struct):
+    format: int
+    generation: int
+    identity: str | None
+    leader_epoch: int | None
+
+
+def to_log(positions: Mapping[Place, Checkpoint], generation: int) -> dict[Place, Position]:
+    return {
+        place: Position(
+            at.offset, msgspec.json.encode(_Note(_FORMAT, generation, at.identity, at.leader_epoch)).decode()
+        )
+        for place, at in positions.items()
+    }
+
+
+async def from_log(log: Log, group: str, places: Collection[Place]) -> dict[Place, tuple[int, Checkpoint]]:
+    """Each with its generation."""
+    found = {}
+    for place, (offset, text) in (await log.positions(group, places)).items():
+        try:
+            note = msgspec.json.decode(text, type=_Note)
+        except ValueError:
+            note = None
+        if note is None or note.format != _FORMAT:
+            raise ConfigurationError(
+                f"the position of group {group!r} in topic {place[0]!r} partition {place[1]} was written by "
+                "a newer release, or by another program: upgrade eventproc, or leave that group to this app"
+            )
+        found[place] = note.generation, Checkpoint(offset, note.identity, note.leader_epoch)
+    return found

@@ -1,0 +1,197 @@
+"""One run of a StreamsApp."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+
+from eventproc.coordination import messages as m
+from eventproc.coordination.claim import Claim
+from eventproc.coordination.coordinator import Coordinator
+from eventproc.coordination.records import Checkpoint
+from eventproc.coordination.store import PartitionManager
+from eventproc.core.partition_processor import PartitionContext
+from eventproc.core.reporting import ErrorHandler
+from eventproc.core.run import Run
+from eventproc.core.runtime import Runtime
+from eventproc.core.starts import Starts
+from eventproc.model.errors import EventProcError
+from eventproc.model.positions import EventPosition
+from eventproc.streams.errors import LocalStateError, MisfitError
+from eventproc.streams.graph import Source, StoreSpec
+from eventproc.streams.plan import Plan
+from eventproc.streams.runtime.global_tables import GlobalTables
+from eventproc.streams.runtime.positions import from_log
+from eventproc.streams.runtime.records import AppRecords
+from eventproc.streams.runtime.settings import GROUP_TOPIC, StreamsSettings
+from eventproc.streams.runtime.shared import Shared
+from eventproc.streams.runtime.status import StreamsStatus
+from eventproc.streams.runtime.task import StreamTask
+from eventproc.streams.runtime.topics import Topics
+from eventproc.streams.state.file import Table, check_directory
+from eventproc.streams.state.store import Budget
+
+#: Repartition topics are trimmed after this many intervals.
+_TRIM_EVERY = 10
+
+
+class StreamsRun(Run[StreamTask]):
+    def __init__(
+        self,
+        settings: StreamsSettings,
+        plan: Plan,
+        manager: PartitionManager | None,
+        error_handler: ErrorHandler | None,
+        stop_timeout: float,
+    ) -> None:
+        super().__init__(settings, GROUP_TOPIC, manager, error_handler, stop_timeout)
+        self.shared = Shared(
+            settings=settings,
+            plan=plan,
+            log=self._log,
+            logger=self._logger,
+            reporter=self._reporter,
+            runtime=Runtime(self.loop),
+            on_loop=self._on_loop,
+            stop_run=self.request_stop,
+            topics=Topics(self._log, plan, settings),
+            budget=Budget(settings.cache_bytes, 0),
+            records=None if manager is None else AppRecords(manager, settings),
+        )
+        self._globals = GlobalTables(self.shared)
+        self._starts: dict[str, Starts] = {}
+        self._unreachable: Exception | None = None
+        self._trimmed: dict[str, dict[int, int]] = {}
+
+    def status(self) -> StreamsStatus:
+        skipped = dict(self.shared.skipped)
+        if self.outcome.done():
+            return StreamsStatus(alive=False, healthy=False, tasks={}, skipped=skipped)
+        owned, coordinator, errors = self._owned(), self._coordinator, self._errors()
+        tasks = {task.context.partition_id: task.monitor.status(self._globals.copiers) for task in owned}
+        return StreamsStatus(
+            alive=not (coordinator and coordinator.stuck) and not any(task.monitor.stall() for task in owned),
+            healthy=self._serving and not errors and all(each.error is None for each in tasks.values()),
+            tasks=tasks,
+            skipped=skipped,
+            errors=errors,
+        )
+
+    def tables(self, spec: StoreSpec) -> tuple[int, Mapping[int, Table]]:
+        """A store's partition count, and those of its partitions that can be read now."""
+        shared = self.shared
+        if spec.global_topic:
+            ready = shared.globals_ready.is_set() and not self.outcome.done()
+            return 1, {0: shared.global_stores[spec].table} if ready else {}
+        found = {
+            task.claim.task: store.table
+            for task in self._owned()
+            if task.readable and (store := task.state.stores.get(spec))
+        }
+        return shared.topics.counts.get(shared.plan.changelogs.get(spec, ""), 1), found
+
+    async def _open(self) -> None:
+        shared, plan = self.shared, self.shared.plan
+        if shared.records:
+            if directory := shared.settings.state_dir:
+                await shared.thread.run(check_directory, directory)
+            shared.manifest = await shared.topics.prepare(shared.records)
+        else:
+            await shared.topics.look()
+        tables = {node.topic for node in plan.nodes if isinstance(node, Source) and node.is_table}
+        for topic in shared.inputs:
+            streamed = topic in plan.sources and topic not in tables
+            initial = shared.settings.initial_position if streamed else EventPosition.earliest()
+            partitions = range(shared.topics.counts[topic])
+            self._starts[topic] = await Starts.survey(self._log, topic, partitions, initial, mirroring=False)
+        if plan.transient:
+            await self._resolve_span()
+        await self._globals.open()
+        if self._stopping.is_set():
+            return
+        if plan.transient:
+            self._logger.warning("no partition manager: reading every partition, and storing no state")
+        self._spawn(self._globals.keep_current())
+        self._spawn(
+            self._watch(self._join(() if plan.transient else tuple(shared.inputs), self._task_count()))
+        )
+
+    async def _resolve_span(self) -> None:
+        shared = self.shared
+        for topic, number in shared.places(0):
+            context = shared.context(number, 0, topic)
+            shared.starts[topic, number] = await self._starts[topic].offset(context, added=False)
+        if stop_at := shared.settings.stop_at:
+            shared.stops = {}
+            for topic in shared.inputs:
+                ends = await self._log.resolve(topic, range(shared.topics.counts[topic]), stop_at)
+                shared.stops |= {(topic, n): max(end, shared.starts[topic, n]) for n, end in ends.items()}
+
+    def _task_count(self) -> int:
+        shared = self.shared
+        return 1 if shared.plan.transient else max(shared.topics.counts[topic] for topic in shared.inputs)
+
+    async def _watch(self, coordinator: Coordinator) -> None:
+        for turn in itertools.count(1):
+            await asyncio.sleep(self._settings.interval)
+            try:
+                await self.shared.topics.look()
+                coordinator.set_task_count(self._task_count())
+                for task in self._owned():
+                    task.notice_new_partitions()
+                if turn % _TRIM_EVERY == 0:
+                    await self._trim()
+            except MisfitError:
+                raise
+            except EventProcError as error:
+                if self._unreachable is None:
+                    self._reporter.report(error, None, "cannot reach the topics")
+                self._unreachable = error
+            else:
+                self._unreachable = None
+
+    async def _trim(self) -> None:
+        """Up to the manager's checkpoints, which no owner goes back behind."""
+        offsets: defaultdict[str, dict[int, int]] = defaultdict(dict)
+        for task in self._owned():
+            for topic in self.shared.plan.repartitions.values():
+                if at := task.claim.stored[topic]:
+                    offsets[topic][task.claim.task] = at
+        for topic, trimmed in offsets.items():
+            if trimmed != self._trimmed.get(topic):
+                await self._log.trim(topic, trimmed)
+                self._trimmed[topic] = trimmed
+
+    def _new_task(self, claim: Claim) -> StreamTask:
+        return StreamTask(self.shared, claim)
+
+    def _context_of(self, task: int, epoch: int) -> PartitionContext:
+        return self.shared.context(task, epoch)
+
+    async def _first_checkpoints(self, need: m.NeedStart) -> m.Checkpoints:
+        shared = self.shared
+        # A partition that does not exist yet is read from its first event, if it ever does.
+        first = {topic: Checkpoint(0, shared.topics.info[topic].identity) for topic in shared.inputs}
+        places, logged = shared.places(need.task), {}
+        if shared.manifest and shared.manifest.transactional:  # the manager may be newer than the app
+            logged = await from_log(self._log, shared.settings.positions_group, places)
+        for topic, number in places:
+            if (topic, number) in logged:
+                _, first[topic] = logged[topic, number]
+            else:
+                offset = await self._starts[topic].offset(
+                    shared.context(number, need.epoch, topic), added=need.added
+                )
+                first[topic] = Checkpoint(offset, first[topic].identity)
+        return first
+
+    async def _finish(self) -> None:
+        with suppress(TimeoutError, LocalStateError):  # it is only a copy
+            async with asyncio.timeout(max(self._time_left() / 2, 0.01)):
+                await self._globals.close()
+        self.shared.thread.close()
+
+    @property
+    def _log_error(self) -> Exception | None:
+        return self._unreachable or next(filter(None, (each.trouble for each in self._globals.copiers)), None)

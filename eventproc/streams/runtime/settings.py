@@ -1,0 +1,91 @@
+"""A StreamsApp's settings, and the checks that turn its arguments into them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from eventproc.core.settings import WorkerSettings, checked_options
+from eventproc.model.checks import Faults, nearest, whole_number
+from eventproc.model.configuration import CONNECTION_OPTIONS
+from eventproc.model.connection import parse_connection
+from eventproc.model.endpoints import parse_endpoint
+from eventproc.model.errors import ConfigurationError
+from eventproc.model.timing import seconds
+from eventproc.streams.graph import check_name
+from eventproc.streams.plan import Plan
+
+#: Stands for the topic in the keys of an app's group. No real topic can have this name.
+GROUP_TOPIC = "@streams"
+
+_SMALLEST_CACHE = 64 << 10
+_FROM_THE_CORE = (
+    "initial_position",
+    "stop_at",
+    "load_balancing",
+    "checkpoint_interval",
+    "on_failure",
+    "on_data_loss",
+    "progress_timeout",
+    "max_buffered_bytes",
+    *CONNECTION_OPTIONS,
+)
+_OWN = ("exactly_once", "state_dir", "commit_interval", "cache_bytes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamsSettings(WorkerSettings):
+    exactly_once: bool = False
+    #: This app's own directory within the one that was given.
+    state_dir: Path | None = None
+    commit_interval: float = 0.1
+    cache_bytes: int = 64 << 20
+
+    @property
+    def positions_group(self) -> str:
+        """The Kafka group of the transactions' positions, which nothing else writes."""
+        return f"{self.consumer_group}-positions"
+
+
+def streams_settings(
+    plan: Plan, connection: object, app: object, options: Mapping[str, Any]
+) -> StreamsSettings:
+    faults = Faults()
+    for name in options.keys() - {*_FROM_THE_CORE, *_OWN}:
+        faults.found.append(f"a StreamsApp has no option {name!r}; {nearest(name, [*_OWN, *_FROM_THE_CORE])}")
+    values = checked_options({name: options[name] for name in _FROM_THE_CORE if name in options}, faults)
+    with faults.noted():
+        values["consumer_group"] = check_name("application_id", app)
+    with faults.noted():
+        # The topology names the topics, so one in the connection string is passed over.
+        endpoint = replace(parse_endpoint(connection, has_credential="credential" in options), topic=None)
+        values["connection"] = parse_connection(endpoint, plan.sources[0], options)
+    with faults.noted():
+        if not isinstance(options["exactly_once"], bool):
+            raise ConfigurationError("exactly_once must be True or False")
+        values["exactly_once"] = options["exactly_once"]
+    with faults.noted():
+        if (directory := options["state_dir"]) is not None:
+            if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+                raise ConfigurationError(
+                    "state_dir must be a directory's path, or None to keep state in memory"
+                )
+            values["state_dir"] = Path(directory).expanduser().absolute() / str(app)
+    with faults.noted():
+        if (interval := options.get("commit_interval")) is not None:
+            values["commit_interval"] = seconds("commit_interval", interval, allow_zero=True)
+    with faults.noted():
+        if (size := options.get("cache_bytes")) is not None:
+            values["cache_bytes"] = whole_number("cache_bytes", size, _SMALLEST_CACHE)
+    if "on_failure" in values:
+        if values["on_failure"].timeout is not None:
+            faults.found.append(
+                "a topology's functions cannot be interrupted: leave out FailurePolicy's timeout"
+            )
+        if values["on_failure"].dead_letter_topic in plan.sources:
+            faults.found.append(
+                "dead_letter_topic is a topic being read, so it would never end; name another"
+            )
+    faults.raise_any()
+    return StreamsSettings(**values)

@@ -1,0 +1,109 @@
+"""What all the tasks of an app's run share."""
+
+import asyncio
+import contextvars
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from eventproc.core.partition_processor import PartitionContext
+from eventproc.core.reporting import Reporter
+from eventproc.core.runtime import Runtime
+from eventproc.logs.base import Log
+from eventproc.logs.partitioner import Partitioner
+from eventproc.logs.writer import Place
+from eventproc.model.logger import Logger
+from eventproc.model.threads import DaemonThreads
+from eventproc.model.timing import clock
+from eventproc.streams.graph import StoreSpec
+from eventproc.streams.plan import Plan
+from eventproc.streams.runtime.records import AppRecords, Manifest
+from eventproc.streams.runtime.settings import StreamsSettings
+from eventproc.streams.runtime.topics import Topics
+from eventproc.streams.state.store import Budget, Store
+
+_T = TypeVar("_T")
+
+
+def wall_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class WorkThread:
+    """Runs the user's functions and all work on state, in order, and keeps both off the event loop.
+
+    There is one for all tasks, since threads that compete for the GIL would slow every call into SQLite.
+    """
+
+    def __init__(self) -> None:
+        self.busy_since: float | None = None
+        self._thread = DaemonThreads("eventproc-streams")
+        self._context: contextvars.Context | None = None
+
+    async def run(self, function: Callable[..., _T], *args: Any) -> _T:
+        """The call is made even if this is cancelled, so that what was opened is also closed."""
+        if self._context is None:
+            self._context = contextvars.copy_context()
+        done = asyncio.wrap_future(self._thread.submit(self._context.run, self._timed, function, *args))
+        done.add_done_callback(lambda it: it.cancelled() or it.exception())  # which counts as having looked
+        result: _T = await asyncio.shield(done)
+        return result
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _timed(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.busy_since = clock()
+        try:
+            return function(*args)
+        except StopIteration as error:  # which a future cannot carry
+            raise RuntimeError("a function raised StopIteration") from error
+        finally:
+            self.busy_since = None
+
+
+@dataclass
+class Shared:
+    settings: StreamsSettings
+    plan: Plan
+    log: Log
+    logger: Logger
+    reporter: Reporter
+    runtime: Runtime
+    #: Runs a function on the event loop, from any thread.
+    on_loop: Callable[[Callable[[], object]], None]
+    stop_run: Callable[[], None]
+    topics: Topics
+    budget: Budget
+    #: Both None in a transient run.
+    records: AppRecords | None
+    manifest: Manifest | None = None
+    #: In a transient run, where each partition starts and, if it does, ends.
+    starts: dict[Place, int] = field(default_factory=dict)
+    stops: dict[Place, int] | None = None
+    thread: WorkThread = field(default_factory=WorkThread)
+    partitioner: Partitioner = field(default_factory=Partitioner)
+    global_stores: dict[StoreSpec, Store] = field(default_factory=dict)
+    globals_ready: asyncio.Event = field(default_factory=asyncio.Event)
+    skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [topic for stage in self.plan.stages for topic in stage.inputs]
+
+    def places(self, task: int) -> list[Place]:
+        counts = self.topics.counts
+        if self.plan.transient:
+            return [(topic, number) for topic in self.inputs for number in range(counts[topic])]
+        return [(topic, task) for topic in self.inputs if task < counts[topic]]
+
+    def context(self, task: int, epoch: int, topic: str | None = None) -> PartitionContext:
+        return PartitionContext(
+            partition_id=str(task),
+            topic=topic or self.plan.sources[0],
+            namespace=self.settings.connection.namespace,
+            consumer_group=self.settings.consumer_group,
+            epoch=epoch,
+        )

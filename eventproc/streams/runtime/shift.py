@@ -1,0 +1,253 @@
+"""A task at work, from its last commit until it is halted or has to go back to a commit.
+
+The loop fills the inputs, and the work thread takes a turn with them. A commit is written while the next
+turns are taken, one at a time. Only a write that has returned moves the positions, and the state on disk.
+"""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from eventproc.core.dead_letters import dead_letter
+from eventproc.core.permit import Gate, HaltedError, Permit
+from eventproc.logs.writer import Place
+from eventproc.model.events import EventData
+from eventproc.streams.engine import Commit, Engine
+from eventproc.streams.errors import LocalStateError
+from eventproc.streams.inputs import Failure
+from eventproc.streams.runtime.committer import Committer
+from eventproc.streams.runtime.intake import Intake
+from eventproc.streams.runtime.positions import Positions
+from eventproc.streams.runtime.shared import Shared, wall_ms
+from eventproc.streams.runtime.task_state import TaskState
+from eventproc.streams.runtime.troubles import Trouble
+
+#: How long one task keeps the work thread, and how often its steps are told the time.
+_SLICE, _TICK = 0.05, 0.1
+
+#: Takes an error, what to call it in the log, and the topic that it concerns.
+Report = Callable[[Exception, str, str | None], None]
+
+
+class Troubles(defaultdict[Place, dict[int, Trouble]]):
+    """What keeps failing, over all of a task's shifts."""
+
+    ticks: Trouble | None = None
+
+
+class _Written(NamedTuple):
+    commit: Commit
+    ends: dict[Place, int]
+
+
+class Shift:
+    def __init__(
+        self,
+        shared: Shared,
+        task: int,
+        permit: Permit,
+        state: TaskState,
+        committer: Committer,
+        troubles: Troubles,
+        report: Report,
+    ) -> None:
+        self.intakes: list[Intake] = []
+        self._shared = shared
+        self._task = task
+        self._permit = permit
+        self._state = state
+        self._committer = committer
+        self._troubles = troubles
+        self._report = report
+        self._writing: asyncio.Task[_Written] | None = None
+        self._sealed = committer.positions
+        self._ending = False
+        self._reported: dict[Intake, Exception | None] = {}
+        # The first commit comes at once, so that a failure further on does not repeat this work again.
+        self._commit_at = -math.inf
+        self._tick_at = troubles.ticks.retry_at if troubles.ticks else -math.inf
+
+    async def run(self) -> bool:
+        """Return True once all is committed: after a halt, or at the stop position. Return False to go again.
+
+        Raises if a write fails, or if an input cannot be read on.
+        """
+        try:
+            self._engine = await self._shared.thread.run(self._new_engine)
+            self._open_inputs()
+            return await self._work()
+        finally:
+            for intake in self.intakes:
+                intake.reader.close()
+            if self._writing:
+                self._writing.cancel()
+                await asyncio.gather(self._writing, return_exceptions=True)
+
+    def end(self) -> None:
+        """Have it commit, and go again."""
+        self._ending = True
+        self._permit.wake.set()
+
+    def _new_engine(self) -> Engine:
+        shared, partitions = self._shared, defaultdict(list)
+        for topic, number in self._sealed:
+            partitions[topic].append(number)
+        self._state.roll_back()
+        if not self._permit.allows(Gate.WORK):  # it makes the user's processors
+            raise HaltedError
+        return Engine(shared.plan, self._task, partitions, shared.global_stores | self._state.stores, wall_ms)
+
+    def _open_inputs(self) -> None:
+        stops = self._shared.stops
+        for each in self._engine.inputs:
+            at = self._sealed[place := (each.topic, each.partition)]
+            reader = self._shared.log.read(*place, at.offset, self._permit.wake)
+            reader.expect(at.identity, at.leader_epoch)
+            self.intakes.append(
+                Intake(
+                    each, reader, self._troubles[place], math.inf if stops is None else stops.get(place, 0)
+                )
+            )
+
+    async def _work(self) -> bool:
+        permit, engine = self._permit, self._engine
+        while permit.allows(Gate.WORK):
+            if self._writing and self._writing.done():
+                await self._settle()
+            self._fill()
+            if all(each.position >= each.stop_at for each in self.intakes):
+                break
+            if (lost := self._lost_position()) or self._ending:
+                await self._commit_all()
+                if lost:
+                    raise lost
+                return False
+            now = permit.now()
+            ticking = engine.has_ticks and now >= self._tick_at and not engine.full
+            if ticking or (engine.ready and not engine.full):
+                failure = await self._shared.thread.run(self._turn, ticking)
+                if failure and not self._can_go_on(failure):
+                    await self._settle()
+                    return False
+                self._commit_if_due()
+            else:
+                self._commit_if_due()
+                if not engine.ready or engine.full:
+                    await permit.wait(self._time_to_wait())
+        await self._commit_all()
+        return True
+
+    def _fill(self) -> None:
+        now = self._permit.now()
+        for intake in self.intakes:
+            for event, trouble in intake.fill(now):
+                self._give_up(event, trouble)
+            if (trouble_now := intake.reader.trouble) is not self._reported.get(intake):
+                self._reported[intake] = trouble_now
+                if trouble_now:
+                    self._report(trouble_now, "cannot read the partition", intake.input.topic)
+
+    def _give_up(self, event: EventData, trouble: Trouble) -> None:
+        """The dead letter commits with the position, and if that is rolled back, this is done again."""
+        settings = self._shared.settings
+        if topic := settings.on_failure.dead_letter_topic:
+            self._engine.send(topic, dead_letter(event, settings.consumer_group, trouble.error))
+        self._engine.scope.skipped[event.topic, "dead-lettered" if topic else "failed"] += 1
+
+    def _lost_position(self) -> Exception | None:
+        return next((intake.failure for intake in self.intakes if intake.failure), None)
+
+    def _turn(self, ticking: bool) -> Failure | None:
+        """On the work thread."""
+        permit = self._permit
+        if ticking:
+            permit.allow_for(math.inf)
+            if failure := self._engine.tick(permit):
+                return failure
+            self._tick_at, self._troubles.ticks = permit.now() + _TICK, None
+        permit.allow_for(_SLICE)
+        return self._engine.run(permit)
+
+    def _can_go_on(self, failure: Failure) -> bool:
+        """Whether the engine is none the worse for it."""
+        error, troubles = failure.error, self._troubles
+        if isinstance(error, LocalStateError):
+            raise error
+        if failure.input is None or failure.event is None:
+            trouble = troubles.ticks = troubles.ticks or Trouble(error)
+            what, topic = "a timer failed", None
+        else:
+            topic, offset = failure.input.topic, failure.event.offset
+            trouble = troubles[topic, failure.input.partition].setdefault(offset, Trouble(error))
+            what = f"cannot {'decode' if failure.undecodable else 'process'} an event"
+            error.add_note(f"at offset {offset} of topic {topic!r} partition {failure.input.partition}")
+        trouble.note(error, self._shared.settings.on_failure, self._permit.now(), blameless=failure.blameless)
+        self._report(error, f"{what}, and it is {'given up' if trouble.given_up else 'tried again'}", topic)
+        for intake in self.intakes:
+            if failure.undecodable and intake.input is failure.input:
+                intake.take_back()
+        return failure.undecodable
+
+    def _time_to_wait(self) -> float:
+        times = [
+            trouble.retry_at
+            for intake in self.intakes
+            if (trouble := intake.held_by) and not intake.input.events
+        ]
+        if self._engine.has_ticks:
+            times.append(self._tick_at)
+        if self._engine.full:
+            times.clear()  # only the end of the write can help
+        if not self._writing and self._uncommitted():
+            times.append(self._commit_at)
+        return max(0.0, min(times, default=math.inf) - self._permit.now())
+
+    def _positions(self) -> Positions:
+        return {intake.place: intake.checkpoint for intake in self.intakes}
+
+    def _uncommitted(self) -> bool:
+        moved = any(intake.position != self._sealed[intake.place].offset for intake in self.intakes)
+        return moved or self._engine.dirty or self._committer.outdated
+
+    def _commit_if_due(self) -> None:
+        if (
+            not self._writing
+            and (self._permit.now() >= self._commit_at or self._engine.full)
+            and self._uncommitted()
+        ):
+            self._begin_commit()
+
+    async def _commit_all(self) -> None:
+        await self._settle()
+        if self._uncommitted():
+            self._begin_commit()
+            await self._settle()
+
+    def _begin_commit(self) -> None:
+        async def write(commit: Commit, positions: Positions) -> _Written:
+            if not self._permit.allows(Gate.CLOSE):
+                raise HaltedError
+            return _Written(commit, await self._committer.write(commit, positions))
+
+        # No turn is under way, so this may use the engine although it is not on the work thread.
+        commit, self._sealed = self._engine.seal(), self._positions()
+        self._commit_at = self._permit.now() + self._shared.settings.commit_interval
+        self._writing = asyncio.create_task(write(commit, self._sealed), name="eventproc")
+        self._writing.add_done_callback(lambda _: self._permit.wake.set())
+
+    async def _settle(self) -> None:
+        """Wait for the write, if there is one, and let the stores have its changes."""
+        if self._writing:
+            written, self._writing = await self._writing, None
+            for place, failed in self._troubles.items():
+                for offset in [offset for offset in failed if offset < self._sealed[place].offset]:
+                    del failed[offset]
+            if written.commit.changes:
+                await self._shared.thread.run(self._store, written)
+
+    def _store(self, written: _Written) -> None:
+        for spec in written.commit.changes:
+            end = written.ends.get((self._shared.plan.changelogs.get(spec, ""), self._task))
+            self._state.stores[spec].committed({} if end is None else {self._task: end})

@@ -1,0 +1,178 @@
+"""The life of one claimed task: take over, restore, work in shifts, and close.
+
+A task is the same-numbered partition of every input of a topology, repartition topics included.
+"""
+
+import asyncio
+import math
+from contextlib import suppress
+
+from eventproc.coordination.claim import Claim
+from eventproc.coordination.messages import Checkpoints, Offsets
+from eventproc.core.attempts import LONGEST_PAUSE
+from eventproc.core.permit import Gate, HaltedError, Permit
+from eventproc.model.errors import PositionError, summary
+from eventproc.model.positions import CloseReason
+from eventproc.model.timing import doubling_pause
+from eventproc.streams.errors import LocalStateError
+from eventproc.streams.runtime.committer import Committer
+from eventproc.streams.runtime.losses import new_checkpoint
+from eventproc.streams.runtime.monitor import TaskMonitor
+from eventproc.streams.runtime.shared import Shared
+from eventproc.streams.runtime.shift import Shift, Troubles
+from eventproc.streams.runtime.task_state import TaskState
+
+_FIRST_RETRY = 0.1
+
+
+class StreamTask:
+    def __init__(self, shared: Shared, claim: Claim) -> None:
+        self.claim = claim
+        self.context = shared.context(claim.task, claim.epoch)
+        self.state = TaskState(shared, claim.task)
+        self._shared = shared
+        self._logger = shared.logger.bind(partition=self.context.partition_id, epoch=claim.epoch)
+        self._permit = Permit(claim.lease, shared.runtime)
+        self._committer = Committer(shared, claim)
+        self._troubles = Troubles(dict)
+        self.monitor = TaskMonitor(shared, self._permit, self.state, self._committer, self._troubles)
+        self._serving: asyncio.Task[None] | None = None
+        self._restart: tuple[Checkpoints, str] | None = None
+
+    # The coordinator calls these five from its thread.
+
+    def marks(self) -> Offsets:
+        return {topic: at.offset for topic, at in self._committed().items()}
+
+    def checkpoints(self, offsets: Offsets) -> Checkpoints:
+        return self._committed()
+
+    def parked(self) -> str | None:
+        error, parked = self.monitor.trouble()
+        return summary(error) if error and parked else None
+
+    def revoke(self, reason: CloseReason) -> None:
+        self._permit.halt()
+        self._shared.on_loop(self._interrupt)
+
+    def seal(self, patience: float) -> None:
+        self._permit.seal()
+        self._shared.on_loop(self._interrupt)
+
+    @property
+    def readable(self) -> bool:
+        """Whether its stores are up to date, which after its lease they may not be."""
+        return self.state.ready and self._permit.allows(Gate.CLOSE)
+
+    def notice_new_partitions(self) -> None:
+        known = self._committer.positions.keys()
+        if self.monitor.shift and not known >= set(self._shared.places(self.claim.task)):
+            self.monitor.shift.end()
+
+    async def run(self, former: asyncio.Task[None] | None) -> None:
+        self._serving = asyncio.create_task(self._serve(former), name="eventproc")
+        try:
+            await asyncio.wait([self._serving])
+            if not self._serving.cancelled():
+                self._serving.result()
+        finally:
+            self._serving.cancel()
+            try:
+                await self.state.close()  # first, so that the next owner finds the file free
+            except LocalStateError as error:
+                self._report(error, "cannot save the local state", None)
+            finally:
+                self._logger.info("task closed")
+                if self._restart:
+                    self.claim.start_over(*self._restart)
+                else:
+                    self.claim.close(self.marks(), None)
+
+    def _committed(self) -> Checkpoints:
+        if self._shared.plan.transient:
+            return {}
+        return {topic: at for (topic, _), at in self._committer.positions.items()}
+
+    def _interrupt(self) -> None:
+        """A shift commits before it ends, if it still may. All else is just dropped."""
+        self._permit.tell()
+        if self._serving and (self._permit.sealed or self.monitor.shift is None):
+            self._serving.cancel()
+
+    async def _serve(self, former: asyncio.Task[None] | None) -> None:
+        if former and not self._permit.halted:
+            await asyncio.wait([former])
+        failures, monitor = 0, self.monitor
+        with suppress(HaltedError):
+            while True:
+                before = self._committer.commits
+                try:
+                    return await self._take_over_and_work()
+                except HaltedError:
+                    raise
+                except Exception as error:
+                    failures = 1 if self._committer.commits > before else failures + 1
+                    monitor.set_back_by(error)
+                    self._report(error, "the task failed, and goes back to its last commit", None)
+                    if self._shared.plan.transient:  # with no changelog, it cannot know what it has written
+                        raise
+                    if isinstance(error, LocalStateError):
+                        with suppress(LocalStateError):
+                            await self.state.close()
+                    self.state.ready = False
+                    await self._permit.sleep(doubling_pause(_FIRST_RETRY, failures, LONGEST_PAUSE))
+
+    async def _take_over_and_work(self) -> None:
+        shared, monitor = self._shared, self.monitor
+        self._permit.check()
+        await self._committer.start()
+        monitor.restoring = True
+        await self.state.restore()
+        await shared.globals_ready.wait()
+        monitor.restoring = False
+        self._logger.info("task started", restored=sum(copier.total for copier in self.state.copiers))
+        while True:
+            self._permit.check()
+            shift = monitor.shift = Shift(
+                shared,
+                self.claim.task,
+                self._permit,
+                self.state,
+                self._committer,
+                self._troubles,
+                self._report,
+            )
+            try:
+                if await shift.run():
+                    break
+                if not self._committer.positions.keys() >= set(shared.places(self.claim.task)):
+                    monitor.shift = None
+                    await self._committer.start()
+            except PositionError as error:
+                if await self._move_on(shift, error):
+                    return
+            finally:
+                monitor.shift = None
+        if self._permit.allows(Gate.WORK):
+            shared.stop_run()  # it has reached its stop position
+            await self._permit.sleep(math.inf)
+
+    async def _move_on(self, shift: Shift, error: PositionError) -> bool:
+        """Return whether the claim has to start over, in a new generation."""
+        place = next(intake.place for intake in shift.intakes if intake.reader.failure is error)
+        positions = self._committer.positions
+        moved = await new_checkpoint(self._shared, place, positions[place], error)
+        self._report(error, "going on by the on_data_loss policy", place[0])
+        self._troubles.pop(place, None)
+        if self._shared.plan.transient:
+            self._committer.positions = positions | {place: moved}
+            return False
+        self._restart = (
+            {**self._committed(), place[0]: moved},
+            f"reset by on_data_loss, as the log was {error._loss}",
+        )
+        return True
+
+    def _report(self, error: Exception, what: str, topic: str | None) -> None:
+        context = self._shared.context(self.claim.task, self.claim.epoch, topic)
+        self._shared.reporter.report(error, context, what)

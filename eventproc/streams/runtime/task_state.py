@@ -1,0 +1,77 @@
+"""One task's stores: opened, restored from their changelogs, and closed."""
+
+import time
+
+from eventproc.streams.graph import StoreSpec
+from eventproc.streams.runtime.copying import Copier
+from eventproc.streams.runtime.shared import Shared
+from eventproc.streams.state.file import StateFile
+from eventproc.streams.state.store import Store
+
+
+class TaskState:
+    def __init__(self, shared: Shared, task: int) -> None:
+        self.stores: dict[StoreSpec, Store] = {}
+        #: Of the last restore.
+        self.copiers: list[Copier] = []
+        #: Whether the stores hold all that has been committed.
+        self.ready = False
+        self._shared = shared
+        self._task = task
+        self._file: StateFile | None = None
+
+    async def restore(self) -> None:
+        shared = self._shared
+        self.ready, self.copiers = False, []
+        if shared.plan.local_stores:
+            await shared.thread.run(self._open)
+        copiers = [
+            Copier(shared, topic, self.stores[spec])
+            for spec, topic in shared.plan.changelogs.items()
+            if spec in self.stores
+        ]
+        for copier in copiers:
+            await copier.survey([self._task])
+        self.copiers = copiers
+        for copier in copiers:
+            try:
+                await copier.catch_up()
+            finally:
+                copier.close()
+        self.ready = True
+
+    async def close(self) -> None:
+        was_ready, self.ready = self.ready, False
+        if self._shared.plan.local_stores:
+            await self._shared.thread.run(self._close, was_ready)
+
+    # The rest is for the work thread.
+
+    def roll_back(self) -> None:
+        for store in self.stores.values():
+            store.roll_back()
+
+    def _open(self) -> None:
+        shared, plan = self._shared, self._shared.plan
+        if self._file is None:
+            specs = [
+                spec
+                for spec in plan.local_stores
+                if plan.transient or self._task < shared.topics.counts[plan.changelogs[spec]]
+            ]
+            self._file = StateFile(
+                None if plan.transient else shared.settings.state_dir, f"task-{self._task}"
+            )
+            self.stores = {
+                spec: Store(self._file.table(plan.store_names[spec]), shared.budget) for spec in specs
+            }
+            shared.budget.stores += len(specs)
+        self.roll_back()
+
+    def _close(self, current: bool) -> None:
+        file, stores, self._file, self.stores = self._file, self.stores, None, {}
+        self._shared.budget.stores -= len(stores)
+        for store in stores.values() if current else ():
+            store.table.progress.current_at = time.time()
+        if file:
+            file.close()

@@ -1,0 +1,156 @@
+"""Looks at an app's topics, makes its internal ones, and refuses state that belongs to another topology."""
+
+import asyncio
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from eventproc.logs.base import Keeping, Log, TopicInfo, same_topic
+from eventproc.model.errors import ConfigurationError, StoreError, TopicExistsError, TopicNotFoundError
+from eventproc.model.positions import EventPosition
+from eventproc.streams.partitioning import partition_counts
+from eventproc.streams.plan import Plan
+from eventproc.streams.runtime.records import AppRecords, InternalTopic, Manifest
+from eventproc.streams.runtime.settings import StreamsSettings
+
+_ATTEMPTS = 20
+_START_AGAIN = "To start again from nothing, use a new application id, or call StreamsApp.delete(manager)"
+
+
+class Topics:
+    def __init__(self, log: Log, plan: Plan, settings: StreamsSettings) -> None:
+        self.info: dict[str, TopicInfo] = {}
+        #: Replaced whole, since other threads read it.
+        self.counts: dict[str, int] = {}
+        self._log = log
+        self._plan = plan
+        self._settings = settings
+        dead_letters = filter(None, [settings.on_failure.dead_letter_topic])
+        self._users = sorted({*plan.sources, *plan.sinks, *plan.globals.values(), *dead_letters})
+        self._internal = internal_topics(plan)
+
+    async def look(self) -> None:
+        """At the user's topics. Raises ConfigurationError if they do not fit the topology or its state."""
+        self.info |= {topic: await self._log.describe(topic) for topic in self._users}
+        counts = {topic: info.partition_count for topic, info in self.info.items()}
+        self.counts = counts if self._plan.transient else partition_counts(self._plan, counts)
+
+    async def prepare(self, records: AppRecords) -> Manifest:
+        """Any number of workers may do this at once."""
+        for _ in range(_ATTEMPTS):
+            former, version = await records.manifest()
+            found = await self._existing(self._internal)
+            if former:
+                await self._check_against(former, found)
+            if used := await self._used_by_others(former, found):
+                if (await records.manifest())[1] != version:  # a worker that was faster is already writing
+                    continue
+                raise ConfigurationError(
+                    f"topic {used!r} already holds records, and this partition manager knows nothing of "
+                    "them. Pass the manager that the app ran with, or check that no other app uses the "
+                    f"name. {_START_AGAIN}"
+                )
+            self.info = found
+            await self.look()
+            await self._create(found)
+            manifest = Manifest(
+                incarnation=former.incarnation if former else secrets.token_hex(8),
+                topics={
+                    topic: InternalTopic(layout, self.info[topic].identity)
+                    for topic, (_, layout) in self._internal.items()
+                },
+                sources=sorted({*self._plan.sources, *(former.sources if former else ())}),
+                transactional=self._settings.exactly_once or bool(former and former.transactional),
+            )
+            if (former and replace(former, token="") == manifest) or await records.save(manifest, version):
+                return manifest
+        raise StoreError(
+            f"the record {records.manifest_key!r} keeps changing; do the workers run one topology?"
+        )
+
+    async def _existing(self, topics: Iterable[str]) -> dict[str, TopicInfo]:
+        found = {}
+        for topic in topics:
+            with suppress(TopicNotFoundError):
+                found[topic] = await self._log.describe(topic)
+        return found
+
+    async def _create(self, found: Mapping[str, TopicInfo]) -> None:
+        for topic, (keeping, _) in self._internal.items():
+            if topic not in found:
+                with suppress(TopicExistsError):
+                    await self._log.create_topic(topic, self.counts[topic], keeping)
+                self.info[topic] = await self._log.describe(topic)
+            if not await self._log.keeps(topic, keeping):
+                wanted = (
+                    "cleanup.policy=compact" if keeping == "compacted" else "retention.ms=-1, uncompacted"
+                )
+                raise ConfigurationError(
+                    f"the settings of topic {topic!r} would delete records that the app needs: set {wanted}"
+                )
+        await self.look()  # whoever won a race to create one may have chosen another count
+
+    async def _check_against(self, former: Manifest, found: dict[str, TopicInfo]) -> None:
+        if dropped := sorted(former.topics.keys() - self._internal.keys()):
+            prefix = f"{self._settings.consumer_group}-"
+            name = dropped[0].removeprefix(prefix).rpartition("-")[0]
+            raise ConfigurationError(
+                f"this topology has no step for {', '.join(map(repr, dropped))}, in which the app has kept "
+                "state or records. If the step is still there, keep its topic by naming it, as in "
+                f"name={name!r}. If it is gone on purpose, call StreamsApp.delete(manager, unused_only=True)"
+            )
+        for topic, known in former.topics.items():
+            if topic not in found:
+                found |= await self._created_just_now(topic)
+            if topic not in found or not same_topic(found[topic].identity, known.identity):
+                raise ConfigurationError(
+                    f"topic {topic!r} has been deleted or replaced, or this is another log, so the app's "
+                    f"state is not there. {_START_AGAIN}"
+                )
+            if known.layout != (layout := self._internal[topic][1]):
+                raise ConfigurationError(
+                    f"topic {topic!r} holds a {known.layout}, and this topology would read it as a "
+                    f"{layout}. Change the step back, or give it a new name and call "
+                    "StreamsApp.delete(manager, unused_only=True)"
+                )
+        for store, topic in self._plan.changelogs.items():
+            passed = self._plan.descends_from[self._plan.owners[store]].intersection(former.sources)
+            if store.mirrors_table and topic not in former.topics and passed:
+                raise ConfigurationError(
+                    f"the new store {self._plan.store_names[store]!r} would lack the rows that the app has "
+                    f"already read from {min(passed)!r}. {_START_AGAIN}"
+                )
+
+    async def _created_just_now(self, topic: str) -> dict[str, TopicInfo]:
+        """A broker can be slow to hear of a topic that another worker has made."""
+        for _ in range(4):
+            await asyncio.sleep(0.25)
+            if found := await self._existing([topic]):
+                return found
+        return {}
+
+    async def _used_by_others(self, former: Manifest | None, found: Mapping[str, TopicInfo]) -> str | None:
+        """An internal topic with records that the stored positions do not account for."""
+        unknown = [topic for topic in found if not former or topic not in former.topics]
+        if unknown and not former and self._settings.exactly_once:
+            info = await self._existing(self._plan.sources)
+            places = [(topic, n) for topic, each in info.items() for n in range(each.partition_count)]
+            if await self._log.positions(self._settings.positions_group, places):
+                return None  # the log has the positions too, so the manager was not needed for them
+        for topic in unknown:
+            partitions = range(found[topic].partition_count)
+            if any((await self._log.resolve(topic, partitions, EventPosition.latest())).values()):
+                return topic
+        return None
+
+
+def internal_topics(plan: Plan) -> dict[str, tuple[Keeping, str]]:
+    """What each keeps, and its layout."""
+    topics: dict[str, tuple[Keeping, str]] = {}
+    for store, topic in plan.changelogs.items():
+        topics[topic] = "compacted", store.layout
+    for cut, topic in plan.repartitions.items():
+        topics[topic] = "until trimmed", f"stream of {cut.key_serde._format} to {cut.value_serde._format}"
+    return topics
