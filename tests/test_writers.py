@@ -9,12 +9,12 @@ from eventproc import (
     ConfigurationError,
     EventData,
     EventPosition,
+    FencedError,
     LogError,
     PositionError,
     TopicNotFoundError,
 )
 from eventproc.logs.writer import Position
-from eventproc.model.errors import FencedError
 from tests.conftest import on_logs
 from tests.support.helpers import numbered, until
 from tests.support.writing import bodies, opened, started

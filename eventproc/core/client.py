@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from eventproc.coordination.store import PartitionManager
+from eventproc.core.committer import Committer
 from eventproc.core.consumer import EventHubConsumer
 from eventproc.core.io_thread import IOThread
 from eventproc.core.processor import EventProcessor
@@ -52,6 +53,8 @@ class EventHubClient:
         self._options = options
         self._io = IOThread(open_log(self._connection, budget))
         self._producer = EventHubProducer(self._io, self._topic, None)
+        # Shared, since the log remembers every transactional id.
+        self._committer = Committer()
 
     def __repr__(self) -> str:
         return f"<EventHubClient {self._connection.namespace} topic={self._topic!r}>"
@@ -69,10 +72,18 @@ class EventHubClient:
         """`send` for plain code, on any thread."""
         self._producer.send_blocking(events)
 
-    def create_producer(self, partition_id: str | int | None = None) -> EventHubProducer:
-        """With `partition_id`, every event goes there, whatever its key."""
+    def create_producer(
+        self, partition_id: str | int | None = None, *, transactional_id: str | None = None
+    ) -> EventHubProducer:
+        """With `partition_id`, every event for this topic goes there, whatever its key.
+
+        With `transactional_id`, every send is a transaction, and earlier producers with that id are fenced.
+        """
         partition = None if partition_id is None else partition_number(partition_id)
-        return EventHubProducer(self._io, self._topic, partition)
+        committer = self._committer
+        if transactional_id is not None:
+            committer = Committer(check_group(transactional_id, "transactional_id"))
+        return EventHubProducer(self._io, self._topic, partition, committer)
 
     def create_consumer(
         self, group: str, partition_id: str | int, position: EventPosition

@@ -1,30 +1,30 @@
 """Sends events."""
 
-import asyncio
-import math
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Self
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from typing import Self
 
+from eventproc.core.committer import Committer
 from eventproc.core.io_thread import IOThread
-from eventproc.logs.base import Log, no_such_partition
-from eventproc.logs.partitioner import Partitioner
-from eventproc.model.errors import ConfigurationError, LogError
+from eventproc.core.placer import Placer
+from eventproc.core.sending import check_size, event_list, size_of
+from eventproc.core.transaction import Transaction
+from eventproc.logs.base import Log
 from eventproc.model.events import EventData
-from eventproc.model.timing import clock
+
+__all__ = ["EventHubProducer", "event_list"]
 
 
 class EventHubProducer:
-    """Made by `EventHubClient.create_producer`. It shares the client's connections, and buffers nothing."""
+    """Made by `EventHubClient.create_producer`. It shares the client's connections."""
 
-    def __init__(self, io: IOThread, topic: str, partition: int | None) -> None:
+    def __init__(
+        self, io: IOThread, topic: str, partition: int | None, committer: Committer | None = None
+    ) -> None:
         self._io = io
         self._topic = topic
-        self._partition = partition
-        self._partitioner = Partitioner()
-        self._counting = asyncio.Lock()
-        self._count = 0
-        self._counted_at = -math.inf
-        self._count_failure: LogError | None = None
+        self._placers = {topic: Placer(topic, partition)}
+        self._committer = committer or Committer()
 
     async def send(self, events: EventData | Iterable[EventData]) -> None:
         """Return once every event is acknowledged. Each partition keeps their order."""
@@ -34,6 +34,11 @@ class EventHubProducer:
         """`send` for plain code, on any thread."""
         self._io.submit(self._sending(events)).result()
 
+    def transaction(self) -> Transaction:
+        """For `async with` or `with`. When the block ends, all that it was sent is stored, or nothing."""
+        prepare = self._committer.prepare if self._committer.named else None
+        return Transaction(self._io, self._topic, prepare, self._commit)
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -42,44 +47,20 @@ class EventHubProducer:
 
     def _sending(self, events: EventData | Iterable[EventData]) -> Callable[[Log], Awaitable[None]]:
         batch = event_list(events)
+        if self._committer.named:  # or a fenced producer could still write
+            check_size(size_of(batch))
+            return partial(self._commit, {self._topic: batch})
         return lambda log: self._send(log, batch)
 
     async def _send(self, log: Log, events: list[EventData]) -> None:
-        await self._count_partitions(log)
-        if self._partition is None:
-            placed = self._partitioner.place(events, self._count)
-        elif self._partition < self._count:
-            placed = {self._partition: events}
-        else:
-            raise no_such_partition(self._topic, self._partition, self._count)
+        placed = await self._placers[self._topic].place(log, events)
         if events:
             await log.append(self._topic, placed)
 
-    async def _count_partitions(self, log: Log) -> None:
-        earlier_failure = self._count_failure
-        # Under a lock, so that a later send does not overtake the one that is asking.
-        async with self._counting:
-            if self._count_failure is not earlier_failure:  # those that waited share one time-out
-                raise LogError(str(self._count_failure))
-            if (
-                clock() > self._counted_at + log.settings.metadata_max_age
-                or (self._partition or 0) >= self._count
-            ):
-                try:
-                    self._count = (await log.describe(self._topic)).partition_count
-                except LogError as error:
-                    self._count_failure = error
-                    raise
-                self._counted_at = clock()
-
-
-def event_list(events: EventData | Iterable[EventData]) -> list[EventData]:
-    batch: list[Any] = [events]
-    if isinstance(events, Iterable) and not isinstance(batch[0], str | bytes | dict):
-        batch = list(events)
-    for kind in set(map(type, batch)):
-        if not issubclass(kind, EventData):
-            raise ConfigurationError(
-                f"send takes EventData, not {kind.__name__}: wrap each body in EventData(body)"
-            )
-    return batch
+    async def _commit(self, events: Mapping[str, list[EventData]], log: Log) -> None:
+        writes = {}
+        for topic, batch in events.items():
+            if topic not in self._placers:
+                self._placers[topic] = Placer(topic)
+            writes[topic] = await self._placers[topic].place(log, batch)
+        await self._committer.commit(log, writes)
