@@ -11,8 +11,10 @@ import pytest
 
 from checkpoint_stores import FilePartitionManager
 from eventproc import ConfigurationError, EventData, EventHubClient, EventPosition, LogError
+from eventproc.logs.writer import Position
 from tests.support.helpers import checkpoint, numbered, recorder, run_to_end
 from tests.support.reading import read_all
+from tests.support.writing import opened, started, stored
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -24,7 +26,7 @@ async def client(tmp_path):
         yield client
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 async def test_a_log_of_each_format_opens_whole_and_takes_more(client, tmp_path, version):
     shutil.copytree(FIXTURES / f"format-{version}/log", tmp_path / "log", dirs_exist_ok=True)
     assert [(e.offset, e.timestamp, e.key, e.body, e.raw_headers) for e in await read_all(client, 0)] == [
@@ -34,6 +36,30 @@ async def test_a_log_of_each_format_opens_whole_and_takes_more(client, tmp_path,
     ]
     await client.create_producer(1).send(numbered(1))
     assert [event.offset for event in await read_all(client, 1)] == [0, 1]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+async def test_an_older_log_takes_transactions_and_compacted_topics(tmp_path, version):
+    shutil.copytree(FIXTURES / f"format-{version}/log", tmp_path / "log")
+    async with opened(f"local://{tmp_path}/log") as log:
+        await log.create_topic("table", 1, "compacted")
+        writer, events = await started(log, "w"), {0: [EventData("x", "k")]}
+        ends = await writer.write({"Orders": events, "table": events}, {("Orders", 1): Position(1, "n")})
+        assert ends == {("Orders", 0): 4, ("table", 0): 1} and await log.keeps("Orders", "until trimmed")
+        assert await log.positions("w", [("Orders", 1)]) == {("Orders", 1): (1, "n")}
+
+
+async def test_a_format_3_log_has_its_gaps_positions_and_trimmed_start(tmp_path):
+    shutil.copytree(FIXTURES / "format-3/log", tmp_path / "log")
+    async with opened(f"local://{tmp_path}/log") as log:
+        assert [(e.offset, e.key, e.body) for e in await stored(log, "table")] == [
+            (1, b"b", b"2"),
+            (3, b"a", b"4"),
+            (4, b"c", None),
+        ]
+        assert not await log.keeps("table", "until trimmed")
+        assert [(e.offset, e.body) for e in await stored(log, "queue")] == [(2, b"2")]
+        assert await log.positions("g", [("Orders", 0)]) == {("Orders", 0): (2, "note")}
 
 
 async def test_a_format_1_store_left_by_a_killed_worker_is_resumed(client, tmp_path, errors):
