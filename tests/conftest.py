@@ -12,6 +12,8 @@ from tests.support.proxy import KafkaProxy
 from tests.support.reading import admin_client
 from tests.support.secured import running_secured_broker
 from tests.support.servers import MissingTool
+from tests.support.streams import Bench
+from tests.support.writing import opened
 
 # Before any SDK runs, so that none looks for this machine's credentials or talks to a real cloud.
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_"))]:
@@ -107,6 +109,12 @@ def on_logs(*kinds):
 async def client(url, topic):
     async with EventHubClient(url, topic) as client:
         yield client
+
+
+@pytest.fixture
+async def bench(url):
+    async with opened(url) as log:
+        yield Bench(url, log)
 
 
 @pytest.fixture

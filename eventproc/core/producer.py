@@ -12,8 +12,6 @@ from eventproc.core.transaction import Transaction
 from eventproc.logs.base import Log
 from eventproc.model.events import EventData
 
-__all__ = ["EventHubProducer", "event_list"]
-
 
 class EventHubProducer:
     """Made by `EventHubClient.create_producer`. It shares the client's connections."""

@@ -51,6 +51,8 @@ class Log(ABC):
     async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         """Returns once the topic can be written. Raises TopicExistsError."""
 
+    # The next six are for streams, which the harness's stand-in for a log does not run.
+
     async def keeps(self, topic: str, keeping: Keeping) -> bool:
         """Whether the topic's settings delete nothing that `keeping` would keep. "default" asks for none."""
         raise NotImplementedError

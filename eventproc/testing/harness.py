@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Self
 
 from eventproc.core.partition_processor import PartitionProcessor
-from eventproc.core.producer import event_list
+from eventproc.core.sending import event_list
 from eventproc.core.settings import Factory, processor_settings
 from eventproc.core.status import PartitionStatus
 from eventproc.logs.base import no_such_partition

@@ -90,6 +90,7 @@ def node_settings(node_id, data, port, controllers):
         "min.insync.replicas": in_sync,
         "transaction.state.log.min.isr": in_sync,
         "share.coordinator.state.topic.min.isr": in_sync,
+        "transaction.abort.timed.out.transaction.cleanup.interval.ms": 500,
         "log.cleaner.backoff.ms": 200,
         "log.cleaner.dedupe.buffer.size": 8 << 20,
         "log.retention.ms": -1,  # tests send events with old timestamps

@@ -1,0 +1,166 @@
+"""What a running topology does about events that it cannot take."""
+
+import pytest
+
+from eventproc import FailurePolicy, PositionError
+from eventproc.core.dead_letters import open_letter
+from eventproc.streams import Processor, SerdeError, Serdes, StreamsBuilder
+from tests.conftest import on_logs
+from tests.support.helpers import stored_record, until
+from tests.support.streams import TEXT, at_rest
+
+
+def summing(bench, spy=lambda key, total: None):
+    builder = StreamsBuilder()
+    numbers = builder.stream(bench.source, key_serde=Serdes.text, value_serde=Serdes.json)
+    totals = numbers.group_by_key().reduce(lambda total, n: total + n, name="totals")
+    totals.to_stream().peek(spy).to(bench.sink)
+    return builder
+
+
+async def totals(bench, count):
+    return [event.json() for event in await bench.output(count)]
+
+
+async def test_an_undecodable_event_parks_its_partition_and_no_other(bench, manager, errors):
+    await bench.create()
+    await bench.send("1", "{oops", "2", key="k", partition=0)
+    app = bench.app(summing(bench), on_failure=FailurePolicy(retries=1, backoff=0))
+    async with app.running(manager, errors):
+        await until(lambda: app.status().tasks["0"].state == "parked")
+        await bench.send("10", key="j", partition=1)
+        assert await totals(bench, 2) == [1, 10]
+        await until(lambda: stored_record(manager, "@streams", group=bench.name)["parked"])
+        status = app.status()
+        assert status.alive and not status.healthy
+        assert status.tasks["0"].positions == {(bench.source, "0"): 1} and status.tasks["0"].lag == 2
+    error, context = errors[0]
+    assert len(errors) == 2 and (context.topic, context.partition_id) == (bench.source, "0")
+    assert "offset 1" in error.__notes__[0]
+
+
+@on_logs("local", "kafka")
+async def test_dead_letters_commit_with_the_output(bench, manager):
+    await bench.create(1)
+    await bench.send("1", "{oops", "2", '"text"', "[", "3", key="k")
+    policy = FailurePolicy(retries=1, backoff=0, then="dead_letter", dead_letter_topic=bench.other)
+    async with bench.app(summing(bench), on_failure=policy, exactly_once=True).running(manager) as app:
+        assert await totals(bench, 3) == [1, 3, 6]
+        await until(lambda: app.status().skipped == {(bench.source, "dead-lettered"): 3})
+        await until(lambda: app.status().healthy)
+    letters = [open_letter(event) for event in await bench.events(bench.other)]
+    assert [(each.topic, each.event.body) for each in letters] == [
+        (bench.source, body) for body in (b"{oops", b'"text"', b"[")
+    ]
+
+
+@pytest.mark.parametrize("exactly_once", [True, False])
+async def test_what_a_failed_event_had_changed_is_taken_back(bench, manager, errors, exactly_once):
+    await bench.create(1)
+    await bench.send("1", "2", "100", "4", key="k")
+    failures = [ConnectionError()] * 2
+
+    def fussy(key, total):
+        if total == 3 and failures:
+            raise failures.pop()
+        if total > 100:
+            raise ValueError
+
+    policy = FailurePolicy(retries=2, backoff=0.01, then="skip")
+    async with bench.app(summing(bench, fussy), on_failure=policy, exactly_once=exactly_once).running(
+        manager, errors
+    ) as app:
+        assert await totals(bench, 3) == [1, 3, 7]
+        await until(lambda: app.status().skipped == {(bench.source, "failed"): 1})
+    assert [type(error) for error, _ in errors] == [ConnectionError] * 2 + [ValueError] * 3
+
+
+async def test_an_error_outside_the_policy_parks(bench, manager):
+    await bench.create(1)
+    await bench.send("1", key="k")
+    policy = FailurePolicy(retries=0, then="skip", on=ValueError)
+    async with bench.app(summing(bench, lambda *_: 1 / 0), on_failure=policy).running(manager) as app:
+        await until(lambda: app.status().tasks["0"].state == "parked")
+        assert isinstance(app.status().tasks["0"].error, ZeroDivisionError) and app.status().skipped == {}
+
+
+@pytest.mark.parametrize("clock", ["event", "wall"])
+async def test_no_event_is_skipped_for_a_timer_that_fails(bench, manager, errors, clock):
+    await bench.create(1)
+    failures = [ValueError()] * 4
+
+    class Alarm(Processor):
+        def process(self, key, value):
+            if value == "set":
+                self.context.set_timer(key, 50, clock)
+            self.context.forward(key, value)
+
+        def on_timer(self, key, timestamp):
+            self.context.forward(key, "rang")
+            if failures:
+                raise failures.pop()
+
+    builder = StreamsBuilder()
+    builder.stream(bench.source, **TEXT).transform(Alarm).to(bench.sink)
+    await bench.send("set", key="k", timestamp=1)
+    await bench.send("innocent", key="k", timestamp=60)
+    policy = FailurePolicy(retries=3, backoff=0.01, then="skip")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("eventproc.streams.runtime.troubles.LONGEST_PAUSE", 0.01)
+        async with bench.app(builder, on_failure=policy).running(manager, errors) as app:
+            assert sorted(event.text() for event in await bench.output(3)) == ["innocent", "rang", "set"]
+            await until(lambda: app.status().healthy)
+    assert len(errors) == 4
+
+
+async def test_a_value_that_does_not_suit_the_sink_names_the_topic(bench, manager, errors):
+    await bench.create(1)
+    await bench.send("secret")
+    builder = StreamsBuilder()
+    builder.stream(bench.source, **TEXT).to(bench.sink, value_serde=Serdes.long)
+    async with bench.app(builder).running(manager, errors):
+        (error, *_) = await until(lambda: errors.of(SerdeError))
+    assert f"a value for topic {bench.sink!r}, a str, as long" in str(error) and "secret" not in str(error)
+
+
+async def test_a_held_input_keeps_its_partner_waiting(bench, manager):
+    await bench.create(1)
+    broken = [True]
+
+    def decode(data):
+        if broken:
+            raise ConnectionError("the schema registry is down")
+        return data.decode()
+
+    await bench.send("rate", key="k", topic=bench.other, timestamp=1)
+    await bench.send("sale", key="k", timestamp=2)
+    builder = StreamsBuilder()
+    rates = builder.table(bench.other, key_serde=Serdes.text, value_serde=(str.encode, decode))
+    builder.stream(bench.source, **TEXT).left_join(rates, "{} {}".format).to(bench.sink)
+    async with bench.app(builder).running(manager) as app:
+        await until(lambda: app.status().tasks["0"].state == "retrying")
+        broken.clear()
+        assert [event.text() for event in await bench.output(1)] == ["sale rate"]
+
+
+@pytest.mark.parametrize("loss", ["deleted", "recreated"])
+async def test_a_lost_position_parks_until_the_user_chooses(bench, manager, errors, loss):
+    await bench.create(1)
+    await bench.send("1", "2", key="k")
+    async with bench.app(summing(bench), exactly_once=True).running(manager):
+        await bench.output(2)
+    if loss == "deleted":
+        await bench.send("1000", "4", key="k")
+        await bench.log.trim(bench.source, {0: 3})
+    else:
+        await bench.log.delete_topic(bench.source)
+        await bench.log.create_topic(bench.source, 1)
+        await bench.send("4", key="k")
+    async with bench.app(summing(bench), exactly_once=True).running(manager, errors) as app:
+        await until(lambda: app.status().tasks["0"].state == "parked")
+        assert f"on_data_loss={{{loss!r}" in str(errors.of(PositionError)[0])
+    async with bench.app(summing(bench), exactly_once=True, on_data_loss={loss: "earliest"}).running(
+        manager
+    ) as app:
+        assert await totals(bench, 3) == [1, 3, 7]
+        await at_rest(app, tasks=1)
