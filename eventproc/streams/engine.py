@@ -66,12 +66,13 @@ class Engine:
         return None
 
     def tick(self, allowance: Allowance) -> Failure | None:
-        now = self.scope.now_ms()
+        now, self.scope.behind = self.scope.now_ms(), False
         for stage in self._stages:
             if any(each.events or each.awaited for each in stage.inputs):
                 stage.quiet_since = now
             for tick in stage.ticks:
                 if allowance.now() >= allowance.until:
+                    self.scope.behind = True
                     return None
                 try:
                     tick(now, now - stage.quiet_since)

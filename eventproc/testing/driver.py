@@ -195,6 +195,11 @@ class TopologyTestDriver:
         raise ConfigurationError(f"one call led to {_MOST_EVENTS:,} records; does the topology feed itself?")
 
     def _settle(self, engine: Engine, failure: Failure | None) -> None:
+        self._commit(engine, failure)
+        while engine.scope.behind:
+            self._commit(engine, engine.tick(_Unlimited()))
+
+    def _commit(self, engine: Engine, failure: Failure | None) -> None:
         if failure:
             self._engines[engine.scope.partition] = self._new_engine(engine.scope.partition)
             raise failure.error

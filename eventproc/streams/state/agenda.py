@@ -58,6 +58,12 @@ class Agenda:
 
     def due(self, now: int) -> Iterator[tuple[int, bytes]]:
         """Remove and yield the entries up to `now`, by time and item. More may be added meanwhile."""
+        for due, item in self.reached(now):
+            self.remove(due, item)
+            yield due, item
+
+    def reached(self, now: int) -> Iterator[tuple[int, bytes]]:
+        """As `due`, for a caller that removes each entry itself, after deleting what it stands for."""
         while self._heap or self._load():
             key = self._heap[0]
             self.next_due = due = time_at(key, 1)
@@ -65,7 +71,6 @@ class Agenda:
                 return
             heapq.heappop(self._heap)
             if self._store.get(key) is not None:
-                self._store.delete(key)
                 self._store.firing = True
                 yield due, key[1 + TIME_BYTES :]
                 self._store.firing = False
