@@ -5,18 +5,22 @@ from eventproc.streams.dsl.builder import StreamsBuilder
 from eventproc.streams.dsl.grouped import KGroupedStream, KGroupedTable
 from eventproc.streams.dsl.stream import KStream
 from eventproc.streams.dsl.table import GlobalKTable, KTable
+from eventproc.streams.dsl.windowed import KWindowedStream
 from eventproc.streams.errors import SerdeError, StateUnavailableError
 from eventproc.streams.processor import KeyValueStore, Processor, ProcessorContext
 from eventproc.streams.records import Windowed
 from eventproc.streams.serdes import Serde, Serdes
 from eventproc.streams.topology import Topology
+from eventproc.streams.windows import JoinWindow, Windows
 
 __all__ = [
     "GlobalKTable",
+    "JoinWindow",
     "KGroupedStream",
     "KGroupedTable",
     "KStream",
     "KTable",
+    "KWindowedStream",
     "KeyValueStore",
     "Processor",
     "ProcessorContext",
@@ -28,4 +32,5 @@ __all__ = [
     "StreamsBuilder",
     "Topology",
     "Windowed",
+    "Windows",
 ]

@@ -7,10 +7,12 @@ from typing import Any, Generic, TypeVar, final
 from eventproc.streams.dsl import adders
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.table import KTable
+from eventproc.streams.dsl.windowed import KWindowedStream
 from eventproc.streams.operators import tables
 from eventproc.streams.operators.tables import Adder
 from eventproc.streams.records import K, V
 from eventproc.streams.serdes import Serde, SerdeLike, Serdes
+from eventproc.streams.windows import Windows
 
 A = TypeVar("A")
 
@@ -24,6 +26,10 @@ class KGroupedStream(Generic[K, V]):
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
+
+    def windowed_by(self, windows: Windows, final: bool = False) -> KWindowedStream[K, V]:
+        """With `final`, each window is emitted once, as it closes, and not on each update."""
+        return KWindowedStream(self._flow, windows, final)
 
     def count(
         self,

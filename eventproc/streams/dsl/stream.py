@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar, final
+from typing import Any, Generic, Literal, TypeVar, final, overload
 
 from eventproc.core.client import MOST_PARTITIONS
 from eventproc.model.checks import whole_number
 from eventproc.model.errors import ConfigurationError
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.grouped import KGroupedStream
-from eventproc.streams.dsl.joins import join_table
+from eventproc.streams.dsl.joins import join_streams, join_table
 from eventproc.streams.dsl.table import GlobalKTable, KTable, kept_table
 from eventproc.streams.graph import optional_name
 from eventproc.streams.operators import stateless
@@ -18,6 +18,7 @@ from eventproc.streams.processor import Supplier, processor_node
 from eventproc.streams.records import K, V
 from eventproc.streams.serdes import SerdeLike, place_alike
 from eventproc.streams.topology import sink_node
+from eventproc.streams.windows import JoinWindow
 
 K2 = TypeVar("K2")
 V2 = TypeVar("V2")
@@ -146,6 +147,7 @@ class KStream(Generic[K, V]):
         """Each record replaces its key's row, and None deletes it. Repartitions if the stream is marked."""
         return kept_table(self._flow.with_serdes(key_serde, value_serde).by_key(), name)
 
+    @overload
     def join(
         self,
         other: KTable[K, V2] | GlobalKTable[Any, V2],
@@ -153,10 +155,41 @@ class KStream(Generic[K, V]):
         *,
         key: Callable[[K, V], Any] | None = None,
         name: str | None = None,
-    ) -> "KStream[K, R]":
-        """A result for each record that has a partner. `key` chooses what to look up in a global table."""
-        return KStream(join_table(self._flow, other, joiner, key, name, left=False))
+    ) -> "KStream[K, R]": ...
 
+    @overload
+    def join(
+        self,
+        other: "KStream[K, V2]",
+        joiner: Callable[[V, V2], R],
+        *,
+        window: JoinWindow,
+        name: str | None = None,
+        key_serde: SerdeLike[K] | None = None,
+        value_serde: SerdeLike[V] | None = None,
+        other_value_serde: SerdeLike[V2] | None = None,
+    ) -> "KStream[K, R]": ...
+
+    def join(
+        self,
+        other: "KStream[K, V2] | KTable[K, V2] | GlobalKTable[Any, V2]",
+        joiner: Callable[[V, V2], R],
+        *,
+        window: JoinWindow | None = None,
+        key: Callable[[K, V], Any] | None = None,
+        name: str | None = None,
+        key_serde: SerdeLike[K] | None = None,
+        value_serde: SerdeLike[V] | None = None,
+        other_value_serde: SerdeLike[V2] | None = None,
+    ) -> "KStream[K, R]":
+        """A result for each pair of partners. Repartitions a stream that is marked, or placed otherwise.
+
+        Another stream needs a `window`, and the serdes say how the two are stored. `key` chooses what to
+        look up in a global table.
+        """
+        return self._join("join", other, joiner, window, key, name, key_serde, value_serde, other_value_serde)
+
+    @overload
     def left_join(
         self,
         other: KTable[K, V2] | GlobalKTable[Any, V2],
@@ -164,9 +197,80 @@ class KStream(Generic[K, V]):
         *,
         key: Callable[[K, V], Any] | None = None,
         name: str | None = None,
+    ) -> "KStream[K, R]": ...
+
+    @overload
+    def left_join(
+        self,
+        other: "KStream[K, V2]",
+        joiner: Callable[[V, V2 | None], R],
+        *,
+        window: JoinWindow,
+        name: str | None = None,
+        key_serde: SerdeLike[K] | None = None,
+        value_serde: SerdeLike[V] | None = None,
+        other_value_serde: SerdeLike[V2] | None = None,
+    ) -> "KStream[K, R]": ...
+
+    def left_join(
+        self,
+        other: "KStream[K, V2] | KTable[K, V2] | GlobalKTable[Any, V2]",
+        joiner: Callable[[V, V2 | None], R],
+        *,
+        window: JoinWindow | None = None,
+        key: Callable[[K, V], Any] | None = None,
+        name: str | None = None,
+        key_serde: SerdeLike[K] | None = None,
+        value_serde: SerdeLike[V] | None = None,
+        other_value_serde: SerdeLike[V2] | None = None,
     ) -> "KStream[K, R]":
-        """As `join`, and a record with no partner is joined with None."""
-        return KStream(join_table(self._flow, other, joiner, key, name, left=True))
+        """As `join`, and a record with no partner is joined with None: in a window, once that closes."""
+        return self._join(
+            "left_join", other, joiner, window, key, name, key_serde, value_serde, other_value_serde
+        )
+
+    def outer_join(
+        self,
+        other: "KStream[K, V2]",
+        joiner: Callable[[V | None, V2 | None], R],
+        *,
+        window: JoinWindow,
+        name: str | None = None,
+        key_serde: SerdeLike[K] | None = None,
+        value_serde: SerdeLike[V] | None = None,
+        other_value_serde: SerdeLike[V2] | None = None,
+    ) -> "KStream[K, R]":
+        """As `left_join` of two streams, for the records of both."""
+        return self._join(
+            "outer_join", other, joiner, window, None, name, key_serde, value_serde, other_value_serde
+        )
+
+    def _join(
+        self,
+        kind: Literal["join", "left_join", "outer_join"],
+        other: object,
+        joiner: Callable[[Any, Any], R],
+        window: JoinWindow | None,
+        key: Callable[[K, V], Any] | None,
+        name: str | None,
+        key_serde: SerdeLike[K] | None,
+        value_serde: SerdeLike[V] | None,
+        other_value_serde: SerdeLike[Any] | None,
+    ) -> "KStream[K, R]":
+        if isinstance(other, KStream):
+            if key is not None:
+                raise ConfigurationError(
+                    "key= is for a global table; to join a stream by it, use select_key first"
+                )
+            left = self._flow.with_serdes(key_serde, value_serde)
+            right = other._flow.with_serdes(key_serde, other_value_serde)
+            return KStream(join_streams(kind, left, right, joiner, window, name))
+        if kind == "outer_join" or window or key_serde or value_serde or other_value_serde:
+            raise ConfigurationError(
+                f"outer_join, a window and serdes are for joining two streams, and this is a "
+                f"{type(other).__name__}: do without them, or use to_stream()"
+            )
+        return KStream(join_table(self._flow, other, joiner, key, name, left=kind == "left_join"))
 
     def _process(self, kind: str, processor: Supplier, stores: Iterable[str], name: str | None) -> Flow:
         flow = self._flow

@@ -1,0 +1,99 @@
+"""Event time for a windowed step: how far its windows are closed, and the work that falls due then."""
+
+import math
+import struct
+from collections.abc import Callable
+
+from eventproc.streams.state.agenda import Agenda
+from eventproc.streams.state.store import Store
+from eventproc.streams.step import Step
+from eventproc.streams.windows import MOST_WINDOWS_PER_RECORD, Patience
+
+#: Takes a time and an item.
+Action = Callable[[int, bytes], None]
+
+_TIMES = struct.Struct(">qq")
+_NEVER = -(1 << 62)
+#: The entries of an agenda that one record or tick deals with. No record adds more than that.
+_SLICE = MOST_WINDOWS_PER_RECORD
+
+
+class WindowClock:
+    """`mark` is the latest timestamp less the grace. It is stored, so that more grace reopens nothing.
+
+    Due work may be left for later, so only `mark` tells whether a window is closed, and never its entry.
+    """
+
+    __slots__ = (
+        "_agendas",
+        "_grace",
+        "_idle",
+        "_key",
+        "_next",
+        "_saved",
+        "_scope",
+        "_store",
+        "latest",
+        "mark",
+    )
+
+    def __init__(self, step: Step, store: Store, patience: Patience, key: bytes = b"\0") -> None:
+        found = store.get(key)
+        self._saved: tuple[int, int] = (_NEVER, _NEVER) if found is None else _TIMES.unpack(found)
+        self.latest, self.mark = self._saved
+        self._grace, self._idle = patience.grace, patience.idle_timeout
+        self._scope, self._store, self._key = step.scope, store, key
+        self._agendas: list[tuple[Agenda, int, Action]] = []
+        #: Nothing is due before `mark` has reached this.
+        self._next = -math.inf
+        step.scope.before_commit.append(self._save)
+        step.ticks.append(self._tick)
+
+    def agenda(self, prefix: bytes, action: Action, delay: int = 0) -> Action:
+        """Returns the way to add an entry. `action` gets it once `mark` is at its time plus `delay`."""
+        agenda = Agenda(self._store, prefix)
+        self._agendas.append((agenda, delay, action))
+
+        def add(time: int, item: bytes) -> None:
+            agenda.add(time, item)
+            if time + delay < self._next:
+                self._next = time + delay
+
+        return add
+
+    def advance(self, timestamp: int) -> int:
+        """Take note of a record, do what is due, and return `mark`."""
+        mark = self.mark
+        if timestamp > self.latest:
+            self.latest = timestamp
+            if timestamp - self._grace > mark:
+                self.mark = mark = timestamp - self._grace
+        if mark >= self._next:
+            self._work(mark)
+        return mark
+
+    def _tick(self, _: int, quiet: int) -> None:
+        until = self.mark
+        if self._idle is not None and quiet >= self._idle:
+            until = max(until, self.latest + quiet - self._grace)
+        if until >= self._next:
+            self._work(until)
+
+    def _work(self, until: int) -> None:
+        for agenda, delay, action in self._agendas:
+            for done, (time, item) in enumerate(agenda.reached(until - delay), 1):
+                # A quiet input moves the mark no further than its work needs: that leaves nothing to commit
+                # on most ticks, and makes the fewest records late.
+                if time + delay > self.mark:
+                    self.mark = time + delay
+                action(time, item)
+                agenda.remove(time, item)
+                if done == _SLICE:
+                    self._scope.behind = True
+                    break
+        self._next = min((agenda.next_due + delay for agenda, delay, _ in self._agendas), default=math.inf)
+
+    def _save(self) -> None:
+        if (times := (self.latest, self.mark)) != self._saved:
+            self._saved = times
+            self._store.put(self._key, _TIMES.pack(*times))
