@@ -89,7 +89,7 @@ class WindowClock:
                 action(time, item)
                 agenda.remove(time, item)
                 if done == _SLICE:
-                    self._scope.behind = True
+                    self._scope.behind, self._store.firing = True, False
                     break
         self._next = min((agenda.next_due + delay for agenda, delay, _ in self._agendas), default=math.inf)
 

@@ -117,7 +117,8 @@ class Shift:
             if self._writing and self._writing.done():
                 await self._settle()
             self._fill()
-            if all(each.position >= each.stop_at for each in self.intakes):
+            behind = engine.scope.behind and not self._troubles.ticks
+            if all(each.position >= each.stop_at for each in self.intakes) and not engine.scope.behind:
                 break
             if (lost := self._lost_position()) or self._ending:
                 await self._commit_all()
@@ -125,7 +126,7 @@ class Shift:
                     raise lost
                 return False
             now = permit.now()
-            ticking = engine.has_ticks and now >= self._tick_at and not engine.full
+            ticking = engine.has_ticks and (behind or now >= self._tick_at) and not engine.full
             if ticking or (engine.ready and not engine.full):
                 failure = await self._shared.thread.run(self._turn, ticking)
                 if failure and not self._can_go_on(failure):
