@@ -37,6 +37,7 @@ _EXTENSIONS: dict[int, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] 
     ),
     10: (UUID, str, UUID),
     11: (Windowed, list, lambda parts: Windowed(*parts)),
+    12: (dict, lambda entries: list(map(list, entries.items())), dict),  # if not all its keys are text
 }
 _CODES = {kind: code for code, (kind, _, _) in _EXTENSIONS.items()}
 _pack = msgpack.Encoder().encode
@@ -67,8 +68,8 @@ def _simplified(value: Any, depth: int) -> Any:
         raise SerdeError(f"a value is nested more than {MOST_DEPTH} deep; flatten it, or pass a serde")
     if kind is list:
         return [each if type(each) in _AS_THEY_ARE else _simplified(each, depth - 1) for each in value]
-    if kind is dict:
-        return {_simplified(name, depth - 1): _simplified(each, depth - 1) for name, each in value.items()}
+    if kind is dict and all(type(name) is str for name in value):
+        return {name: _simplified(each, depth - 1) for name, each in value.items()}
     if kind not in _CODES:
         raise SerdeError(
             f"without a serde, only built-in data types can be stored or repartitioned, and not a "
