@@ -97,6 +97,19 @@ async def test_the_samples(sample, tmp_path):
         assert ledger.execute("SELECT sum(cents) FROM ledger").fetchone() == (2 * sum(range(100, 200)),)
 
 
+@on_logs("local")
+def test_the_streams_samples(sample):
+    def until_line(name, wanted):
+        with sample(name) as process:
+            assert any(wanted in line for line in process.stdout)  # and then it is killed
+
+    output_of(sample("send_orders"))
+    until_line("word_count", "counted be: 2")
+    assert orders_until_stopped(sample("enrichment"), r"order \d+: (?:25% in NO|22% in IT)") == 100
+    assert orders_until_stopped(sample("sessions"), r": (\d+) orders in") == 100
+    until_line("bank_balances", f"100 orders leave -{sum(range(100, 200))} cents")
+
+
 def test_the_sqlite_backend_passes_the_kit_in_under_80_lines(sample):
     assert "passes" in output_of(sample("sqlite_store"))
     assert len((ROOT / "samples/sqlite_store.py").read_text().splitlines()) < 80
