@@ -1,14 +1,18 @@
-"""A processor's state as Prometheus metrics."""
+"""A processor's or an app's state as Prometheus metrics."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, get_args
 
-from eventproc.core.processor import EventProcessor
-from eventproc.core.status import State
+from eventproc.core.processor_run import ProcessorRun
+from eventproc.core.status import ProcessorStatus, State
 from eventproc.model.errors import ConfigurationError
+from eventproc.monitoring.watched import Watched, check_processors, labels_of
+from eventproc.streams.runtime.status import StreamsStatus, TaskPhase
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+_Samples = Iterator[tuple[str, dict[str, str], float | None]]
 
 _METRICS = {
     "alive": ("gauge", "1 unless a restart would help"),
@@ -26,13 +30,16 @@ _METRICS = {
     "events_skipped": ("counter", "Events skipped by the failure policy"),
     "handler_failures": ("counter", "Calls of the handler that failed"),
     "handler_seconds": ("counter", "Time spent in calls of the handler"),
+    "offsets_to_restore": ("gauge", "Offsets of changelogs and global tables that the task needed to start"),
+    "offsets_restored": ("gauge", "How many of the offsets to restore have been read"),
+    "records_skipped": ("counter", "Records that a topology left out, by step and reason"),
 }
 
 
 class PrometheusCollector:
     """Register it with prometheus_client: `REGISTRY.register(PrometheusCollector(processor))`."""
 
-    def __init__(self, *processors: EventProcessor) -> None:
+    def __init__(self, *processors: Watched) -> None:
         try:
             from prometheus_client import Metric
         except ImportError:
@@ -56,21 +63,27 @@ class PrometheusCollector:
         return list(metrics.values())
 
 
-def labels_of(processor: EventProcessor) -> dict[str, str]:
-    return {"topic": processor._settings.connection.topic, "group": processor._settings.consumer_group}
-
-
-def check_processors(processors: tuple[EventProcessor, ...]) -> None:
-    if not processors or not all(isinstance(each, EventProcessor) for each in processors):
-        raise ConfigurationError("pass the EventProcessors to watch, each as an argument of its own")
-    if len({tuple(labels_of(each).values()) for each in processors}) < len(processors):
-        raise ConfigurationError("two of these processors have the same topic and group; watch them apart")
-
-
-def _samples(processor: EventProcessor) -> Iterator[tuple[str, dict[str, str], float | None]]:
+def _samples(processor: Watched) -> _Samples:
     status = processor.status()
     yield "alive", {}, status.alive
     yield "healthy", {}, status.healthy
+    yield from _app_samples(status) if isinstance(status, StreamsStatus) else _partition_samples(status)
+    # Copies, since this is not the loop's thread.
+    if run := processor._run:
+        for name, count in dict(run.shared.reporter.counts).items():
+            yield "errors", {"error": name}, count
+    if isinstance(run, ProcessorRun):
+        for number, tally in run.shared.tallies.copy().items():
+            where = {"partition": str(number)}
+            yield "claims", where, tally.claims
+            yield "events_handled", where, tally.handled
+            yield "events_dead_lettered", where, tally.dead_lettered
+            yield "events_skipped", where, tally.skipped
+            yield "handler_failures", where, tally.failures
+            yield "handler_seconds", where, tally.handler_seconds
+
+
+def _partition_samples(status: ProcessorStatus) -> _Samples:
     yield "owned_partitions", {}, len(status.partitions)
     for partition, each in status.partitions.items():
         where = {"partition": partition}
@@ -80,15 +93,19 @@ def _samples(processor: EventProcessor) -> Iterator[tuple[str, dict[str, str], f
         yield "checkpoint", where, each.checkpoint
         yield "lag", where, each.lag
         yield "standstill_seconds", where, each.standstill
-    if run := processor._run:
-        # Copies, since this is not the loop's thread.
-        for name, count in dict(run.shared.reporter.counts).items():
-            yield "errors", {"error": name}, count
-        for number, tally in run.shared.tallies.copy().items():
-            where = {"partition": str(number)}
-            yield "claims", where, tally.claims
-            yield "events_handled", where, tally.handled
-            yield "events_dead_lettered", where, tally.dead_lettered
-            yield "events_skipped", where, tally.skipped
-            yield "handler_failures", where, tally.failures
-            yield "handler_seconds", where, tally.handler_seconds
+
+
+def _app_samples(status: StreamsStatus) -> _Samples:
+    """Tasks go by the names of partitions, so that one alert covers processors and apps."""
+    yield "owned_partitions", {}, len(status.tasks)
+    for partition, task in status.tasks.items():
+        where = {"partition": partition}
+        for state in get_args(TaskPhase):
+            yield "partition_state", where | {"state": state}, state == task.state
+        for (topic, number), offset in task.positions.items():
+            yield "position", {"partition": number, "input": topic}, offset
+        yield "lag", where, task.lag
+        yield "offsets_to_restore", where, task.to_restore
+        yield "offsets_restored", where, task.restored
+    for (step, reason), count in status.skipped.items():
+        yield "records_skipped", {"step": step, "reason": reason}, count

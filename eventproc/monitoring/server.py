@@ -9,10 +9,12 @@ from socketserver import ThreadingTCPServer
 from types import SimpleNamespace
 from typing import Self
 
-from eventproc.core.processor import EventProcessor
+from eventproc.core.status import PartitionStatus
 from eventproc.model.checks import whole_number
 from eventproc.model.errors import ConfigurationError
-from eventproc.monitoring.metrics import PrometheusCollector, check_processors, labels_of
+from eventproc.monitoring.metrics import PrometheusCollector
+from eventproc.monitoring.watched import Watched, check_processors, labels_of
+from eventproc.streams.runtime.status import StreamsStatus, TaskStatus
 
 _TEXT = "text/plain; charset=utf-8"
 
@@ -20,7 +22,7 @@ _TEXT = "text/plain; charset=utf-8"
 class MonitoringServer:
     """Answers GET /health, /alive and /metrics from now until `close`. Port 0 takes any free one."""
 
-    def __init__(self, *processors: EventProcessor, port: int, host: str = "127.0.0.1") -> None:
+    def __init__(self, *processors: Watched, port: int, host: str = "127.0.0.1") -> None:
         check_processors(processors)
         whole_number("port", port, 0, 65535)
         try:
@@ -48,7 +50,7 @@ class MonitoringServer:
 class _Server(ThreadingTCPServer):
     daemon_threads = allow_reuse_address = True
 
-    def __init__(self, processors: tuple[EventProcessor, ...], host: str, port: int) -> None:
+    def __init__(self, processors: tuple[Watched, ...], host: str, port: int) -> None:
         self.processors = processors
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
@@ -89,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
 
-def _metrics(processors: tuple[EventProcessor, ...]) -> tuple[int, str, bytes]:
+def _metrics(processors: tuple[Watched, ...]) -> tuple[int, str, bytes]:
     try:
         collector = PrometheusCollector(*processors)
     except ConfigurationError as error:
@@ -102,12 +104,13 @@ def _metrics(processors: tuple[EventProcessor, ...]) -> tuple[int, str, bytes]:
     return 200, "text/plain; version=0.0.4; charset=utf-8", generate_latest(both)
 
 
-def _report(processor: EventProcessor) -> dict[str, object]:
+def _report(processor: Watched) -> dict[str, object]:
     """Errors by class only: nobody has to sign in here, and a message can hold an event's content."""
     status = processor.status()
+    parts = status.tasks if isinstance(status, StreamsStatus) else status.partitions
     held_up = {
-        partition: {"state": each.state, "position": each.position, "error": type(each.error).__name__}
-        for partition, each in status.partitions.items()
+        partition: {"state": each.state, **_place(each), "error": type(each.error).__name__}
+        for partition, each in parts.items()
         if each.error is not None
     }
     errors = [type(error).__name__ for error in status.errors]
@@ -118,3 +121,13 @@ def _report(processor: EventProcessor) -> dict[str, object]:
         "errors": errors,
         "held_up": held_up,
     }
+
+
+def _place(status: PartitionStatus | TaskStatus) -> dict[str, object]:
+    if isinstance(status, PartitionStatus):
+        return {"position": status.position}
+    inputs = [
+        {"topic": topic, "partition": number, "position": offset}
+        for (topic, number), offset in status.positions.items()
+    ]
+    return {"position": None, "inputs": inputs}
