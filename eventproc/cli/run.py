@@ -1,4 +1,4 @@
-"""`eventproc run`: runs a processor, in this process or in several."""
+"""`eventproc run`: runs a processor or a StreamsApp, in this process or in several."""
 
 import logging
 from contextlib import nullcontext
@@ -13,13 +13,13 @@ from eventproc.monitoring import MonitoringServer
 
 
 def register(commands: Commands) -> None:
-    about = "run a processor until SIGTERM, Ctrl-C or its stop position"
+    about = "run a processor or a StreamsApp until SIGTERM, Ctrl-C or its stop position"
     parser = add_command(commands, "run", _run, about, "--store", "--log", "--topic", "--group")
     parser.add_argument(
         "target",
         metavar="MODULE:NAME",
-        help="an EventProcessor or a function that returns one; or, with --log, --topic and --group, "
-        "a PartitionProcessor class or factory",
+        help="an EventProcessor, a StreamsApp or a function that returns one; or, with --log, --topic and "
+        "--group, a PartitionProcessor class or factory",
     )
     parser.add_argument(
         "--workers", type=number(1, 256), metavar="N", help="run N processes, and restart those that crash"

@@ -15,13 +15,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from enum import StrEnum, auto
-from typing import Self
+from typing import Any, Self
 
 from eventproc.cli.arguments import UsageError
 from eventproc.cli.output import one_line
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.blocking import HURRIED
-from eventproc.core.processor import EventProcessor
+from eventproc.core.service import Service
 from eventproc.model.errors import EventProcError
 
 #: Holds a worker's index and its socket's descriptor.
@@ -45,7 +45,7 @@ class Link:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._stop_timeout = stop_timeout
-        self._processor: EventProcessor | None = None
+        self._processor: Service[Any] | None = None
         self._started = self._asked_to_stop = False
         threading.Thread(target=self._listen, name="eventproc-link", daemon=True).start()
 
@@ -74,7 +74,7 @@ class Link:
             self._tell(News.FINISHED)
         return 0
 
-    def run(self, processor: EventProcessor, manager: PartitionManager) -> None:
+    def run(self, processor: Service[Any], manager: PartitionManager | None) -> None:
         async def run() -> None:
             starting = asyncio.create_task(processor.start(manager))
             await asyncio.sleep(0)  # before it has begun, stop() would do nothing
@@ -105,7 +105,7 @@ class Link:
     def _stop(self, timeout: float) -> None:
         """On a thread, so that it works while a handler blocks the loop."""
 
-        def stop(processor: EventProcessor) -> None:
+        def stop(processor: Service[Any]) -> None:
             with suppress(Exception):  # the main thread gets the same error
                 asyncio.run(processor.stop(timeout))
 

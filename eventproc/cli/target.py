@@ -1,4 +1,4 @@
-"""Turns `module:name` and the flags into a processor and its manager."""
+"""Turns `module:name` and the flags into a processor or an app, and its manager."""
 
 import importlib
 import inspect
@@ -17,12 +17,20 @@ from eventproc.coordination.store import PartitionManager
 from eventproc.core.builder import EventProcessorBuilder
 from eventproc.core.processor import EventProcessor
 from eventproc.model.errors import ConfigurationError, EventProcError, summary
+from eventproc.streams import StreamsApp, StreamsBuilder, Topology
 
 
-def load(args: Args) -> tuple[EventProcessor, PartitionManager]:
+def load(args: Args) -> tuple[EventProcessor | StreamsApp, PartitionManager | None]:
     processor = _processor(args, _imported(args.target))
+    if isinstance(processor, StreamsApp) and processor._settings.stop_at:
+        if args.store is not None or args.workers:
+            raise UsageError(
+                f"{args.target} has stop_at, so it runs in one process and stores nothing: leave out "
+                "--store and --workers"
+            )
+        return processor, None
     # Another store has other checkpoints, so a variable that is set for `status` must not displace its own.
-    manager = processor._default_manager
+    manager = processor._default_manager if isinstance(processor, EventProcessor) else None
     if manager is not None and args.store is not None:
         raise UsageError(f"{args.target} has its own partition manager: leave out --store")
     if manager is None:  # without one, each mark would fail, and its event be handled again and again
@@ -51,7 +59,7 @@ def _imported(target: str) -> Any:
     return found
 
 
-def _processor(args: Args, found: Any) -> EventProcessor:
+def _processor(args: Args, found: Any) -> EventProcessor | StreamsApp:
     if isinstance(found, type) or (_takes(found, 1) and (args.group is not None or not _takes(found, 0))):
         if args.group is None:
             raise UsageError(
@@ -66,10 +74,14 @@ def _processor(args: Args, found: Any) -> EventProcessor:
             found = found()
     if isinstance(found, EventProcessorBuilder):
         raise ConfigurationError(f"{args.target} gives a builder: call its build()")
-    if not isinstance(found, EventProcessor):
+    if isinstance(found, StreamsBuilder | Topology):
         raise ConfigurationError(
-            f"{args.target} gives {type(found).__name__}: name an EventProcessor or a function that returns "
-            "one, or a PartitionProcessor class or factory"
+            f"{args.target} gives a {type(found).__name__}: name a StreamsApp(topology, log, application_id)"
+        )
+    if not isinstance(found, EventProcessor | StreamsApp):
+        raise ConfigurationError(
+            f"{args.target} gives {type(found).__name__}: name an EventProcessor, a StreamsApp or a function "
+            "that returns one, or a PartitionProcessor class or factory"
         )
     flags = "log", "configuration", "topic", "group"
     if given := [f"--{flag}" for flag in flags if getattr(args, flag) is not None]:
