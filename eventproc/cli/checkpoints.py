@@ -17,14 +17,15 @@ from eventproc.cli.arguments import (
 from eventproc.cli.inputs import opened_input
 from eventproc.cli.log_access import Extent, opened_log
 from eventproc.cli.output import counted, note, show, table
-from eventproc.cli.store_access import find_group, open_store
-from eventproc.coordination.groups import GroupReader, GroupView
+from eventproc.cli.store_access import find_group, look_at, open_store
+from eventproc.coordination.groups import GroupView
 from eventproc.coordination.records import Checkpoint
 from eventproc.coordination.resetting import reset_checkpoints
 from eventproc.coordination.store import PartitionManager
 from eventproc.logs.base import same_log, same_topic
 from eventproc.model.checks import check_group
-from eventproc.model.errors import DamagedRecordError, PositionError
+from eventproc.model.errors import ConfigurationError, DamagedRecordError, PositionError
+from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 #: For owners to hand over, on top of the lease that a dead one has to run out.
 _PATIENCE = 60.0
@@ -50,6 +51,7 @@ def register(commands: Commands) -> None:
 
 def _export(args: Args) -> None:
     _, view = find_group(args, open_store(args))
+    _refuse_app(view)
     _refuse_damage(view, view.partitions)
     show(*exports.encode(view.topic, view.group, _checkpoints(view)).split("\n"))
 
@@ -73,7 +75,8 @@ def _import(args: Args) -> None:
                 f"means nothing here: its identity is {checkpoint.identity}, and not {extent.identity}"
             )
     extent.choose(checkpoints)
-    view = GroupReader(manager, topic, group).read()
+    _, view = look_at(manager, topic, group)
+    _refuse_app(view)
     targets = {partition: replace(at, identity=extent.identity) for partition, at in checkpoints.items()}
     _write(manager, view, extent, targets, dry_run=args.dry_run)
     if left_out := sorted(extent.ends.keys() - targets.keys()):
@@ -83,6 +86,7 @@ def _import(args: Args) -> None:
 def _reset(args: Args) -> None:
     manager = open_store(args)
     _, view = find_group(args, manager)
+    _refuse_app(view)
     with opened_log(args, view.topic) as log:
         found = log.extent(view.topic)
         offsets = log.resolve(view.topic, found.choose(args.partition), args.to)
@@ -160,6 +164,15 @@ def _totals(before: Mapping[int, Checkpoint], targets: Mapping[int, Checkpoint],
 
 def _checkpoints(view: GroupView) -> dict[int, Checkpoint]:
     return {number: each.checkpoint for number, each in view.partitions.items() if each.checkpoint}
+
+
+def _refuse_app(view: GroupView) -> None:
+    if view.topic == GROUP_TOPIC:
+        raise ConfigurationError(
+            f"group {view.group!r} is a StreamsApp, whose checkpoints go with its state and cannot be "
+            "exported, imported or reset. To start again from nothing, stop its workers and call "
+            "`await StreamsApp.delete(manager)`"
+        )
 
 
 def _refuse_damage(view: GroupView, partitions: Iterable[int]) -> None:

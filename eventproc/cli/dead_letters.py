@@ -8,7 +8,7 @@ from eventproc.cli.arguments import Args, Commands, UsageError, add_actions, add
 from eventproc.cli.configuration import connection_options
 from eventproc.cli.log_access import LogAccess, Reading, needed_topic, opened_log
 from eventproc.cli.output import Progress, counted, log_to_stderr, note, show, table
-from eventproc.cli.store_access import groups_in, open_store
+from eventproc.cli.store_access import groups_in, open_store, readers_of
 from eventproc.coordination.groups import GroupReader, GroupView
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.dead_letters import Letter, open_letter, send_back
@@ -70,7 +70,7 @@ def _replay(args: Args) -> None:
     if tally.strays:
         note(f"passed over {counted(tally.strays, 'event')} without a dead letter's headers")
     for origin in sorted({origin for origin, _ in tally.letters if args.to_topic in (None, origin)}):
-        readers = ", ".join(each.group for each in groups if each.topic == origin) or "none"
+        readers = ", ".join(readers_of(manager, groups, origin)) or "none"
         note(
             f"every group that reads {origin} gets these events again (in this store: {readers})"
             + ("; --to-topic avoids that" if args.dry_run else "")

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from eventproc.cli.arguments import Args, Commands, add_command, duration, setting
-from eventproc.cli.log_access import LogAccess, opened_log
+from eventproc.cli.log_access import Extent, LogAccess, opened_log
 from eventproc.cli.output import note, one_line, show, show_json
 from eventproc.cli.report import Report, group_lines, group_report, list_lines, list_report, unreadable
-from eventproc.cli.store_access import find_group, groups_in, open_store
+from eventproc.cli.store_access import find_group, groups_in, inputs_of, open_store
 from eventproc.coordination.groups import GroupReader, GroupView
-from eventproc.model.errors import EventProcError, StoreError
+from eventproc.model.errors import EventProcError, StoreError, TopicNotFoundError
 from eventproc.model.retry import RetryOptions
 from eventproc.model.timing import clock
+from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 _REFRESH = 2.0
 _POLL = 0.5
@@ -43,7 +44,8 @@ def _status(args: Args) -> None:
     with ExitStack() as stack:
         # A watcher wants news of the workers most when the broker is away.
         options = {"retry": RetryOptions(timeout=_LOG_PATIENCE)} if args.watch else {}
-        log = stack.enter_context(opened_log(args, view.topic, **options)) if setting(args, "log") else None
+        topic = None if view.topic == GROUP_TOPIC else view.topic
+        log = stack.enter_context(opened_log(args, topic, **options)) if setting(args, "log") else None
         if args.watch:
             _present(args, lambda: _report(reader.read(), log), group_lines)
         else:
@@ -61,9 +63,21 @@ def _settled(reader: GroupReader, view: GroupView, wait: float) -> GroupView:
 
 def _report(view: GroupView, log: LogAccess | None) -> Report:
     try:
-        return group_report(view, log.extent(view.topic) if log else None, None)
+        return group_report(view, _extents(view, log) if log else None, None)
     except EventProcError as error:  # the store has much to say when the broker is away
         return group_report(view, None, one_line(error))
+
+
+def _extents(view: GroupView, log: LogAccess) -> dict[str, Extent]:
+    """An app's former input may have been deleted. If all are missing, this is the wrong log."""
+    topics, found = inputs_of(view) if view.topic == GROUP_TOPIC else [view.topic], {}
+    for topic in topics:
+        try:
+            found[topic] = log.extent(topic)
+        except TopicNotFoundError:
+            if not found and topic == topics[-1]:
+                raise
+    return found
 
 
 def _present(args: Args, look: Callable[[], Report], lines: Callable[[Report], list[str]]) -> None:

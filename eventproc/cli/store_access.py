@@ -5,6 +5,7 @@ from eventproc.cli.log_access import named_topic
 from eventproc.coordination.groups import GroupEntry, GroupReader, GroupView, list_groups
 from eventproc.coordination.store import PartitionManager
 from eventproc.model.errors import ConfigurationError
+from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 
 def open_store(args: Args) -> PartitionManager:
@@ -24,16 +25,41 @@ def find_group(args: Args, manager: PartitionManager) -> tuple[GroupReader, Grou
     """A group that exists, and a first look at it."""
     if args.group is None:
         raise UsageError("the group is missing: pass --group NAME, which `eventproc status` lists")
-    topic = named_topic(args)
+    topic = GROUP_TOPIC if args.topic == GROUP_TOPIC else named_topic(args)
     topics = [topic] if topic else [each.topic for each in groups_in(manager) if each.group == args.group]
     if len(topics) > 1:
         raise UsageError(f"group {args.group!r} reads the topics {', '.join(topics)}: choose with --topic")
     if topics:
-        reader = GroupReader(manager, topics[0], args.group)
-        if (view := reader.read()).exists:
+        reader, view = look_at(manager, topics[0], args.group)
+        if view.exists:
             return reader, view
         groups_in(manager)
     where = f" on topic {topic!r}" if topic else ""
     raise ConfigurationError(
         f"the store has no group {args.group!r}{where}: `eventproc status` lists its groups"
     )
+
+
+def look_at(manager: PartitionManager, topic: str, group: str) -> tuple[GroupReader, GroupView]:
+    """If the topic has no such group and a StreamsApp has that name, the app is meant."""
+    reader = GroupReader(manager, topic, group)
+    if not (view := reader.read()).exists:
+        of_app = GroupReader(manager, GROUP_TOPIC, group)
+        if (app := of_app.read()).exists:
+            return of_app, app
+    return reader, view
+
+
+def inputs_of(app: GroupView) -> list[str]:
+    """The topics in which a StreamsApp has checkpoints, also those that it no longer reads."""
+    records = (each.record for each in app.partitions.values())
+    return sorted({topic for record in records if record for topic in record.checkpoints})
+
+
+def readers_of(manager: PartitionManager, groups: list[GroupEntry], topic: str) -> list[str]:
+    def topics(entry: GroupEntry) -> list[str]:
+        if entry.topic != GROUP_TOPIC:
+            return [entry.topic]
+        return inputs_of(GroupReader(manager, entry.topic, entry.group).read())
+
+    return [each.group for each in groups if topic in topics(each)]
