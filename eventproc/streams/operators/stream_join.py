@@ -69,14 +69,14 @@ class StreamJoin:
     def __call__(self, key: Any, tagged: tuple[int, Any], timestamp: int) -> None:
         side, value = tagged
         own, other = self._sides[side], self._sides[1 - side]
+        if value is None:
+            return self._step.skip("null value")
         if key is None:
-            if own.keeps_unmatched and value is not None:
+            if own.keeps_unmatched:
                 return self._emit(side, None, value, None, timestamp)
             return self._step.skip("null key")
         is_open = timestamp + own.reach >= self._clock.advance(timestamp)
         is_kept = timestamp + self._lives[side] > self._clocks[side].advance(timestamp)
-        if value is None:
-            return self._step.skip("null value")
         prefix, data = self._prefix_of(key), self._encoders[side](value)
         first, oldest_kept = timestamp - other.reach, self._clocks[1 - side].mark - self._lives[1 - side] + 1
         if not is_open or first < oldest_kept:
