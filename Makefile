@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak chaos lint bench
+.PHONY: demo test soak chaos parity lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python samples/demo.py
@@ -31,6 +31,9 @@ bench: $(VENV)/.dev-installed
 
 chaos: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+parity: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.parity $(ARGS)
 
 $(VENV)/.installed: setup.cfg pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("eventproc needs Python 3.11 or newer: run make PYTHON=python3.11")'

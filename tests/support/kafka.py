@@ -50,10 +50,10 @@ def require_java():
         )
 
 
-def fetch(target):
+def fetch(target, pom=POM):
     if not shutil.which("mvn"):
         raise MissingTool("Kafka is fetched with Maven: install it, e.g. apt-get install maven")
-    target.with_name("pom.xml").write_text(POM)
+    target.with_name("pom.xml").write_text(pom)
     goal = "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies"
     subprocess.run(["mvn", "-q", "-B", goal, f"-DoutputDirectory={target}"], cwd=target.parent, check=True)
 
