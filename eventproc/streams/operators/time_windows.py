@@ -100,12 +100,13 @@ def sliding(job: Aggregation, step: Step, forward: Forward) -> Forward:
         first_open = clock.advance(timestamp) - size
         if timestamp < first_open:
             return step.skip("late")
-        if max(0, timestamp - size) < first_open:
-            step.skip("partly late")
         prefix, low = prefix_of(key), max(timestamp - 2 * size, first_open - size - 1)
         found = store.scan(prefix + time_bytes(low), prefix + time_bytes(timestamp + 2))
         rows = {time_at(row_key[-TIME_BYTES:]): row for row_key, row in found}
-        for start, row in sorted(_touched(rows, timestamp, size).items()):
+        touched = _touched(rows, timestamp, size)
+        if min(touched) < first_open:
+            step.skip("partly late" if any(first_open <= start <= timestamp for start in touched) else "late")
+        for start, row in sorted(touched.items()):
             if start < first_open:
                 continue
             row_key = prefix + time_bytes(start)
