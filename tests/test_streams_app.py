@@ -26,7 +26,7 @@ from eventproc.streams import Processor, Serdes, StateUnavailableError, StreamsB
 from eventproc.streams.runtime import copying
 from eventproc.streams.state.store import Store
 from tests.conftest import on_logs
-from tests.support.helpers import our_threads, stored_record, until
+from tests.support.helpers import SHORT_LEASE, our_threads, stored_record, until
 from tests.support.streams import TEXT, at_rest
 
 both_guarantees = pytest.mark.parametrize("exactly_once", [True, False])
@@ -127,6 +127,20 @@ async def test_local_state_is_reused_only_if_it_is_valid(bench, manager, tmp_pat
             await bench.counted_once("a b a " * times)
             assert bool(restored(app)) == (times == 2 and how != "untouched")
         spoil(tmp_path, how)
+
+
+async def test_a_copy_is_not_called_current_after_its_lease(bench, manager, tmp_path):
+    await bench.create(1)
+    async with bench.app(bench.word_count(), state_dir=tmp_path, **SHORT_LEASE).running(manager) as app:
+        await at_rest(app, tasks=1)
+        manager.down, lost_after = True, time.time()
+        await until(lambda: not app.status().tasks)
+    with closing(sqlite3.connect(next(tmp_path.glob("*/*.sqlite3")))) as db:
+        assert (
+            0
+            < db.execute("SELECT json_extract(progress, '$.current_at') FROM stores").fetchone()[0]
+            < lost_after
+        )
 
 
 async def test_an_older_local_copy_reads_only_what_it_lacks(bench, manager, tmp_path):
@@ -310,6 +324,18 @@ async def test_inputs_are_joined_in_the_order_of_their_timestamps(bench, manager
     async with bench.app(builder).running(manager):
         found = [event.text() for event in await bench.output(7)]
     assert found == [*(f"sale{at + 5} rate{at}" for at in range(0, 60, 10)), "tie rate60"]
+
+
+@on_logs("local", "kafka")
+async def test_a_join_does_not_wait_for_an_empty_input(bench, manager):
+    await bench.create(1)
+    await bench.send("sale", key="k")
+    builder = StreamsBuilder()
+    builder.stream(bench.source, **TEXT).left_join(builder.table(bench.other, **TEXT), "{} {}".format).to(
+        bench.sink
+    )
+    async with bench.app(builder).running(manager):
+        assert [event.text() for event in await bench.output(1)] == ["sale None"]
 
 
 @on_logs("local", "kafka")

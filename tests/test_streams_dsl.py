@@ -251,6 +251,18 @@ def test_steps_that_are_alike_keep_their_names_when_they_swap_places():
     assert len({*names("town", "age").values()}) == 2
 
 
+def test_steps_that_cannot_be_told_apart_need_names():
+    def names(*predicates):
+        builder = StreamsBuilder()
+        for branch in builder.stream("in", value_serde=Serdes.json).branch(*predicates):
+            branch.group_by_key().count()
+        return set(Plan(builder.build()._nodes, "app").changelogs.values())
+
+    assert len(names(lambda k, v: v > 0, lambda k, v: v < 0)) == 2
+    with pytest.raises(ConfigurationError, match="give each its own name="):
+        names(lambda k, v: k > v, lambda k, v: v > k)
+
+
 def test_a_topology_describes_itself():
     builder = StreamsBuilder()
     builder.stream("lines").select_key(max).group_by_key().count(name="counts").to_stream().to("out")

@@ -113,6 +113,57 @@ async def test_no_event_is_skipped_for_a_timer_that_fails(bench, manager, errors
     assert len(errors) == 4
 
 
+async def test_a_scheduled_call_that_fails_is_made_again(bench, manager):
+    await bench.create(1)
+    failures = [ValueError()] * 2
+
+    class Beating(Processor):
+        def __init__(self, context):
+            context.schedule(0.2, self.beat, "event")
+
+        def process(self, key, value):
+            self.context.forward(key, value)
+
+        def beat(self, at):
+            if failures:
+                raise failures.pop()
+            self.context.forward(None, "beat")
+
+    builder = StreamsBuilder()
+    builder.stream(bench.source, **TEXT).transform(Beating).to(bench.sink)
+    await bench.send("first", timestamp=1)
+    async with bench.app(builder).running(manager) as app:
+        await bench.output(1)
+        await bench.send("second", timestamp=200)
+        assert "beat" in [event.text() for event in await bench.output(3)]
+        await until(lambda: app.status().healthy)
+
+
+async def test_a_bad_row_of_a_global_table_costs_no_event(bench, manager, monkeypatch):
+    monkeypatch.setattr("eventproc.streams.runtime.troubles.LONGEST_PAUSE", 0.05)
+    await bench.create(1)
+    await bench.send("{oops", key="k", topic=bench.other)
+    await bench.send("sale", key="k")
+    builder = StreamsBuilder()
+    rates = builder.global_table(bench.other, key_serde=Serdes.text, value_serde=Serdes.json)
+    builder.stream(bench.source, **TEXT).join(rates, "{} {}".format).to(bench.sink)
+    policy = FailurePolicy(retries=0, backoff=0, then="skip")
+    async with bench.app(builder, on_failure=policy).running(manager) as app:
+        await until(lambda: bench.other in str(app.status().tasks["0"].error))
+        await bench.send("7", key="k", topic=bench.other)
+        assert [event.text() for event in await bench.output(1)] == ["sale 7"]
+
+
+async def test_the_lag_of_a_parked_task_keeps_growing(bench, manager):
+    await bench.create(1)
+    await bench.send("{oops", *["1" * 100] * 2000, key="k")
+    app = bench.app(summing(bench), on_failure=FailurePolicy(retries=0), max_buffered_bytes=64 << 10)
+    async with app.running(manager):
+        await until(lambda: app.status().tasks["0"].state == "parked")
+        await bench.send(*["1"] * 1000, key="k")
+        await until(lambda: app.status().tasks["0"].lag == 3001)
+
+
 async def test_a_value_that_does_not_suit_the_sink_names_the_topic(bench, manager, errors):
     await bench.create(1)
     await bench.send("secret")

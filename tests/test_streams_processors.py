@@ -117,6 +117,29 @@ def test_a_schedule_fires_once_however_many_intervals_have_passed(clock):
     assert [at for _, _, at in taken(driver)] == [1000, 7200, 8000]
 
 
+def test_a_failed_record_does_not_put_off_a_schedule():
+    class Beating(Processor):
+        def __init__(self, context):
+            context.schedule(1, lambda at: context.forward(None, "beat"))
+
+        def process(self, key, value):
+            raise ValueError
+
+    driver = driver_of(Beating)
+    for _ in range(4):
+        with pytest.raises(ValueError):
+            driver.send("in", "v")
+        driver.advance(0.5)
+    assert [at for _, _, at in taken(driver)] == [1000, 2000]
+
+
+def test_more_wall_timers_than_one_tick_takes_all_fire():
+    driver = driver_of(doing(lambda context, *_: [context.set_timer(str(n), 5, "wall") for n in range(2500)]))
+    driver.send("in", "v")
+    driver.advance(1)
+    assert len({key for key, _, _ in taken(driver)}) == 2500
+
+
 @pytest.mark.parametrize(
     ("action", "words"),
     [

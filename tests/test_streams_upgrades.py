@@ -1,14 +1,16 @@
 """Starting on state from an earlier run: what is accepted, what is refused, and how to delete it."""
 
+import asyncio
+
 import pytest
 from aiokafka.admin import NewTopic
 
 from checkpoint_stores import InMemoryPartitionManager
-from eventproc import ConfigurationError, FailurePolicy, TopicNotFoundError
+from eventproc import ConfigurationError, EventPosition, FailurePolicy, TopicNotFoundError
 from eventproc.streams import Serdes, StreamsApp, StreamsBuilder
 from tests.conftest import on_logs
 from tests.support.helpers import until
-from tests.support.streams import TEXT
+from tests.support.streams import TEXT, at_rest
 
 
 async def counted(bench, manager, builder, text="a", **options):
@@ -42,7 +44,7 @@ async def test_a_renamed_store_is_refused_until_the_old_one_is_named_or_deleted(
     await counted(bench, manager, bench.word_count(name), "a a")
 
     app = bench.app(bench.word_count("counts"))
-    await app.delete(manager, unused_only=True)
+    await app.delete_unused(manager, discard_unread=True)
     await bench.send("b")
     async with app.running(manager):
         await until(lambda: dict(app.store("counts").items()) == {"b": 1})
@@ -59,6 +61,60 @@ async def test_state_that_would_be_read_in_another_way_is_refused(bench, manager
     await refused(
         bench, manager, edited, "holds a count of .* to long, and this topology would read it as a reduce"
     )
+
+
+async def test_a_new_repartition_before_a_store_is_refused(bench, manager):
+    await bench.create()
+
+    def counting(prepare):
+        builder = StreamsBuilder()
+        prepare(builder.stream(bench.source, **TEXT)).group_by_key(**TEXT).count(name="n")
+        return builder
+
+    async with bench.app(counting(lambda stream: stream)).running(manager):
+        pass
+    await refused(
+        bench, manager, counting(lambda stream: stream.map(lambda *pair: pair)), "has been added between"
+    )
+
+
+def passing(bench, name, spy=lambda key, value: None, partitions=None):
+    builder = StreamsBuilder()
+    stream = builder.stream(bench.source)
+    (stream.repartition(name=name, partitions=partitions) if name else stream).peek(spy).to(bench.sink)
+    return builder
+
+
+async def test_records_on_their_way_are_not_deleted_unasked(bench, manager, errors):
+    await bench.create()
+    await bench.send("a")
+    async with bench.app(passing(bench, "old", lambda *_: 1 / 0)).running(manager, errors):
+        await until(lambda: errors)
+    with pytest.raises(ConfigurationError, match=r"1 offsets of .* have not been processed"):
+        await bench.app(passing(bench, "new")).delete_unused(manager)
+    async with bench.app(passing(bench, "old")).running(manager):
+        await bench.output(1)
+
+
+@on_logs("local", "kafka")
+async def test_a_repartition_can_go_and_its_name_come_back(bench, manager, errors):
+    await bench.create()
+    for sent, name in enumerate(["wide", None, "wide"], 1):
+        app = bench.app(passing(bench, name, partitions=4), exactly_once=True)
+        await app.delete_unused(manager)
+        async with app.running(manager, errors):
+            await at_rest(app, tasks=4)  # with no repartition, two of them have no input
+            await bench.send("a", key="k")
+            await bench.output(sent)
+            async with asyncio.timeout(30):
+                while name and not await all_read(bench, app, f"{bench.name}-wide-repartition"):
+                    await asyncio.sleep(0.02)
+    assert errors == [] and len(await bench.events()) == 3
+
+
+async def all_read(bench, app, topic):
+    ends = await bench.log.resolve(topic, range(4), EventPosition.latest())
+    return all(app.status().tasks[str(n)].positions[topic, str(n)] == end for n, end in ends.items())
 
 
 async def test_a_new_table_over_a_topic_that_has_been_read_is_refused(bench, manager):

@@ -143,6 +143,8 @@ class PartitionReader:
 
     def heard(self, end: int | None) -> None:
         """The log answered, and ends at `end` if that is known."""
+        if self.end is None or self.trouble:  # a join may be waiting to hear that nothing is to come
+            self._wake.set()
         self.end = end
         self.trouble = None
 

@@ -8,7 +8,7 @@ from eventproc.core.reporting import ErrorHandler
 from eventproc.core.service import Service, check_manager
 from eventproc.model.errors import ConfigurationError
 from eventproc.streams.plan import Plan
-from eventproc.streams.runtime.deleting import delete_app
+from eventproc.streams.runtime.deleting import delete_app, delete_unused
 from eventproc.streams.runtime.run import StreamsRun
 from eventproc.streams.runtime.settings import streams_settings
 from eventproc.streams.runtime.status import StreamsStatus
@@ -62,13 +62,17 @@ class StreamsApp(Service[StreamsRun]):
             Committed(name, spec.placed_by, lambda: self._run.tables(spec) if self._run else (1, {}))
         )
 
-    async def delete(self, partition_manager: PartitionManager, *, unused_only: bool = False) -> None:
-        """Delete the app's internal topics, positions, records and local state. Refused while a worker runs.
-
-        With `unused_only`, delete just the internal topics of steps that this topology no longer has.
-        """
+    async def delete(self, partition_manager: PartitionManager) -> None:
+        """Delete the app's internal topics, positions, records and local state. Refused while it runs."""
         check_manager(partition_manager)
-        await delete_app(self._settings, self._plan, partition_manager, unused_only=unused_only)
+        await delete_app(self._settings, self._plan, partition_manager)
+
+    async def delete_unused(
+        self, partition_manager: PartitionManager, *, discard_unread: bool = False
+    ) -> None:
+        """Delete the internal topics of steps that this topology no longer has. Refused while it runs."""
+        check_manager(partition_manager)
+        await delete_unused(self._settings, self._plan, partition_manager, discard_unread=discard_unread)
 
     def _new_run(
         self, manager: PartitionManager | None, error_handler: ErrorHandler | None, stop_timeout: float

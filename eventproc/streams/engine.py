@@ -1,6 +1,6 @@
 """One working copy of a topology. It touches no log: events are put in, and commits come out."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +27,7 @@ class Commit:
     #: Downstream first, so that a write which ends halfway has no step remember what a later one lost.
     changes: dict[StoreSpec, Changes]
     skipped: Counter[tuple[str, str]]
+    schedules: dict[object, int]
 
 
 @dataclass
@@ -44,9 +45,10 @@ class Engine:
         places: Mapping[str, Iterable[int]],
         stores: Mapping[StoreSpec, Store],
         now_ms: Callable[[], int],
+        schedules: dict[object, int],
     ) -> None:
         """`places` has each topic's partitions to read. Steps that get nothing are left out."""
-        self.scope = Scope(partition, stores, now_ms)
+        self.scope = Scope(partition, stores, now_ms, schedules=ChainMap({}, schedules))
         self._plan = plan
         self._stores = {spec: stores[spec] for spec in reversed(plan.local_stores) if spec in stores}
         self._stages = [self._wire(stage, places) for stage in plan.stages]
@@ -107,9 +109,8 @@ class Engine:
         for events in scope.outbox.values():
             events.clear()  # in place, as the sinks hold them
         skipped, scope.skipped, scope.outbox_bytes = scope.skipped, Counter(), 0
-        return Commit(
-            output, {spec: store.seal() for spec, store in self._stores.items() if store.dirty}, skipped
-        )
+        changes = {spec: store.seal() for spec, store in self._stores.items() if store.dirty}
+        return Commit(output, changes, skipped, dict(scope.schedules.maps[0]))
 
     def _wire(self, stage: Stage, places: Mapping[str, Iterable[int]]) -> _WorkingStage:
         plan, working = self._plan, _WorkingStage(quiet_since=self.scope.now_ms())

@@ -2,19 +2,23 @@
 
 A name comes from the step's kind, the topics that it descends from and the stateful steps on the way. So it
 stays when steps are added elsewhere, or filters and maps before it. Only where two steps would get one name
-do their functions count too, since by position they could swap their state unnoticed.
+do their functions count too. Their order never does, or they could swap their state unnoticed.
 """
 
+import dis
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from functools import partial
+from operator import attrgetter, itemgetter
 from types import CodeType
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.streams.graph import Node, Repartition, Source, StoreSpec
 
-_SIMPLE = (str, bytes, int, float, type(None))
+_SIMPLE = (str, bytes, int, float, type(None), Enum, attrgetter, itemgetter)
 
 
 class Names:
@@ -46,13 +50,16 @@ class Names:
         if twice := [name for name, count in given.items() if count > 1]:
             raise ConfigurationError(f"two {what} are named {twice[0]!r}; give each its own name")
         uses = given + Counter(default for name, default, _ in wanted if not name)
-        names, seen = [], Counter[str]()
-        for name, default, node in wanted:
-            if name is None:
-                name = default if uses[default] == 1 else f"{default}-{self._code[node]}"
-                seen[name] += 1
-                name += f"-{seen[name]}" * (seen[name] > 1)
-            names.append(name)
+        names = [
+            name or (default if uses[default] == 1 else f"{default}-{self._code[node]}")
+            for name, default, node in wanted
+        ]
+        for name, (_, _, node) in zip(names, wanted, strict=True):
+            if names.count(name) > 1:
+                raise ConfigurationError(
+                    f"two unnamed {node.kind} steps are so alike that an edit could swap their {what} "
+                    "unnoticed: give each its own name="
+                )
         return names
 
 
@@ -61,16 +68,23 @@ def _digest(parts: Sequence[str]) -> str:
 
 
 def _fingerprint(thing: object, depth: int = 4) -> str:
-    """The names and constants in a function. Not its bytecode, which changes with Python's version."""
+    """The names, constants and operators in a function. Not its bytecode, which changes with Python's version."""
     parts: Sequence[object]
     if isinstance(thing, _SIMPLE):
         return repr(thing)
+    if isinstance(thing, frozenset):
+        return repr(sorted(_fingerprint(each, depth) for each in thing))
     if isinstance(thing, tuple):
         parts = thing
     elif isinstance(thing, partial):
         parts = thing.func, thing.args, tuple(thing.keywords.items())
     elif isinstance(thing, CodeType):
-        parts = thing.co_names, thing.co_consts
+        steps = (each for each in dis.get_instructions(thing) if each.opname in ("COMPARE_OP", "BINARY_OP"))
+        parts = (
+            thing.co_names,
+            thing.co_consts,
+            re.sub(r"[\w()\[\]]", "", "".join(each.argrepr for each in steps)),
+        )
     elif code := getattr(thing, "__code__", None):
         cells = [cell for cell in getattr(thing, "__closure__", None) or () if "empty" not in repr(cell)]
         parts = code, getattr(thing, "__defaults__", None), *(cell.cell_contents for cell in cells)

@@ -59,7 +59,7 @@ class KeyValueStore(Generic[K, V]):
 
     def get(self, key: K) -> V | None:
         found = self._store.get(self._key(key))
-        return None if found is None else self._declared.value_serde.deserialize(found)
+        return None if found is None else self._declared.value_serde._read_stored(found)
 
     def put(self, key: K, value: V | None) -> None:
         """None deletes."""
@@ -75,7 +75,7 @@ class KeyValueStore(Generic[K, V]):
         """In the order of the keys' bytes, from `start` and before `end`."""
         low, high = b"" if start is None else self._key(start), None if end is None else self._key(end)
         for key, value in self._store.scan(low, high):
-            yield self._declared.key_serde.deserialize(key), self._declared.value_serde.deserialize(value)
+            yield self._declared.key_serde._read_stored(key), self._declared.value_serde._read_stored(value)
 
 
 @final

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, final
 
 import msgspec
 
-from eventproc.model.errors import ConfigurationError
+from eventproc.model.errors import ConfigurationError, summary
 from eventproc.model.timing import Duration, seconds
 from eventproc.streams import plain_data
 from eventproc.streams.errors import SerdeError
@@ -32,6 +32,16 @@ class Serde(Generic[T]):
         #: Names the bytes that it writes, and is stored. Of a user's own serde nothing is known.
         self._format = _CUSTOM
         self._given: object = serialize
+
+    def _read_stored(self, data: bytes) -> T:
+        """For state. Its error is of a kind for which no policy skips the record in hand."""
+        try:
+            return self.deserialize(data)
+        except Exception as error:
+            raise ConfigurationError(
+                f"stored state cannot be read as {self._format} ({summary(error)}): use a serde that reads "
+                "what was stored or, in a global table, send that row again"
+            ) from error
 
     def __repr__(self) -> str:
         return f"<Serde {self._format}>"

@@ -1,6 +1,6 @@
 """What a working step may use: its stores, the clock, and the counts of what it leaves out."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -31,6 +31,8 @@ class Scope:
     outbox: dict[str, list[EventData]] = field(default_factory=dict)
     outbox_bytes: int = 0
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
+    #: When each scheduled function is next due: as of the last commit, and what has changed since.
+    schedules: ChainMap[object, int] = field(default_factory=ChainMap)
     before_commit: list[Callable[[], None]] = field(default_factory=list)
     #: Set by a step that has left due work for its next tick, so as to keep each commit small.
     behind: bool = False

@@ -1,9 +1,9 @@
 """A processor's timers, in event time and by the wall clock."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.streams import plain_data
@@ -14,13 +14,15 @@ from eventproc.streams.step import EventTime, Step
 #: For each clock, the stored prefixes of its agenda, and of each key's time.
 _PREFIXES = {"event": (b"a", b"e"), "wall": (b"b", b"w")}
 
+#: The wall clock's timers that fire in one tick, so as to keep each commit small.
+_MOST_AT_ONCE = 1000
 
-@dataclass
-class _Repeat:
+
+class _Repeat(NamedTuple):
+    #: Finds its next time in the scope, which outlasts a rollback.
+    key: object
     interval: int
     function: Callable[[int], None]
-    #: None until event time has begun.
-    due: int | None
 
 
 class Timers:
@@ -52,8 +54,10 @@ class Timers:
             self._store.put(entry, time_bytes(at))
 
     def repeat(self, interval: int, function: Callable[[int], None], clock: str) -> None:
-        first = self._step.scope.now_ms() + interval if clock == "wall" else None
-        self._repeats[clock].append(_Repeat(interval, function, first))
+        scope, key = self._step.scope, (self._step.name, clock, len(self._repeats[clock]))
+        if clock == "wall":
+            scope.schedules.maps[-1].setdefault(key, scope.now_ms() + interval)
+        self._repeats[clock].append(_Repeat(key, interval, function))
 
     def advance(self, timestamp: int) -> None:
         if self._time:
@@ -63,16 +67,21 @@ class Timers:
         self._fire("event", timestamp)
 
     def _fire(self, clock: str, now: int) -> None:
+        scope = self._step.scope
         if self._store and now >= self._agendas[clock].next_due:
-            for due, item in self._agendas[clock].due(now):
+            for due, item in islice(
+                self._agendas[clock].due(now), _MOST_AT_ONCE if clock == "wall" else None
+            ):
                 self._store.delete(_PREFIXES[clock][1] + item)
                 key = plain_data.decode(item)
                 self._call(partial(self.on_timer, key, due), key, due)
-        for each in self._repeats[clock]:
-            if each.due is None:
-                each.due = now - now % each.interval + each.interval
-            elif now >= each.due:  # once, however many intervals have passed
-                each.due = now - (now - each.due) % each.interval + each.interval
-                self._step.scope.firing = True
-                self._call(partial(each.function, now), None, now)
-                self._step.scope.firing = False
+            self._store.firing = False
+            scope.behind |= now >= self._agendas[clock].next_due
+        for key, interval, function in self._repeats[clock]:
+            if key not in scope.schedules:  # event time has just begun
+                scope.schedules[key] = now - now % interval + interval
+            elif now >= (due := scope.schedules[key]):  # once, however many intervals have passed
+                scope.schedules[key] = now - (now - due) % interval + interval
+                scope.firing = True
+                self._call(partial(function, now), None, now)
+                scope.firing = False

@@ -141,6 +141,7 @@ class TopologyTestDriver:
 
     def restart(self) -> None:
         """Make every step anew, as on another worker. Only what is in the stores is kept."""
+        self._schedules: list[dict[object, int]] = [{} for _ in self._stores]
         self._engines = [self._new_engine(number) for number in range(len(self._stores))]
 
     def __del__(self) -> None:
@@ -154,7 +155,14 @@ class TopologyTestDriver:
         for store in self._stores[number].values():
             store.roll_back()
         places = {topic: [number] * (number < count) for topic, count in self._counts.items()}
-        return Engine(self._plan, number, places, self._globals | self._stores[number], self.clock.now_ms)
+        return Engine(
+            self._plan,
+            number,
+            places,
+            self._globals | self._stores[number],
+            self.clock.now_ms,
+            self._schedules[number],
+        )
 
     def _serdes_to_send(self, topic: str) -> tuple[Serde[Any], Serde[Any]]:
         for node in self._plan.nodes:
@@ -205,6 +213,7 @@ class TopologyTestDriver:
             raise failure.error
         commit = engine.seal()
         self.skipped += commit.skipped
+        self._schedules[engine.scope.partition].update(commit.schedules)
         for spec in commit.changes:
             engine.scope.stores[spec].committed({})
         for topic, events in commit.output.items():

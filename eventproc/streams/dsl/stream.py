@@ -58,8 +58,10 @@ class KStream(Generic[K, V]):
         if not predicates:
             raise ConfigurationError("branch takes one or more functions, each as an argument of its own")
         fork = self._flow.then("branch", partial(stateless.branch, predicates), *predicates)
-        ways = range(1, len(predicates) + bool(default) + 1)
-        return [KStream(fork.then(f"branch_{way}", stateless.pass_on)) for way in ways]
+        ways: list[KStream[K, V]] = [
+            KStream(fork.then("case", stateless.pass_on, predicate)) for predicate in predicates
+        ]
+        return [*ways, KStream(fork.then("default", stateless.pass_on))] if default else ways
 
     def merge(self, *others: "KStream[K, V]") -> "KStream[K, V]":
         """Marked if any of them is, or if their keys were written differently."""

@@ -88,7 +88,7 @@ class Sessions:
             elif start > time + self._gap:
                 break
             elif end >= time - self._gap:
-                decode = self._job.rows.value_serde.deserialize
+                decode = self._job.rows.value_serde._read_stored
                 total = decode(row[HEAD.size : -TIME_BYTES]) if filled else None
                 near.append(_Session(row_key, start, end, total))
         return near

@@ -88,7 +88,7 @@ class StreamJoin:
             waiting = False
             if row[:1] == _WAITING:
                 partners.put(row_key, _SETTLED + row[1:])
-            partner = other.value_serde.deserialize(row[1:])
+            partner = other.value_serde._read_stored(row[1:])
             self._emit(side, key, value, partner, max(timestamp, _timestamp_in(row_key)))
         if waiting and not (is_open and is_kept):
             waiting = False
@@ -109,9 +109,9 @@ class StreamJoin:
         row = self._stores[side].get(row_key)
         if row is not None and row[:1] == _WAITING:
             self._stores[side].put(row_key, _SETTLED + row[1:])
-            key = self._key_serde.deserialize(key_in(row_key))
+            key = self._key_serde._read_stored(key_in(row_key))
             self._emit(
-                side, key, self._sides[side].value_serde.deserialize(row[1:]), None, _timestamp_in(row_key)
+                side, key, self._sides[side].value_serde._read_stored(row[1:]), None, _timestamp_in(row_key)
             )
 
     def _delete(self, side: int, _: int, row_key: bytes) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import msgpack
 
+from eventproc.model.errors import ConfigurationError
 from eventproc.streams.graph import StoreSpec
 from eventproc.streams.operators.stateless import Function, as_pair
 from eventproc.streams.records import Forward
@@ -37,14 +38,19 @@ class Rows:
         get, (encode_key, _), decode = (
             step.store(self.spec).get,
             self.encoders(step),
-            self.value_serde.deserialize,
+            self.value_serde._read_stored,
         )
 
         def find(key: Any) -> tuple[Any, int]:
             if (row := get(encode_key(key))) is None:
                 return None, -1
             if self.spec.global_topic:  # a plain copy of its topic
-                return decode(row), -1
+                try:
+                    return decode(row), -1
+                except ConfigurationError as error:
+                    raise ConfigurationError(
+                        f"in topic {self.spec.global_topic!r}, {error}"
+                    ) from error.__cause__
             return decode(row[STAMP.size :]), STAMP.unpack_from(row)[0]
 
         return find
@@ -84,7 +90,7 @@ def aggregate(rows: Rows, add: Adder, step: Step, forward: Forward) -> Forward:
     get, put, decode, stamp, stamp_of = (
         store.get,
         store.put,
-        rows.value_serde.deserialize,
+        rows.value_serde._read_stored,
         STAMP.pack,
         STAMP.unpack_from,
     )

@@ -29,7 +29,7 @@ def tumbling(job: Aggregation, step: Step, forward: Forward) -> Forward:
     """As `hopping` with one window for each record, kept flat."""
     store, (prefix_of, write) = step.store(job.spec), job.rows.writers(step)
     clock, close_at = _closing(job, step, forward)
-    get, put, advance, decode = store.get, store.put, clock.advance, job.rows.value_serde.deserialize
+    get, put, advance, decode = store.get, store.put, clock.advance, job.rows.value_serde._read_stored
     size, add, final, head_of, new = job.rows.shape.size, job.add, job.final, HEAD.unpack_from, tuple.__new__
     start, end, suffix = 0, 0, b""
 
@@ -151,7 +151,7 @@ def _added(job: Aggregation, row: bytes | None, key: Any, value: Any, timestamp:
     if row is None:
         return timestamp, job.add(key, value, None)
     latest, filled = HEAD.unpack_from(row)
-    total = job.rows.value_serde.deserialize(row[_TOTAL:]) if filled else None
+    total = job.rows.value_serde._read_stored(row[_TOTAL:]) if filled else None
     return max(latest, timestamp), job.add(key, value, total)
 
 

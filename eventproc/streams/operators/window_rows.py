@@ -61,13 +61,13 @@ class WindowRows:
 
     def read(self, row_key: bytes, row: bytes) -> tuple[Windowed[Any], Any, int]:
         """A window, its aggregate, and the time of its latest record."""
-        key, (latest, filled) = self.key_serde.deserialize(key_in(row_key)), HEAD.unpack_from(row)
+        key, (latest, filled) = self.key_serde._read_stored(key_in(row_key)), HEAD.unpack_from(row)
         if self.shape.kind == "session":
             window, row = Windowed(key, time_at(row[-TIME_BYTES:]), latest), row[:-TIME_BYTES]
         else:
             start = time_at(row_key[-TIME_BYTES:])
             window = Windowed(key, start, start + self.shape.size)
-        return window, self.value_serde.deserialize(row[HEAD.size :]) if filled else None, latest
+        return window, self.value_serde._read_stored(row[HEAD.size :]) if filled else None, latest
 
 
 class WindowView(Generic[K, V]):

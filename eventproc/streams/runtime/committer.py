@@ -18,6 +18,8 @@ class Committer:
         #: Whether the log's positions have to be written even if nothing has been read.
         self.outdated = False
         self.commits = 0
+        #: When each scheduled function is next due, as committed. This is not stored.
+        self.schedules: dict[object, int] = {}
         self._shared = shared
         self._claim = claim
         # By partition alone, so that a worker also fences one that runs an earlier version of the topology.
@@ -33,11 +35,12 @@ class Committer:
             await self._fencer.start()
             # Only this look counts. If it passes, any later owner's start comes after ours, and fences us.
             await self._check_ownership()
-            logged = await from_log(shared.log, self._settings.positions_group, places)
+            logged = await from_log(shared, places)
         if self._writer is not self._fencer:
             await self._writer.start()
 
         positions = {place: self.positions.get(place) or self._claimed(place) for place in places}
+        # A new generation outranks the log for every input, so a reset has to give each a checkpoint.
         for place, (generation, at) in logged.items():
             if (generation, at.offset) > (claim.generation, positions[place].offset):
                 positions[place] = at
@@ -52,6 +55,7 @@ class Committer:
         ends = await self._writer.write(self._placed(commit), transactional)
         self.positions, self.outdated = positions, False
         self.commits += 1
+        self.schedules.update(commit.schedules)
         self._shared.skipped.update(commit.skipped)
         return ends
 

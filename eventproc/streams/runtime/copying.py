@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from eventproc.logs.base import TOMBSTONES_KEPT
 from eventproc.logs.buffers import PartitionReader, wait_for_event
+from eventproc.model.errors import LogError
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
 from eventproc.streams.runtime.shared import Shared
@@ -24,6 +25,7 @@ class Copier:
         self._wake = asyncio.Event()
         self._readers: dict[int, PartitionReader] = {}
         self._spans: dict[int, range] = {}
+        self._surveyed_at = time.time()
 
     @property
     def total(self) -> int:
@@ -66,17 +68,25 @@ class Copier:
                 self._open(number, span.start)
         while self.left:
             await self._copy_some()
-        self._store.table.progress.current_at = time.time()
+        self._store.table.progress.current_at = self._surveyed_at
 
     async def follow(self) -> None:
         """Go on for ever, also with partitions that are added."""
+        in_touch_at = time.time()
         while True:
             for number in range(self._shared.topics.counts[self._topic]):
                 if number not in self._readers:
                     self._open(number, self._spans[number].stop if number in self._spans else 0)
             await self._copy_some()
-            if all(reader.position == reader.end and not reader.trouble for reader in self._readers.values()):
-                self._store.table.progress.current_at = time.time()
+            if (now := time.time()) - in_touch_at > _TRUSTED_FOR:
+                raise LogError(
+                    f"the global table of {self._topic!r} has been out of touch for so long that it may have "
+                    "missed deletions; start this worker again"
+                )
+            if not self.trouble:
+                in_touch_at = now
+                if all(reader.position == reader.end for reader in self._readers.values()):
+                    self._store.table.progress.current_at = now
 
     def close(self) -> None:
         for reader in self._readers.values():

@@ -1,15 +1,19 @@
 """Deletes what a stopped app has stored."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from eventproc.coordination.groups import GroupReader
+from eventproc.coordination.groups import GroupReader, GroupView, PartitionView
+from eventproc.coordination.records import PartitionRecord
 from eventproc.coordination.store import PartitionManager
 from eventproc.logs import open_log
-from eventproc.model.errors import ConfigurationError, StoreError
+from eventproc.logs.base import Log
+from eventproc.model.errors import ConfigurationError, StoreError, TopicNotFoundError
+from eventproc.model.positions import EventPosition
 from eventproc.streams.plan import Plan
 from eventproc.streams.runtime.records import AppRecords
 from eventproc.streams.runtime.settings import GROUP_TOPIC, StreamsSettings
@@ -17,39 +21,88 @@ from eventproc.streams.runtime.topics import internal_topics
 from eventproc.streams.state.file import SUFFIX
 
 
-async def delete_app(
-    settings: StreamsSettings, plan: Plan, manager: PartitionManager, *, unused_only: bool
-) -> None:
+async def delete_app(settings: StreamsSettings, plan: Plan, manager: PartitionManager) -> None:
     """The manifest goes last, so that after a failure the app refuses to start, and this can be repeated."""
-    records, log = AppRecords(manager, settings), open_log(settings.connection, settings.max_buffered_bytes)
+    records = AppRecords(manager, settings)
     await _check_stopped(records, settings)
-    manifest, version = await records.manifest()
-    known, used = manifest.topics if manifest else {}, internal_topics(plan)
-    try:
-        for topic in known.keys() - used.keys() if unused_only else {*known, *used}:
+    manifest, _ = await records.manifest()
+    async with _opened(settings) as log:
+        for topic in {*internal_topics(plan), *(manifest.topics if manifest else ())}:
             await log.delete_topic(topic)
-        if unused_only:
-            kept = {topic: each for topic, each in known.items() if topic in used}
-            if manifest and not await records.save(replace(manifest, topics=kept), version):
-                raise StoreError(
-                    "the app was started while its unused topics were deleted; stop it, and repeat this"
-                )
-            return
         if settings.exactly_once or manifest is None or manifest.transactional:
             await log.delete_positions(settings.positions_group)
-    finally:
-        await log.close()
     for key in sorted(await records.call(manager.list, records.keys.root), key=records.manifest_key.__eq__):
         await records.call(manager.delete, key)
     if settings.state_dir:
         await asyncio.to_thread(_delete_files, settings.state_dir)
 
 
-async def _check_stopped(records: AppRecords, settings: StreamsSettings) -> None:
+async def delete_unused(
+    settings: StreamsSettings, plan: Plan, manager: PartitionManager, *, discard_unread: bool
+) -> None:
+    records = AppRecords(manager, settings)
+    tasks = (await _check_stopped(records, settings)).partitions
+    manifest, version = await records.manifest()
+    if manifest is None or not (unused := manifest.topics.keys() - internal_topics(plan).keys()):
+        return
+    async with _opened(settings) as log:
+        for topic in sorted(unused):
+            if topic.endswith("-repartition") and not discard_unread:
+                await _check_read(
+                    log, topic, tasks, settings.positions_group if manifest.transactional else None
+                )
+        for topic in unused:
+            await log.delete_topic(topic)
+    # Or a later topic of the same name would be read, and trimmed, from these offsets.
+    for task in tasks:
+        record, at = await records.read(PartitionRecord, key := records.keys.partition(task))
+        if record and unused & record.checkpoints.keys():
+            kept = {topic: each for topic, each in record.checkpoints.items() if topic not in unused}
+            _check_stored(await records.save(key, replace(record, checkpoints=kept), at))
+    used = {topic: each for topic, each in manifest.topics.items() if topic not in unused}
+    _check_stored(await records.save(records.manifest_key, replace(manifest, topics=used), version))
+
+
+@asynccontextmanager
+async def _opened(settings: StreamsSettings) -> AsyncIterator[Log]:
+    log = open_log(settings.connection, settings.max_buffered_bytes)
+    try:
+        yield log
+    finally:
+        await log.close()
+
+
+async def _check_read(log: Log, topic: str, tasks: Mapping[int, PartitionView], group: str | None) -> None:
+    """Even a clean stop leaves records on their way from one stage to the next."""
+    try:
+        partitions = range((await log.describe(topic)).partition_count)
+    except TopicNotFoundError:
+        return
+    logged = await log.positions(group, [(topic, n) for n in partitions]) if group else {}
+    unread = 0
+    for number, end in (await log.resolve(topic, partitions, EventPosition.latest())).items():
+        record = tasks.get(number, PartitionView()).record
+        known = record and record.checkpoints.get(topic), logged.get((topic, number))
+        unread += max(0, end - max((at.offset for at in known if at), default=0))
+    if unread:
+        raise ConfigurationError(
+            f"nothing was deleted, as {unread:,} offsets of {topic!r} have not been processed. Run the "
+            "former topology until its lag is 0, or pass discard_unread=True if no remaining step needs "
+            "them"
+        )
+
+
+def _check_stored(stored: bool) -> None:
+    if not stored:
+        raise StoreError("the app was started while its unused topics were deleted; stop it, and repeat this")
+
+
+async def _check_stopped(records: AppRecords, settings: StreamsSettings) -> GroupView:
     """A worker that was killed looks alive in the store, until it has been watched for its lease."""
     reader = GroupReader(records.manager, GROUP_TOPIC, settings.consumer_group)
     while True:
-        members = (await records.call(lambda _: reader.read(), records.keys.plan)).members
+        view = await records.call(lambda _: reader.read(), records.keys.plan)
+        members = view.members
         if alive := [name for name, member in members.items() if member.state == "alive"]:
             record = members[alive[0]].record
             raise ConfigurationError(
@@ -57,7 +110,7 @@ async def _check_stopped(records: AppRecords, settings: StreamsSettings) -> None
                 "workers first"
             )
         if all(member.state == "dead" for member in members.values()):
-            return
+            return view
         await asyncio.sleep(min(settings.interval, 0.5))
 
 

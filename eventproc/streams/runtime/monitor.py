@@ -91,4 +91,4 @@ class TaskMonitor:
         shift, positions = self.shift, self._committer.positions
         ends = {intake.place: intake.reader.end for intake in shift.intakes} if shift else {}
         known = [max(0, end - positions[place].offset) for place, end in ends.items() if end is not None]
-        return sum(known) if len(known) == len(positions) > 0 else None
+        return sum(known) if shift and len(known) == len(positions) else None

@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 import msgspec
 
 from eventproc.coordination.records import Checkpoint
-from eventproc.logs.base import Log
+from eventproc.logs.base import same_topic
 from eventproc.logs.writer import Place, Position
 from eventproc.model.errors import ConfigurationError
+from eventproc.streams.runtime.shared import Shared
 
 _FORMAT = 1
 
@@ -30,10 +31,10 @@ def to_log(positions: Mapping[Place, Checkpoint], generation: int) -> dict[Place
     }
 
 
-async def from_log(log: Log, group: str, places: Collection[Place]) -> dict[Place, tuple[int, Checkpoint]]:
+async def from_log(shared: Shared, places: Collection[Place]) -> dict[Place, tuple[int, Checkpoint]]:
     """Each with its generation."""
-    found = {}
-    for place, (offset, text) in (await log.positions(group, places)).items():
+    found, group = {}, shared.settings.positions_group
+    for place, (offset, text) in (await shared.log.positions(group, places)).items():
         try:
             note = msgspec.json.decode(text, type=_Note)
         except ValueError:
@@ -43,5 +44,9 @@ async def from_log(log: Log, group: str, places: Collection[Place]) -> dict[Plac
                 f"the position of group {group!r} in topic {place[0]!r} partition {place[1]} was written by "
                 "a newer release, or by another program: upgrade eventproc, or leave that group to this app"
             )
-        found[place] = note.generation, Checkpoint(offset, note.identity, note.leader_epoch)
+        # Kafka takes a while to drop the positions of a deleted topic.
+        if place[0] in shared.plan.sources or same_topic(
+            note.identity, shared.topics.info[place[0]].identity
+        ):
+            found[place] = note.generation, Checkpoint(offset, note.identity, note.leader_epoch)
     return found

@@ -22,6 +22,8 @@ class InternalTopic(msgspec.Struct, frozen=True):
     #: How its keys and values are written.
     layout: str
     identity: str | None
+    #: For a changelog, the user's topics that it descends from, and whether each comes with no repartition.
+    direct: dict[str, bool] = {}
 
 
 class Manifest(Record, frozen=True, kw_only=True):
@@ -47,17 +49,15 @@ class AppRecords:
         self._threads = DaemonThreads("eventproc-streams-store", 16, keep_idle=False)
 
     async def manifest(self) -> tuple[Manifest | None, str | None]:
-        return await self._read(Manifest, self.manifest_key)
+        return await self.read(Manifest, self.manifest_key)
 
-    async def save(self, manifest: Manifest, version: str | None) -> bool:
+    async def save(self, key: str, record: Record, version: str | None) -> bool:
         """False if it may not have been stored, as when another worker was first."""
-        data = encode(manifest, secrets.token_hex(12))
-        return (
-            await self.call(lambda key: self.manager.write(key, data, version), self.manifest_key) is not None
-        )
+        data = encode(record, secrets.token_hex(12))
+        return await self.call(lambda key: self.manager.write(key, data, version), key) is not None
 
     async def still_owned(self, claim: Claim) -> bool:
-        record, _ = await self._read(PartitionRecord, self.keys.partition(claim.task))
+        record, _ = await self.read(PartitionRecord, self.keys.partition(claim.task))
         return record is not None and record.owner is not None and record.epoch == claim.epoch
 
     async def call(self, function: Callable[[str], _T], key: str) -> _T:
@@ -67,6 +67,6 @@ class AppRecords:
         except TimeoutError:
             raise StoreError(f"the store did not answer about {key!r} in {self._timeout:g} s") from None
 
-    async def _read(self, kind: type[R], key: str) -> tuple[R | None, str | None]:
+    async def read(self, kind: type[R], key: str) -> tuple[R | None, str | None]:
         found = await self.call(self.manager.read, key)
         return (decode(kind, key, found[0]), found[1]) if found else (None, None)

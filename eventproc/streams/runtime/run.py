@@ -140,6 +140,7 @@ class StreamsRun(Run[StreamTask]):
                 coordinator.set_task_count(self._task_count())
                 for task in self._owned():
                     task.notice_new_partitions()
+                await self._look_at_ends()
                 if turn % _TRIM_EVERY == 0:
                     await self._trim()
             except MisfitError:
@@ -150,6 +151,17 @@ class StreamsRun(Run[StreamTask]):
                 self._unreachable = error
             else:
                 self._unreachable = None
+
+    async def _look_at_ends(self) -> None:
+        """A reader hears the end with each fetch, but one whose buffer is full does not fetch."""
+        full = [reader for reader in self._log.buffers.readers if not (reader.hungry or reader.failure)]
+        for topic in {reader.topic for reader in full}:
+            readers = [reader for reader in full if reader.topic == topic]
+            ends = await self._log.resolve(
+                topic, {each.partition for each in readers}, EventPosition.latest()
+            )
+            for reader in readers:
+                reader.end = max(reader.end or 0, ends[reader.partition])
 
     async def _trim(self) -> None:
         """Up to the manager's checkpoints, which no owner goes back behind."""
@@ -175,7 +187,7 @@ class StreamsRun(Run[StreamTask]):
         first = {topic: Checkpoint(0, shared.topics.info[topic].identity) for topic in shared.inputs}
         places, logged = shared.places(need.task), {}
         if shared.manifest and shared.manifest.transactional:  # the manager may be newer than the app
-            logged = await from_log(self._log, shared.settings.positions_group, places)
+            logged = await from_log(shared, places)
         for topic, number in places:
             if (topic, number) in logged:
                 _, first[topic] = logged[topic, number]

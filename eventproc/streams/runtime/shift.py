@@ -6,6 +6,7 @@ turns are taken, one at a time. Only a write that has returned moves the positio
 
 import asyncio
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -40,6 +41,8 @@ class Troubles(defaultdict[Place, dict[int, Trouble]]):
 class _Written(NamedTuple):
     commit: Commit
     ends: dict[Place, int]
+    #: By the wall clock, when the task last knew that it owned the changelogs.
+    began: float
 
 
 class Shift:
@@ -97,7 +100,8 @@ class Shift:
         self._state.roll_back()
         if not self._permit.allows(Gate.WORK):  # it makes the user's processors
             raise HaltedError
-        return Engine(shared.plan, self._task, partitions, shared.global_stores | self._state.stores, wall_ms)
+        stores = shared.global_stores | self._state.stores
+        return Engine(shared.plan, self._task, partitions, stores, wall_ms, self._committer.schedules)
 
     def _open_inputs(self) -> None:
         stops = self._shared.stops
@@ -118,7 +122,7 @@ class Shift:
                 await self._settle()
             self._fill()
             behind = engine.scope.behind and not self._troubles.ticks
-            if all(each.position >= each.stop_at for each in self.intakes) and not engine.scope.behind:
+            if self._at_stop() and not engine.scope.behind:
                 break
             if (lost := self._lost_position()) or self._ending:
                 await self._commit_all()
@@ -156,6 +160,9 @@ class Shift:
         if topic := settings.on_failure.dead_letter_topic:
             self._engine.send(topic, dead_letter(event, settings.consumer_group, trouble.error))
         self._engine.scope.skipped[event.topic, "dead-lettered" if topic else "failed"] += 1
+
+    def _at_stop(self) -> bool:
+        return self._shared.stops is not None and all(each.position >= each.stop_at for each in self.intakes)
 
     def _lost_position(self) -> Exception | None:
         return next((intake.failure for intake in self.intakes if intake.failure), None)
@@ -228,9 +235,10 @@ class Shift:
 
     def _begin_commit(self) -> None:
         async def write(commit: Commit, positions: Positions) -> _Written:
+            began = time.time()
             if not self._permit.allows(Gate.CLOSE):
                 raise HaltedError
-            return _Written(commit, await self._committer.write(commit, positions))
+            return _Written(commit, await self._committer.write(commit, positions), began)
 
         # No turn is under way, so this may use the engine although it is not on the work thread.
         commit, self._sealed = self._engine.seal(), self._positions()
@@ -251,4 +259,5 @@ class Shift:
     def _store(self, written: _Written) -> None:
         for spec in written.commit.changes:
             end = written.ends.get((self._shared.plan.changelogs.get(spec, ""), self._task))
+            self._state.stores[spec].table.progress.current_at = written.began
             self._state.stores[spec].committed({} if end is None else {self._task: end})

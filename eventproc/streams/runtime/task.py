@@ -5,6 +5,7 @@ A task is the same-numbered partition of every input of a topology, repartition 
 
 import asyncio
 import math
+import time
 from contextlib import suppress
 
 from eventproc.coordination.claim import Claim
@@ -78,7 +79,9 @@ class StreamTask:
         finally:
             self._serving.cancel()
             try:
-                await self.state.close()  # first, so that the next owner finds the file free
+                # First, so that the next owner finds the file free.
+                now = time.time()
+                await self.state.close(now if self.readable else 0.0)
             except LocalStateError as error:
                 self._report(error, "cannot save the local state", None)
             finally:

@@ -1,7 +1,5 @@
 """One task's stores: opened, restored from their changelogs, and closed."""
 
-import time
-
 from eventproc.streams.graph import StoreSpec
 from eventproc.streams.runtime.copying import Copier
 from eventproc.streams.runtime.shared import Shared
@@ -40,10 +38,11 @@ class TaskState:
                 copier.close()
         self.ready = True
 
-    async def close(self) -> None:
-        was_ready, self.ready = self.ready, False
+    async def close(self, current_at: float = 0.0) -> None:
+        """`current_at` is a time at which the stores were known to lack nothing."""
+        self.ready = False
         if self._shared.plan.local_stores:
-            await self._shared.thread.run(self._close, was_ready)
+            await self._shared.thread.run(self._close, current_at)
 
     # The rest is for the work thread.
 
@@ -68,10 +67,10 @@ class TaskState:
             shared.budget.stores += len(specs)
         self.roll_back()
 
-    def _close(self, current: bool) -> None:
+    def _close(self, current_at: float) -> None:
         file, stores, self._file, self.stores = self._file, self.stores, None, {}
         self._shared.budget.stores -= len(stores)
-        for store in stores.values() if current else ():
-            store.table.progress.current_at = time.time()
+        for progress in (store.table.progress for store in stores.values()):
+            progress.current_at = max(progress.current_at, current_at)
         if file:
             file.close()

@@ -30,6 +30,14 @@ class Topics:
         dead_letters = filter(None, [settings.on_failure.dead_letter_topic])
         self._users = sorted({*plan.sources, *plan.sinks, *plan.globals.values(), *dead_letters})
         self._internal = internal_topics(plan)
+        self._direct = {
+            plan.changelogs[store]: {
+                source: source in alignment.topics for source in plan.descends_from[plan.owners[store]]
+            }
+            for alignment in plan.alignments
+            for store in alignment.stores
+            if not plan.transient
+        }
 
     async def look(self) -> None:
         """At the user's topics. Raises ConfigurationError if they do not fit the topology or its state."""
@@ -58,13 +66,15 @@ class Topics:
             manifest = Manifest(
                 incarnation=former.incarnation if former else secrets.token_hex(8),
                 topics={
-                    topic: InternalTopic(layout, self.info[topic].identity)
+                    topic: InternalTopic(layout, self.info[topic].identity, self._direct.get(topic, {}))
                     for topic, (_, layout) in self._internal.items()
                 },
                 sources=sorted({*self._plan.sources, *(former.sources if former else ())}),
                 transactional=self._settings.exactly_once or bool(former and former.transactional),
             )
-            if (former and replace(former, token="") == manifest) or await records.save(manifest, version):
+            if (former and replace(former, token="") == manifest) or await records.save(
+                records.manifest_key, manifest, version
+            ):
                 return manifest
         raise StoreError(
             f"the record {records.manifest_key!r} keeps changing; do the workers run one topology?"
@@ -85,10 +95,12 @@ class Topics:
                 self.info[topic] = await self._log.describe(topic)
             if not await self._log.keeps(topic, keeping):
                 wanted = (
-                    "cleanup.policy=compact" if keeping == "compacted" else "retention.ms=-1, uncompacted"
+                    "cleanup.policy=compact"
+                    if keeping == "compacted"
+                    else "retention.ms=-1, CreateTime, no compaction"
                 )
                 raise ConfigurationError(
-                    f"the settings of topic {topic!r} would delete records that the app needs: set {wanted}"
+                    f"the settings of topic {topic!r} would lose what the app needs: set {wanted}"
                 )
         await self.look()  # whoever won a race to create one may have chosen another count
 
@@ -99,7 +111,7 @@ class Topics:
             raise ConfigurationError(
                 f"this topology has no step for {', '.join(map(repr, dropped))}, in which the app has kept "
                 "state or records. If the step is still there, keep its topic by naming it, as in "
-                f"name={name!r}. If it is gone on purpose, call StreamsApp.delete(manager, unused_only=True)"
+                f"name={name!r}. If it is gone on purpose, call StreamsApp.delete_unused(manager)"
             )
         for topic, known in former.topics.items():
             if topic not in found:
@@ -113,8 +125,15 @@ class Topics:
                 raise ConfigurationError(
                     f"topic {topic!r} holds a {known.layout}, and this topology would read it as a "
                     f"{layout}. Change the step back, or give it a new name and call "
-                    "StreamsApp.delete(manager, unused_only=True)"
+                    "StreamsApp.delete_unused(manager)"
                 )
+            for source, direct in self._direct.get(topic, {}).items():
+                if known.direct.get(source, direct) != direct:
+                    raise ConfigurationError(
+                        f"a repartition has been {'removed' if direct else 'added'} between {source!r} and "
+                        f"the state in {topic!r}, so keys may no longer arrive where their state is. Change "
+                        "that back, or give the step a new name and call StreamsApp.delete_unused(manager)"
+                    )
         for store, topic in self._plan.changelogs.items():
             passed = self._plan.descends_from[self._plan.owners[store]].intersection(former.sources)
             if store.mirrors_table and topic not in former.topics and passed:

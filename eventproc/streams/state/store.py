@@ -109,7 +109,6 @@ class Store:
     def committed(self, offsets: Mapping[int, int]) -> None:
         sealed, self._sealed = self._sealed, {}
         self.table.apply(sealed, offsets)
-        self.table.progress.current_at = time.time()
         for key in [key for key, value in sealed.items() if value is None and key not in self._dirty]:
             self._cache.pop(key, None)
         self._keep_within_budget(sealed)
