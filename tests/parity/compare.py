@@ -1,4 +1,4 @@
-"""Where the two differ on purpose, and the comparison of all else. docs/streams-windows.md has the reasons."""
+"""Where the two differ on purpose, as docs/streams-windows.md says, and the comparison of all else."""
 
 from tests.parity.cases import WINDOWED_JOINS
 
