@@ -68,7 +68,7 @@ def _digest(parts: Sequence[str]) -> str:
 
 
 def _fingerprint(thing: object, depth: int = 4) -> str:
-    """The names, constants and operators in a function. Not its bytecode, which changes with Python's version."""
+    """A function's names, constants and operators. Not its bytecode, which each Python version changes."""
     parts: Sequence[object]
     if isinstance(thing, _SIMPLE):
         return repr(thing)
