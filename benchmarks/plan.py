@@ -19,6 +19,8 @@ class Contender:
     virtualenv: str | None = None
     #: Wraps each run, and gives it further arguments, such as a topic of its own.
     around: Callable[[], AbstractContextManager[Mapping[str, Any]]] = lambda: nullcontext({})
+    #: Seconds, after which a run is killed.
+    timeout: float = 300
 
     @property
     def label(self) -> str:

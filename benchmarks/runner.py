@@ -15,7 +15,6 @@ from benchmarks.meter import Figures
 from benchmarks.plan import Contender
 
 ROOT = Path(__file__).parents[1]
-_TIMEOUT = 300
 
 
 def run_once(contender: Contender, under: Sequence[str | Path] = ()) -> Figures:
@@ -31,9 +30,9 @@ def run_once(contender: Contender, under: Sequence[str | Path] = ()) -> Figures:
                 command, cwd=home, env=environment, stdout=output, stderr=output, process_group=0
             )
         try:
-            ending = f"ended with status {process.wait(_TIMEOUT)}"
+            ending = f"ended with status {process.wait(contender.timeout)}"
         except subprocess.TimeoutExpired:
-            ending = f"took over {_TIMEOUT} s"
+            ending = f"took over {contender.timeout:g} s"
         finally:
             if process.returncode is None:
                 with suppress(ProcessLookupError):
@@ -50,5 +49,8 @@ def run_rounds(contenders: list[Contender], rounds: int) -> dict[str, list[Figur
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
         for contender in reversed(contenders) if number % 2 else contenders:
-            runs[contender.label].append(run_once(contender))
+            try:
+                runs[contender.label].append(run_once(contender))
+            except RuntimeError as error:  # a check that follows a run does not know whose it was
+                raise RuntimeError(f"in a run of {contender.label}: {error}") from error
     return runs
