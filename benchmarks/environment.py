@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import virtualenvs
+from benchmarks import java, virtualenvs
 from benchmarks.plan import Contender
 from tests.support import kafka
 
@@ -35,4 +35,7 @@ def own_versions(own_broker: bool) -> dict[str, str]:
 
 def peer_versions(contenders: list[Contender]) -> dict[str, str]:
     names = sorted({contender.virtualenv for contender in contenders if contender.virtualenv})
-    return {_PEERS[name]: virtualenvs.versions(name)[_PEERS[name]] for name in names}
+    found = {_PEERS[name]: virtualenvs.versions(name)[_PEERS[name]] for name in names}
+    if any(contender.function == java.CONTENDER for contender in contenders):
+        found |= java.versions()
+    return found

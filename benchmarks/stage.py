@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from benchmarks import topics, workload
+from benchmarks import java, topics, workload
 from benchmarks.meter import verify
 from benchmarks.topics import Content
 from tests.support import kafka
@@ -33,6 +33,10 @@ class Stage(ExitStack):
     @cached_property
     def data(self) -> Path:
         return Path(self._data or self.enter_context(tempfile.TemporaryDirectory())).resolve()
+
+    @cached_property
+    def class_path(self) -> str:
+        return java.build(Path(self.enter_context(tempfile.TemporaryDirectory())))
 
     def scaled(self, count: int) -> int:
         return max(2, round(count * self.scale))
@@ -62,6 +66,16 @@ class Stage(ExitStack):
             verify("events in the topic", asyncio.run(topics.count(*place, workload.PARTITIONS)), expected)
         finally:
             asyncio.run(topics.delete(*place))
+
+    @contextmanager
+    def application(self) -> Iterator[str]:
+        """A new application id. Afterwards, every topic that has it in its name is deleted."""
+        name = f"{topics.PREFIX}-{uuid.uuid4().hex[:12]}"
+        try:
+            yield name
+        finally:
+            if made := asyncio.run(topics.containing(self.address, name)):
+                asyncio.run(topics.delete(self.address, *made))
 
     @contextmanager
     def container(self) -> Iterator[dict[str, Any]]:

@@ -20,7 +20,7 @@ PREFIX = "eventproc-bench"
 BATCH_BYTES = 16_384
 
 _BATCH_HEADER = 61
-_KEY_AND_FRAMING = len(workload.key(0)) + 10
+_FRAMING = 10
 _TOPIC_EXISTS = 36
 
 
@@ -31,11 +31,16 @@ class Content:
     batch_bytes: int
     body_bytes: int = workload.BODY_BYTES
     compression: str | None = None
+    #: No key comes twice. These are not placed by their hashes, which would take minutes.
+    unique_keys: bool = False
 
     @property
     def name(self) -> str:
         shape = f"{self.partitions}x{self.per_partition}x{self.body_bytes}"
-        return f"{PREFIX}-{shape}-{self.batch_bytes}-{self.compression or 'plain'}"
+        return (
+            f"{PREFIX}-{shape}-{self.batch_bytes}-{self.compression or 'plain'}"
+            + "-unique" * self.unique_keys
+        )
 
     @property
     def events(self) -> int:
@@ -43,7 +48,14 @@ class Content:
 
     @property
     def per_batch(self) -> int:
-        return max(1, (self.batch_bytes - _BATCH_HEADER) // (self.body_bytes + _KEY_AND_FRAMING))
+        key = workload.unique_key(0) if self.unique_keys else workload.key(0)
+        return max(1, (self.batch_bytes - _BATCH_HEADER) // (self.body_bytes + len(key) + _FRAMING))
+
+    @property
+    def last_numbers(self) -> range:
+        """Those of the orders that end the partitions."""
+        step = (self.per_partition - 1) % self.per_batch + 1
+        return range(self.events - 1, self.events - 1 - step * self.partitions, -step)
 
     def __str__(self) -> str:
         return (
@@ -58,8 +70,13 @@ class Content:
         for offset in range(0, self.per_partition, self.per_batch):
             count = min(self.per_batch, self.per_partition - offset)
             for partition in range(self.partitions):
-                bodies = [workload.body(n).ljust(self.body_bytes) for n in range(first, first + count)]
-                yield partition, list(zip(rng.choices(keys[partition], k=count), bodies, strict=True))
+                numbers = range(first, first + count)
+                bodies = [workload.body(n).ljust(self.body_bytes) for n in numbers]
+                if self.unique_keys:
+                    chosen = [workload.unique_key(n) for n in numbers]
+                else:
+                    chosen = rng.choices(keys[partition], k=count)
+                yield partition, list(zip(chosen, bodies, strict=True))
                 first += count
 
 
@@ -94,9 +111,15 @@ async def create(address: str, name: str, partitions: int) -> bool:
     return not code
 
 
-async def delete(address: str, name: str) -> None:
+async def delete(address: str, *names: str) -> None:
     async with _admin(address) as admin:
-        await admin.delete_topics([name])
+        await admin.delete_topics(list(names))
+
+
+async def containing(address: str, text: str) -> list[str]:
+    """The topics that have `text` in their names."""
+    async with _admin(address) as admin:
+        return [name for name in await admin.list_topics() if text in name]
 
 
 async def count(address: str, name: str, partitions: int) -> int:
@@ -105,6 +128,20 @@ async def count(address: str, name: str, partitions: int) -> int:
     async with AIOKafkaConsumer(bootstrap_servers=address, request_timeout_ms=120_000) as consumer:
         ends, firsts = await consumer.end_offsets(everything), await consumer.beginning_offsets(everything)
     return sum(ends.values()) - sum(firsts.values())
+
+
+async def committed(address: str, name: str, partitions: int) -> list[tuple[bytes, bytes]]:
+    """The keys and bodies that a read_committed consumer gets."""
+    everything, found = [TopicPartition(name, number) for number in range(partitions)], []
+    async with AIOKafkaConsumer(
+        bootstrap_servers=address, isolation_level="read_committed", auto_offset_reset="earliest"
+    ) as consumer:
+        consumer.assign(everything)
+        for partition, end in (await consumer.end_offsets(everything)).items():
+            while await consumer.position(partition) < end:
+                for records in (await consumer.getmany(timeout_ms=50)).values():
+                    found += [(record.key, record.value) for record in records]
+    return found
 
 
 async def fill_kafka(address: str, content: Content) -> None:

@@ -11,6 +11,11 @@ def key(number: int) -> bytes:
     return b"customer-%05d" % number
 
 
+def unique_key(number: int) -> bytes:
+    """In no order, since ascending keys would flatter a store on disk. An odd factor keeps them distinct."""
+    return b"customer-%016x" % (number * 0x9E3779B97F4A7C15 % (1 << 64))
+
+
 def body(number: int) -> bytes:
     """An order in JSON, of exactly BODY_BYTES."""
     return (_ORDER % (number, number % KEYS, number * 7919 % 100_000)).ljust(BODY_BYTES)

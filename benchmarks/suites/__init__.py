@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from benchmarks.plan import Plan
 from benchmarks.stage import Stage
-from benchmarks.suites import coordination, growth, speed
+from benchmarks.suites import coordination, growth, speed, streaming
 
 SUITES: dict[str, Callable[[Stage], Plan]] = {
     "read": speed.read,
@@ -19,5 +19,7 @@ SUITES: dict[str, Callable[[Stage], Plan]] = {
     "memory": growth.memory,
     "tenfold": growth.tenfold,
     "embedded": growth.embedded,
+    "streams": streaming.streams,
+    "keys": streaming.keys,
     "imports": growth.imports,
 }

@@ -33,6 +33,25 @@ CONFLUENT_SEND: Tunings = {
 # Its CPU goes to its own loop, so the queue's settings change only its memory and its pauses.
 QUIX = _SHORT_QUEUE
 
+# Its guide says that a longer interval means less IO: state goes to RocksDB and the changelog only at a
+# commit. This is six times its default, and half of the time that librdkafka allows a transaction.
+QUIX_STATEFUL = {
+    "commit_interval": 30,
+    "consumer_extra_config": _SHORT_QUEUE,
+    "producer_extra_config": {"linger.ms": 100},
+}
+# With state it needs the reports of success, which tell it how far its changelogs have come.
+QUIX_STATELESS = QUIX_STATEFUL | {
+    "producer_extra_config": {"linger.ms": 100, "delivery.report.only.error": True}
+}
+
+KAFKA_STREAMS = {
+    "statestore.cache.max.bytes": 0,  # with a cache, it would emit only some of the updates
+    "windowstore.changelog.additional.retention.ms": 1 << 50,  # the events' times are years ago
+    "producer.batch.size": 256 << 10,
+    "producer.linger.ms": 100,
+}
+
 FASTSTREAM_BATCHES = {"batch": True, "max_records": 500}
 
 # Its documentation gives this buffer size for throughput. Most of its CPU goes to tasks made for each event.

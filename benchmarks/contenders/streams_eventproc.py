@@ -1,0 +1,96 @@
+"""eventproc.streams with its default settings, the file store, and state on disk."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from benchmarks import jobs
+from benchmarks.contenders.work import Source
+from benchmarks.meter import Figures, Meter, peak_mb, verify
+from checkpoint_stores import FilePartitionManager
+from eventproc.streams import KStream, Serdes, StreamsApp, StreamsBuilder, Windows
+
+_POLL = 0.02
+
+
+def _starting(meter: Meter) -> Callable[[Any, Any], None]:
+    """For `peek`: starts the meter at the first record."""
+    waiting = True
+
+    def note(_key: Any, _value: Any) -> None:
+        nonlocal waiting
+        if waiting:
+            waiting = False
+            meter.start()
+
+    return note
+
+
+def _results(builder: StreamsBuilder, topic: str, job: jobs.Job, meter: Meter) -> KStream[bytes, Any]:
+    if job == "count":
+        return builder.stream(topic).peek(_starting(meter)).group_by_key().count(name="counts").to_stream()
+    if job == "map":
+        orders = builder.stream(topic, value_serde=Serdes.json).peek(_starting(meter))
+        return orders.filter(lambda _, order: jobs.is_large(order)).map_values(jobs.invoice)
+    return (
+        builder.stream(topic, value_serde=Serdes.json, timestamp=lambda _, order: jobs.event_time(order))
+        .peek(_starting(meter))
+        .group_by_key()
+        .windowed_by(Windows.tumbling(jobs.WINDOW_MS / 1000))
+        .aggregate(int, lambda _, order, total: total + order["amount"], value_serde=Serdes.long)
+        .to_stream()
+        .map(lambda window, total: (window.key, {"start": window.start, "end": window.end, "value": total}))
+    )
+
+
+@asynccontextmanager
+async def _caught_up(app: StreamsApp, topic: Source, checkpoints: str) -> AsyncIterator[None]:
+    """Entered once every task is running, and has committed its input to the end."""
+    errors: list[Exception] = []
+
+    def finished() -> int:
+        tasks = [task for task in app.status().tasks.values() if task.state == "running"]
+        return sum(list(task.positions.values()) == [topic.per_partition] for task in tasks)
+
+    manager = FilePartitionManager(checkpoints)
+    async with app.running(manager, lambda error, _: errors.append(error), stop_timeout=120):
+        while finished() < topic.partitions:
+            verify("errors", errors, [])
+            await asyncio.sleep(_POLL)
+        yield
+        verify("records left out", dict(app.status().skipped), {})
+    verify("errors", errors, [])
+
+
+async def run(
+    source: dict[str, Any], job: jobs.Job, application: str, output: str, exactly_once: bool
+) -> Figures:
+    """The span runs from the first record until the commit that covers the last."""
+    topic, meter, builder = Source(**source), Meter(), StreamsBuilder()
+    _results(builder, topic.topic, job, meter).to(output, key_serde=Serdes.bytes, value_serde=Serdes.json)
+    app = StreamsApp(
+        builder.build(), topic.address, application, exactly_once=exactly_once, state_dir="state"
+    )
+    async with _caught_up(app, topic, "checkpoints"):
+        meter.stop()
+    return meter.rates(topic.events)
+
+
+async def count_keys(
+    source: dict[str, Any], last_keys: list[str], application: str, checkpoints: str
+) -> Figures:
+    """For an application that has run before, no record comes, and the span is its start and restore."""
+    topic, meter, builder = Source(**source), Meter(), StreamsBuilder()
+    _results(builder, topic.topic, "count", meter)
+    app = StreamsApp(builder.build(), topic.address, application, state_dir="state")
+    meter.start()
+    async with _caught_up(app, topic, checkpoints):
+        # A commit shows in the positions a moment before it does in the store.
+        while not all(app.store("counts").get(key.encode()) for key in last_keys):
+            await asyncio.sleep(_POLL)
+        meter.stop()
+        counts = await asyncio.to_thread(Counter, (count for _, count in app.store("counts").items()))
+    verify("keys in the store, by their counts", dict(counts), {1: topic.events})
+    return meter.rates(topic.events) | {"peak_mb": peak_mb()}  # with the scan and the stop

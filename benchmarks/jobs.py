@@ -1,0 +1,49 @@
+"""The work of the `streams` suite. Peers' virtualenvs import this, so it needs only the standard library.
+
+KafkaStreamsJobs.java has the same in Java. `expected` holds all contenders to the same bytes.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+Job = Literal["map", "count", "window"]
+Order = dict[str, Any]
+
+#: Orders are 1 ms apart, so a key has about five in a window.
+WINDOW_MS = 50_000
+_FIRST_MS = 1_700_000_000_000
+
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def is_large(order: Order) -> bool:
+    """True of half of them."""
+    return order["amount"] >= 50_000
+
+
+def invoice(order: Order) -> dict[str, Any]:
+    return {"order": order["id"], "customer": order["customer"], "cents": order["amount"] * 100}
+
+
+def event_time(order: Order) -> int:
+    """It rises within each partition, so no order is late."""
+    return _FIRST_MS + order["id"]
+
+
+def expected(job: Job, events: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]]:
+    """A job's output, by plain calculation. The aggregates emit every update."""
+    totals: Counter[object] = Counter()
+    for key, body in events:
+        order = json.loads(body)
+        if job == "count":
+            totals[key] += 1
+            yield key, b"%d" % totals[key]
+        elif job == "window":
+            start = event_time(order) // WINDOW_MS * WINDOW_MS
+            totals[key, start] += order["amount"]
+            window = {"start": start, "end": start + WINDOW_MS, "value": totals[key, start]}
+            yield key, _to_json(window).encode()
+        elif is_large(order):
+            yield key, _to_json(invoice(order)).encode()
