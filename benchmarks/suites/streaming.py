@@ -16,8 +16,8 @@ from benchmarks.suites import tunings
 _JOBS: dict[jobs.Job, str] = {"map": "filter and map", "count": "count", "window": "windowed sum"}
 _GUARANTEES = {"at least once": False, "exactly once": True}
 _EVENTS = 300_000
-#: Passes over the input in the same JVM before the one that counts, so that the JIT has done its work.
-_WARM_UPS = 2
+#: Passes over the input in the same JVM before the one that counts. After two, the JIT was still at work.
+_WARM_UPS = 4
 
 
 def streams(stage: Stage) -> Plan:
