@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import sys
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -133,12 +134,18 @@ async def count(address: str, name: str, partitions: int) -> int:
 async def committed(address: str, name: str, partitions: int) -> list[tuple[bytes, bytes]]:
     """The keys and bodies that a read_committed consumer gets."""
     everything, found = [TopicPartition(name, number) for number in range(partitions)], []
+    # The true ends, since the markers of a transaction are written after its commit has returned.
+    async with AIOKafkaConsumer(bootstrap_servers=address) as consumer:
+        ends = await consumer.end_offsets(everything)
     async with AIOKafkaConsumer(
         bootstrap_servers=address, isolation_level="read_committed", auto_offset_reset="earliest"
     ) as consumer:
         consumer.assign(everything)
-        for partition, end in (await consumer.end_offsets(everything)).items():
+        deadline = time.monotonic() + 120
+        for partition, end in ends.items():
             while await consumer.position(partition) < end:
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"cannot read {name} to its end: was a transaction left open?")
                 for records in (await consumer.getmany(timeout_ms=50)).values():
                     found += [(record.key, record.value) for record in records]
     return found
