@@ -170,3 +170,11 @@ def test_the_benchmark_runs(broker, tmp_path):
     verdicts = re.findall(r"\| (met|missed) \|$", subprocess.check_output(report, cwd=ROOT, text=True), re.M)
     assert len(verdicts) == 5
     assert re.findall(r">(met|missed)</text>", chart.read_text()) == verdicts
+
+
+def test_the_streams_benchmarks_run(broker, tmp_path):
+    skip = "--skip=Quix|Kafka Streams|map, exactly|count, exactly|sum, at least"
+    small = ["--scale=0.002", "--rounds=1", skip, f"--broker={broker.address}"]
+    bench = [sys.executable, "-m", "benchmarks", "streams", "keys", *small, f"--output={tmp_path / 'out'}"]
+    tables = subprocess.check_output(bench, cwd=ROOT, text=True)
+    assert len(re.findall(r"^\| eventproc ", tables, re.M)) == 5
