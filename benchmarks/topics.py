@@ -52,12 +52,6 @@ class Content:
         key = workload.unique_key(0) if self.unique_keys else workload.key(0)
         return max(1, (self.batch_bytes - _BATCH_HEADER) // (self.body_bytes + len(key) + _FRAMING))
 
-    @property
-    def last_numbers(self) -> range:
-        """Those of the orders that end the partitions."""
-        step = (self.per_partition - 1) % self.per_batch + 1
-        return range(self.events - 1, self.events - 1 - step * self.partitions, -step)
-
     def __str__(self) -> str:
         return (
             f"{self.events:,} keyed events of {self.body_bytes:,} bytes in {self.partitions:,} partitions, "

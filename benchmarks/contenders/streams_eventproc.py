@@ -78,18 +78,13 @@ async def run(
     return meter.rates(topic.events)
 
 
-async def count_keys(
-    source: dict[str, Any], last_keys: list[str], application: str, checkpoints: str
-) -> Figures:
+async def count_keys(source: dict[str, Any], application: str, checkpoints: str) -> Figures:
     """For an application that has run before, no record comes, and the span is its start and restore."""
     topic, meter, builder = Source(**source), Meter(), StreamsBuilder()
     _results(builder, topic.topic, "count", meter)
     app = StreamsApp(builder.build(), topic.address, application, state_dir="state")
     meter.start()
     async with _caught_up(app, topic, checkpoints):
-        # A commit shows in the positions a moment before it does in the store.
-        while not all(app.store("counts").get(key.encode()) for key in last_keys):
-            await asyncio.sleep(_POLL)
         meter.stop()
         counts = await asyncio.to_thread(Counter, (count for _, count in app.store("counts").items()))
     verify("keys in the store, by their counts", dict(counts), {1: topic.events})

@@ -54,8 +54,7 @@ def streams(stage: Stage) -> Plan:
 def keys(stage: Stage) -> Plan:
     """Peak memory of a count over 10 million keys on disk, and of restoring it"""
     content = stage.content(10_000_000, unique_keys=True)
-    last_keys = [workload.unique_key(number).decode() for number in content.last_numbers]
-    given = {"source": stage.on_kafka(content), "last_keys": last_keys}
+    given = {"source": stage.on_kafka(content)}
     latest, counted = stage.enter_context(ExitStack()), {}
 
     @contextmanager

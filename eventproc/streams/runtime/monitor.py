@@ -33,7 +33,8 @@ class TaskMonitor:
         self._setback = error, self._committer.commits
 
     def status(self, global_copiers: Sequence[Copier]) -> TaskStatus:
-        shift, positions, (error, parked) = self.shift, self._committer.positions, self.trouble()
+        shift, (error, parked) = self.shift, self.trouble()
+        positions = shift.settled if shift else self._committer.positions
         state: TaskPhase = "running" if shift else "restoring" if self.restoring else "starting"
         if error:
             state = "parked" if parked else "retrying"
@@ -88,7 +89,8 @@ class TaskMonitor:
         return None if reported else stall
 
     def _lag(self) -> int | None:
-        shift, positions = self.shift, self._committer.positions
-        ends = {intake.place: intake.reader.end for intake in shift.intakes} if shift else {}
+        if (shift := self.shift) is None:
+            return None
+        positions, ends = shift.settled, {intake.place: intake.reader.end for intake in shift.intakes}
         known = [max(0, end - positions[place].offset) for place, end in ends.items() if end is not None]
-        return sum(known) if shift and len(known) == len(positions) else None
+        return sum(known) if len(known) == len(positions) else None

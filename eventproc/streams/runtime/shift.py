@@ -66,6 +66,8 @@ class Shift:
         self._report = report
         self._writing: asyncio.Task[_Written] | None = None
         self._sealed = committer.positions
+        #: The committed positions whose changes the stores already show.
+        self.settled = committer.positions
         self._ending = False
         self._reported: dict[Intake, Exception | None] = {}
         # The first commit comes at once, so that a failure further on does not repeat this work again.
@@ -255,6 +257,7 @@ class Shift:
                     del failed[offset]
             if written.commit.changes:
                 await self._shared.thread.run(self._store, written)
+            self.settled = self._sealed
 
     def _store(self, written: _Written) -> None:
         for spec in written.commit.changes:
