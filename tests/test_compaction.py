@@ -83,25 +83,23 @@ async def test_a_reader_in_the_middle_goes_on(log):
     }
 
 
-async def test_tombstones_last_a_day_from_their_writing_and_readers_still_reach_the_end(
+async def test_tombstones_last_a_day_from_their_first_pass_and_readers_still_reach_the_end(
     log, eager, monkeypatch
 ):
-    def set_clock(module, seconds_ahead):
-        monkeypatch.setattr(
-            module, "time", SimpleNamespace(time_ns=lambda: time.time_ns() + seconds_ahead * 10**9)
-        )
+    async def offsets_after(days, *events):
+        ahead = int(days * TOMBSTONES_KEPT * 10**9)
+        monkeypatch.setattr(compaction, "time", SimpleNamespace(time_ns=lambda: time.time_ns() + ahead))
+        await put(log, list(events))
+        return [event.offset for event in await stored(log, "t")]
 
-    await put(log, [EventData("x", "a"), EventData(None, "a", timestamp=0)])
-    set_clock(database, 120)
-    set_clock(compaction, TOMBSTONES_KEPT - 60)
-    await put(log, [EventData(bytes(1000), "b"), EventData(None, "b", timestamp=0)])
-    assert [event.offset for event in await stored(log, "t")] == [1, 3]
-    set_clock(compaction, TOMBSTONES_KEPT + 60)
-    await put(log, [EventData(bytes(1000), "c"), EventData(None, "c")])
-    assert [event.offset for event in await stored(log, "t")] == [3, 5]
-    set_clock(compaction, TOMBSTONES_KEPT + 180)
-    await put(log, [EventData(bytes(1000), "d"), EventData(None, "d")])
-    assert await stored(log, "t") == [] and await log.resolve("t", [0], EventPosition.latest()) == {0: 8}
+    def deleted(key):
+        return EventData(bytes(1000), key), EventData(None, key, timestamp=0)
+
+    assert await offsets_after(5, *deleted("a")) == [1]
+    assert await offsets_after(5.9, *deleted("b")) == [1, 3]
+    assert await offsets_after(6.1, *deleted("c")) == [3, 5]
+    assert await offsets_after(9, EventData(bytes(1000), "d")) == [6]
+    assert await log.resolve("t", [0], EventPosition.latest()) == {0: 7}
 
 
 @on_logs("memory")

@@ -7,7 +7,7 @@ import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import NewTopic
 
-from eventproc import EventData, FencedError, LogError
+from eventproc import EventData, EventHubClient, EventPosition, FencedError, LogError, RetryOptions
 from eventproc.logs.kafka import transactions
 from eventproc.logs.writer import Position
 from tests.support.helpers import numbered, until
@@ -223,3 +223,20 @@ async def test_what_other_peoples_topics_keep(admin, url, topic, settings, kept)
         while topic not in await log.topics():
             await asyncio.sleep(0.01)
         assert [each for each in ("compacted", "until trimmed") if await log.keeps(topic, each)] == kept
+
+
+async def test_a_named_producer_goes_on_after_the_replies_to_its_new_epoch_were_lost(proxy, client, topic):
+    await client.create_topic()
+    await client.create_producer(transactional_id=f"{topic}-first").send(EventData("starts the coordinator"))
+    async with EventHubClient(proxy.url, topic, retry=RetryOptions(max_retries=8, backoff=0.01)) as flaky:
+        producer = flaky.create_producer(transactional_id=topic)
+        await producer.send(EventData("one"))
+        with pytest.raises(LogError, match="send less"):
+            await producer.send(EventData(bytes(2 << 20)))
+        proxy.on_reply = lambda api, reply: None if api == INIT_PRODUCER else reply
+        with pytest.raises(LogError, match="gave up"):
+            await producer.send(EventData("lost"))
+        proxy.on_reply = lambda api, reply: reply
+        await producer.send(EventData("two"))
+    async with client.create_consumer("g", 0, EventPosition.from_offset(1)) as consumer:
+        assert [event.text() for event in await consumer.receive_batch(2, max_wait=30)] == ["one", "two"]

@@ -7,6 +7,7 @@ a stuck partition never starves the others.
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
@@ -54,6 +55,7 @@ class PartitionReader:
         self.filled_at = self.taken_at = clock()
         self.buffers = buffers
         self._wake = wake
+        self._heard_at = -math.inf
         self._chunks: deque[Chunk] = deque()
         self._lent = 0
         self._suspended = False
@@ -64,6 +66,11 @@ class PartitionReader:
         """Fail, and not read on, unless this is the log in which the event before the first was read."""
         self.identity = identity
         self._epochs = [(-1, leader_epoch)]
+
+    @property
+    def known_at(self) -> float:
+        """A time at which the log still ended at `end`."""
+        return max(self._heard_at, self.buffers.unchanged_at)
 
     def epoch_before(self, offset: int) -> int | None:
         for first, epoch in reversed(self._epochs):
@@ -141,8 +148,9 @@ class PartitionReader:
         self.filled_at = clock()
         self._wake.set()
 
-    def heard(self, end: int | None) -> None:
-        """The log answered, and ends at `end` if that is known."""
+    def heard(self, end: int | None, at: float = -math.inf) -> None:
+        """The log answered, and ended at `end` if that is known. `at` is no later than its answer."""
+        self._heard_at = at
         if self.end is None or self.trouble:  # a join may be waiting to hear that nothing is to come
             self._wake.set()
         self.end = end
@@ -183,6 +191,8 @@ class Buffers:
         self.free = self.share = limit
         #: Bytes of batches that events keep alive, outside the budget.
         self.pinned = 0
+        #: When the log last had no news for any reader, if it can tell so without asking for each.
+        self.unchanged_at = -math.inf
         self.readers: set[PartitionReader] = set()
         #: Set when a reader may have become hungry.
         self.demand = asyncio.Event()

@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from eventproc.logs.base import TOMBSTONES_KEPT
 from eventproc.logs.database import Database
 from eventproc.logs.packing import Row, Stored, repack, size_of, unpack
@@ -63,7 +65,8 @@ class Compactor:
     def _compact(self, place: Place) -> None:
         if not (due := self._database.due_compaction(*place)):
             return
-        expired = time.time_ns() // 1_000_000 - TOMBSTONES_KEPT * 1000
+        now = time.time_ns() // 1_000_000
+        expired = now - TOMBSTONES_KEPT * 1000
 
         def steps(offset: int) -> Iterator[tuple[list[Row], list[Stored]]]:
             while clock() < self._stop_at and (rows := self._database.rows(due, offset, _STEP_BYTES)):
@@ -75,10 +78,15 @@ class Compactor:
                 last.note(events)
             reached = size = 0
             for rows, events in steps(0):
-                kept = [e for e in last.newest(events) if e.deleted_at is None or e.deleted_at > expired]
+                # A tombstone's day starts as its value goes, which a reader may just have had.
+                newest = [
+                    replace(e, deleted_at=now) if e.body is None and e.offset >= due.clean_offset else e
+                    for e in last.newest(events)
+                ]
+                kept = [e for e in newest if e.deleted_at is None or e.deleted_at > expired]
                 reached, fresh = rows[-1].next_offset, rows
                 # Many small writes leave many small rows, which are worth merging.
-                if len(kept) < len(events) or len(rows) > _MOST_ROWS:
+                if kept != events or len(rows) > _MOST_ROWS:
                     fresh = repack(kept, rows[0].first_offset, reached)
                     if not self._database.replace_rows(due, rows, fresh):
                         return

@@ -17,6 +17,7 @@ from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import EventProcError
 from eventproc.model.events import EventData
 from eventproc.model.threads import DaemonThreads
+from eventproc.model.timing import clock
 
 _T = TypeVar("_T")
 
@@ -104,8 +105,9 @@ class EmbeddedLog(Log):
 
     async def _fill_once(self) -> bool:
         # So that a quiet log costs the same however many partitions are read.
-        version = await self._version()
+        asked_at, version = clock(), await self._version()
         if version == self._seen and not self._asked:
+            self.buffers.unchanged_at = asked_at
             return False
         self._seen, self._asked, filled = version, False, False
         by_topic: defaultdict[str, list[PartitionReader]] = defaultdict(list)
@@ -123,7 +125,7 @@ class EmbeddedLog(Log):
             self._asked |= any(look.rows)  # others may have gone without
             for reader, (_, offset, _), rows in zip(readers, wanted, look.rows, strict=True):
                 if reader.fetch_offset == offset and check_identity(reader, look.identity):
-                    filled |= self._fill(reader, look, rows)
+                    filled |= self._fill(reader, look, rows, asked_at)
         # With the budget used up, a stuck reader's rows are dropped by and by, with no further news.
         self._asked |= self.buffers.free <= 0
         return filled
@@ -134,7 +136,7 @@ class EmbeddedLog(Log):
         except EventProcError:
             return object()  # the look that follows says what is wrong
 
-    def _fill(self, reader: PartitionReader, look: Look, rows: list[Row]) -> bool:
+    def _fill(self, reader: PartitionReader, look: Look, rows: list[Row], asked_at: float) -> bool:
         offset = reader.fetch_offset
         if reader.partition not in look.bounds:
             reader.hold_up(no_such_partition(reader.topic, reader.partition, len(look.bounds)))
@@ -148,7 +150,7 @@ class EmbeddedLog(Log):
             if reader.room:  # it has none if it was closed while the thread read
                 take = taker(row, reader.origin, reader.fetch_offset)
                 reader.put(Chunk(take, row.next_offset, len(row.data) + ROW_OVERHEAD))
-        reader.heard(end)
+        reader.heard(end, asked_at)
         return reader.fetch_offset > offset
 
     def _ask(self) -> None:

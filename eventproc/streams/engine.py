@@ -34,6 +34,8 @@ class Commit:
 class _WorkingStage:
     inputs: list[Input] = field(default_factory=list)
     ticks: list[Tick] = field(default_factory=list)
+    #: This task's inputs of the stages that feed it.
+    upstream: list[Input] = field(default_factory=list)
     quiet_since: int = 0
 
 
@@ -53,6 +55,9 @@ class Engine:
         self._stores = {spec: stores[spec] for spec in reversed(plan.local_stores) if spec in stores}
         self._stages = [self._wire(stage, places) for stage in plan.stages]
         self.inputs = [each for stage in self._stages for each in stage.inputs]
+        for stage, working in zip(plan.stages, self._stages, strict=True):
+            upstream = plan.upstream_of(stage)
+            working.upstream = [each for each in self.inputs if each.topic in upstream]
         self.has_ticks = any(stage.ticks for stage in self._stages)
 
     def run(self, allowance: Allowance) -> Failure | None:
@@ -70,14 +75,18 @@ class Engine:
     def tick(self, allowance: Allowance) -> Failure | None:
         now, self.scope.behind = self.scope.now_ms(), False
         for stage in self._stages:
-            if any(each.events or each.awaited for each in stage.inputs):
+            if any(each.events or each.awaited for each in stage.inputs) or any(
+                each.awaited for each in stage.upstream
+            ):
                 stage.quiet_since = now
+            known = min([now, *(each.known_until for each in stage.inputs)])
+            quiet = int(max(0, known - stage.quiet_since))
             for tick in stage.ticks:
                 if allowance.now() >= allowance.until:
                     self.scope.behind = True
                     return None
                 try:
-                    tick(now, now - stage.quiet_since)
+                    tick(now, quiet)
                 except Exception as error:
                     return Failure(error, blameless=True)
         return None

@@ -1,6 +1,7 @@
 """Takes one stage's events through their sources, in the order of their timestamps."""
 
 import heapq
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -37,6 +38,8 @@ class Input:
     events: list[EventData] = field(default_factory=list)
     #: Whether more events are known to follow these, so that the stage's other inputs have to wait.
     awaited: bool = False
+    #: By the wall clock, up to when it is known that no more came. A stall of our own is no quiet.
+    known_until: float = math.inf
     #: The first event, as each entry has decoded it.
     head: list[tuple[Any, Any, int]] | None = None
 

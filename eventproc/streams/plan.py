@@ -73,6 +73,13 @@ class Plan:
             return self.repartitions.get(node)
         return node.topic if isinstance(node, Source) else None
 
+    def upstream_of(self, stage: Stage) -> set[str]:
+        """The topics that are read by the stages which feed this one, and by theirs."""
+        found: dict[Node, set[str]] = {}
+        for node in self.nodes:
+            found[node] = self.fed_by[node].union(*(found[parent] for parent in node.parents))
+        return {topic for node in stage.nodes for topic in found[node]} - stage.inputs.keys()
+
     def store_named(self, name: str) -> StoreSpec:
         readable = {name: store for store, name in self.store_names.items() if store.view}
         if name not in readable:

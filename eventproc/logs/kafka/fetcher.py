@@ -98,8 +98,10 @@ class Fetcher:
             size = max(1, min(int(reader.room / reader.inflation), _PARTITION_BYTES))
             topics[reader.topic].append((reader.partition, offset, reader.epoch_before(offset), size))
         ids = {topic: self._cluster.topic_ids[topic] for topic in topics}
-        wait_ms = min(_WAIT_MS[lane], self._cluster.broker_wait_ms)
-        return Fetch(topics, ids, wait_ms, max(1, min(self._buffers.free, _REPLY_BYTES)))
+        return Fetch(topics, ids, self._wait_ms(lane), max(1, min(self._buffers.free, _REPLY_BYTES)))
+
+    def _wait_ms(self, lane: str) -> int:
+        return min(_WAIT_MS[lane], self._cluster.broker_wait_ms)
 
     async def _locate(self, topic: str, readers: list[PartitionReader]) -> None:
         failure = None
@@ -127,15 +129,17 @@ class Fetcher:
                 self._failed(reader, error)
                 self._cluster.forget(reader.topic)
         else:
+            sizes = [len(answer.data) for answer in answers if answer.data]
+            # Not just the time of its arrival: this process may have been frozen with the reply waiting.
+            at = sent if sizes else min(clock(), sent + self._wait_ms(lane) / 1000)
             for answer in answers:
                 reader, offset = asked[answer.topic, answer.partition]
                 if reader.fetch_offset != offset or reader.failure:
                     continue
                 if answer.data or answer.code or answer.epoch_ends_at is not None:
-                    await self._accept(leader, reader, answer)
+                    await self._accept(leader, reader, answer, at)
                 else:
-                    self._answered(reader, answer)
-            sizes = [len(answer.data) for answer in answers if answer.data]
+                    self._answered(reader, answer, at)
             self._widths[leader] = 2 * len(sizes) if sum(sizes) > _REPLY_BYTES // 2 else None
             # A throttled fetch comes back empty and at once. Asking again at once would prolong that.
             if not sizes:
@@ -143,7 +147,7 @@ class Fetcher:
         del self._in_flight[leader, lane]
         self._buffers.changed()
 
-    async def _accept(self, leader: Address, reader: PartitionReader, answer: Answer) -> None:
+    async def _accept(self, leader: Address, reader: PartitionReader, answer: Answer, at: float) -> None:
         try:
             if answer.code == _OUT_OF_RANGE:
                 await self._explain_range(leader, reader)
@@ -156,10 +160,10 @@ class Fetcher:
             self._failed(reader, error)
             self._cluster.forget(reader.topic)
         else:
-            self._answered(reader, answer)
+            self._answered(reader, answer, at)
 
-    def _answered(self, reader: PartitionReader, answer: Answer) -> None:
-        reader.heard(answer.last_stable if answer.last_stable >= 0 else reader.end)
+    def _answered(self, reader: PartitionReader, answer: Answer, at: float) -> None:
+        reader.heard(answer.last_stable if answer.last_stable >= 0 else reader.end, at)
         self._failing.pop(reader, None)
 
     def _diverged(self, reader: PartitionReader, epoch_ends_at: int) -> None:

@@ -26,7 +26,7 @@ from eventproc.logs.kafka.lanes import Lanes
 from eventproc.logs.kafka.newer_requests import RaiseEpoch
 from eventproc.logs.kafka.sender import Sender, check_sizes
 from eventproc.logs.writer import Place, Position, Writes
-from eventproc.model.errors import EventProcError, FencedError, LogError
+from eventproc.model.errors import ConfigurationError, EventProcError, FencedError, LogError
 
 _UNKNOWN_PARTITION, _WRONG_STATE, _UNKNOWN_ID, _NOT_ATTEMPTED = 3, 48, 49, 55
 #: In seconds. It also delays a cancellation.
@@ -41,6 +41,7 @@ class TransactionalWriter(CheckedWriter):
         super().__init__(transactional_id, group)
         self._cluster = cluster
         self._lanes = lanes
+        self._raising = False
         self._coordinator = Coordinator(cluster, "transactional id", transactional_id)
         self._group_coordinator = Coordinator(cluster, "group", group or "")
 
@@ -73,13 +74,16 @@ class TransactionalWriter(CheckedWriter):
 
     async def _raise_epoch(self, lane: str) -> None:
         # This also finds out whether we are fenced. Kafka would abort a successor's open transaction first.
-        await self._abort(lane)
+        if not self._raising:  # or our own raise may have landed, and the abort would look fenced
+            await self._abort(lane)
+        self._raising = True
         await self._take_epoch(RaiseEpoch(self._id, TIMEOUT_MS, self._sender.identity), lane)
 
     async def _take_epoch(self, request: Any, lane: str) -> None:
         reply = await self._coordinator.retrying(partial(self._ask, request, "start a producer", lane))
         self._sender = Sender(self._cluster, (reply.producer_id, reply.producer_epoch), self._id)
         self._coordinator.unanswered = self._group_coordinator.unanswered = 0
+        self._raising = False
 
     async def _stage(
         self, writes: Writes, positions: Mapping[Place, Position], lane: str
@@ -124,12 +128,12 @@ class TransactionalWriter(CheckedWriter):
 
         try:
             await self._coordinator.retrying(attempt)
-        except FencedError as error:
+        except (FencedError, ConfigurationError) as error:
             if attempts == 1:
                 raise
             raise LogError(
                 f"the transaction may or may not be committed: the commit had to be repeated, and by then "
-                f"this producer had lost the transactional id {self._id!r}"
+                f"this producer had lost the transactional id {self._id!r}, or its access"
             ) from error
         except LogError as error:
             raise LogError(f"{error}. The transaction may or may not be committed") from error

@@ -84,7 +84,9 @@ class Sessions:
                 continue
             start, (end, filled) = time_at(row[-TIME_BYTES:]), HEAD.unpack_from(row)
             if end < least_end:  # the clock has not got round to it
+                self._store.firing = True
                 self._close(row_key, row)
+                self._store.firing = False
             elif start > time + self._gap:
                 break
             elif end >= time - self._gap:

@@ -79,7 +79,7 @@ class StreamJoin:
         is_kept = timestamp + self._lives[side] > self._clocks[side].advance(timestamp)
         prefix, data = self._prefix_of(key), self._encoders[side](value)
         first, oldest_kept = timestamp - other.reach, self._clocks[1 - side].mark - self._lives[1 - side] + 1
-        if not is_open or first < oldest_kept:
+        if not (is_open and is_kept) or first < oldest_kept:
             self._step.skip("late")
 
         partners, waiting = self._stores[1 - side], own.keeps_unmatched

@@ -22,8 +22,7 @@ class Committer:
         self.schedules: dict[object, int] = {}
         self._shared = shared
         self._claim = claim
-        # By partition alone, so that a worker also fences one that runs an earlier version of the topology.
-        self._fencer = shared.log.writer(f"{settings.consumer_group}-{claim.task}", settings.positions_group)
+        self._fencer = shared.log.writer(settings.transactional_id(claim.task), settings.positions_group)
         self._writer = self._fencer if settings.exactly_once else shared.log.writer()
 
     async def start(self) -> None:

@@ -46,6 +46,8 @@ async def delete_unused(
     if manifest is None or not (unused := manifest.topics.keys() - internal_topics(plan).keys()):
         return
     async with _opened(settings) as log:
+        for task in tasks if manifest.transactional else ():  # an open transaction would hide what follows it
+            await log.writer(settings.transactional_id(task), settings.positions_group).start()
         for topic in sorted(unused):
             if topic.endswith("-repartition") and not discard_unread:
                 await _check_read(

@@ -9,6 +9,7 @@ from eventproc.coordination.records import Checkpoint
 from eventproc.logs.buffers import PartitionReader
 from eventproc.model.events import EventData
 from eventproc.streams.inputs import Input
+from eventproc.streams.runtime.shared import wall_ms
 from eventproc.streams.runtime.troubles import Trouble
 
 #: Each chunk costs a trip to the work thread. An event is taken to need this many bytes.
@@ -69,6 +70,7 @@ class Intake:
         self._drained = not (source.events or self._backlog)
         unread = reader.end is None or reader.position < reader.end or reader.trouble or reader.failure
         source.awaited = bool(self._backlog or (unread and reader.position < self.stop_at))
+        source.known_until = wall_ms() - (now - reader.known_at) * 1000
         return given_up
 
     def take_back(self) -> None:

@@ -42,6 +42,10 @@ class StreamsSettings(WorkerSettings):
     commit_interval: float = 0.1
     cache_bytes: int = 64 << 20
 
+    def transactional_id(self, task: int) -> str:
+        """By partition alone, so that a worker also fences one that runs an earlier topology."""
+        return f"{self.consumer_group}-{task}"
+
     @property
     def positions_group(self) -> str:
         """The Kafka group of the transactions' positions, which nothing else writes."""

@@ -81,6 +81,7 @@ class Shift:
         """
         try:
             self._engine = await self._shared.thread.run(self._new_engine)
+            self._engine.scope.behind = self._engine.has_ticks  # as it may have been, before a rollback
             self._open_inputs()
             return await self._work()
         finally:

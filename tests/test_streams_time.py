@@ -1,0 +1,83 @@
+"""Windows and joins on a real log: what counts as quiet, and work that is left over."""
+
+import asyncio
+import time
+
+from eventproc import EventData, EventPosition, FailurePolicy
+from eventproc.streams import JoinWindow, Serdes, StreamsBuilder, Windows
+from eventproc.streams.operators import window_clock
+from tests.conftest import on_logs
+from tests.support.helpers import until
+from tests.support.streams import TEXT, at_rest
+
+
+def count_final(grouped, idle_timeout):
+    windowed = grouped.windowed_by(Windows.tumbling(0.1, idle_timeout=idle_timeout), final=True)
+    return windowed.count().to_stream().map(lambda window, count: (window.key, count))
+
+
+@on_logs("local", "kafka")
+async def test_a_quiet_input_closes_windows_and_joins(bench, manager):
+    await bench.create(1)
+    builder = StreamsBuilder()
+    orders, payments = builder.stream(bench.source, **TEXT), builder.stream(bench.other, **TEXT)
+    joined = orders.left_join(payments, "{} {}".format, window=JoinWindow(0.1, idle_timeout=0.2))
+    joined.merge(count_final(orders.group_by_key(), 0.2)).to(bench.sink)
+    await bench.send("paid", key="a", topic=bench.other, timestamp=20)
+    for key in "ab":
+        await bench.send("order", key=key, timestamp=10)
+    async with bench.app(builder, exactly_once=True).running(manager):
+        found = sorted((event.key, event.text()) for event in await bench.output(4))
+    assert found == [(b"a", "1"), (b"a", "order paid"), (b"b", "1"), (b"b", "order None")]
+
+
+async def test_waiting_for_the_work_thread_is_no_quiet(bench, manager):
+    await bench.create()
+    builder, busy = StreamsBuilder(), []
+    stream = builder.stream(bench.source, **TEXT)
+    stream = stream.peek(lambda key, _: key == "slow" and (busy.append(True), time.sleep(2.5)))
+    count_final(stream.group_by_key(), 2).to(bench.sink, value_serde=Serdes.json)
+    async with bench.app(builder).running(manager) as app:
+        await at_rest(app)
+        await bench.send("v", key="k", partition=0, timestamp=0)
+        await until(lambda: app.status().tasks["0"].positions[bench.source, "0"] == 1)
+        await bench.send("v", key="slow", partition=1, timestamp=0)
+        await until(lambda: busy)
+        await asyncio.sleep(0.3)  # for partition 0's next tick to queue behind it
+        await bench.send("v", key="k", partition=0, timestamp=1)
+        assert {event.key: event.json() for event in await bench.output(2)} == {b"k": 2, b"slow": 1}
+
+
+async def test_a_stage_is_not_quiet_while_the_one_before_it_is_held(bench, manager):
+    await bench.create(1)
+    builder, failures = StreamsBuilder(), [ConnectionError()]
+
+    def look_up(key, value):
+        if value == "second" and failures:
+            raise failures.pop()
+
+    grouped = builder.stream(bench.source, **TEXT).peek(look_up).group_by(lambda key, value: "k")
+    count_final(grouped, 1).to(bench.sink, value_serde=Serdes.json)
+    await bench.send("first", "second", timestamp=0)
+    async with bench.app(builder, on_failure=FailurePolicy(backoff=1.5)).running(manager):
+        assert [event.json() for event in await bench.output(1)] == [2]
+
+
+async def test_a_run_does_not_end_with_closed_windows_left_after_a_failure(bench, monkeypatch):
+    monkeypatch.setattr(window_clock, "_SLICE", 10)
+    await bench.create(1)
+    events = [EventData("v", f"k{n}", timestamp=0) for n in range(200)]
+    await bench.log.append(bench.source, {0: [*events, EventData("v", "end", timestamp=5000)]})
+    builder, calls = StreamsBuilder(), []
+
+    def fail_once(key, count):
+        calls.append(key)
+        time.sleep(0.001)  # so that some have been committed by then
+        if len(calls) == 150:
+            raise ConnectionError
+
+    count_final(builder.stream(bench.source, **TEXT).group_by_key(), None).peek(fail_once).to(bench.sink)
+    app = bench.app(builder, stop_at=EventPosition.latest())
+    await app.start()
+    await asyncio.wait_for(app.wait(), 30)
+    assert len(await bench.events()) == 200
