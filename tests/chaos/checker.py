@@ -56,7 +56,7 @@ class Claim:
 
 def check(evidence):
     verdict = Verdict()
-    _check_log(evidence, verdict)
+    check_log(evidence, verdict)
     failures = {
         name: Failures(life, evidence.journals[name], evidence.lease) for name, life in evidence.lives.items()
     }
@@ -73,7 +73,7 @@ def check(evidence):
     return verdict
 
 
-def _check_log(evidence, verdict):
+def check_log(evidence, verdict):
     acknowledged = {number for span in evidence.acknowledged for number in range(*span)}
     copies = Counter(number for log in evidence.log for _, _, number in log)
     verdict.figures.update({"events acknowledged": len(acknowledged), "events in the log": copies.total()})

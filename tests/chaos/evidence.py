@@ -49,15 +49,15 @@ class Evidence:
         return evidence
 
 
-async def read_log(servers, topic, count):
-    """The whole topic, through stock aiokafka."""
+async def read_log(servers, topic, count, decode=lambda key, value: (key.decode(), int(value)), **options):
+    """The whole topic, through stock aiokafka, whose consumer gets the `options`."""
     log = [[] for _ in range(count)]
     partitions = [TopicPartition(topic, number) for number in range(count)]
-    consumer = AIOKafkaConsumer(bootstrap_servers=servers, auto_offset_reset="earliest")
+    consumer = AIOKafkaConsumer(bootstrap_servers=servers, auto_offset_reset="earliest", **options)
     async with asyncio.timeout(300), consumer:
         consumer.assign(partitions)
         for partition, end in (await consumer.end_offsets(partitions)).items():
             while await consumer.position(partition) < end:
                 for where, records in (await consumer.getmany(timeout_ms=500)).items():
-                    log[where.partition] += [(r.offset, r.key.decode(), int(r.value)) for r in records]
+                    log[where.partition] += [(r.offset, *decode(r.key, r.value)) for r in records]
     return log

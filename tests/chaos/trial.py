@@ -35,7 +35,7 @@ def run_trial(cluster, kind, directory, plan, *, events, seconds, seed, options)
         running_store(kind, directory) as store,
         Workers(directory, store, cluster.url, topic, options) as workers,
     ):
-        trial = _Trial(cluster, topic, store, workers, sender, seed)
+        trial = Trial(cluster, topic, store, workers, sender, seed)
         log = trial.run(plan, events)
 
     for worker in workers.all:
@@ -52,7 +52,9 @@ def run_trial(cluster, kind, directory, plan, *, events, seconds, seed, options)
     return verdict
 
 
-class _Trial:
+class Trial:
+    faults_type, lanes, first_workers = Faults, LANES, WORKERS
+
     def __init__(self, cluster, topic, store, workers, sender, seed):
         #: The steps that took effect.
         self.done = Counter()
@@ -60,20 +62,22 @@ class _Trial:
         self._cluster, self._topic, self._workers, self._sender = cluster, topic, workers, sender
         self._began = time.monotonic()
         self._sent_enough, self._over = threading.Event(), threading.Event()
-        self._faults = Faults(cluster, topic, store, workers, sender, random.Random(seed), self._over)
+        self._faults = self.faults_type(
+            cluster, topic, store, workers, sender, random.Random(seed), self._over
+        )
         self._seed = seed
 
     def run(self, plan, events):
         """Return the log."""
-        with ThreadPoolExecutor(len(LANES) + 2) as threads:
+        with ThreadPoolExecutor(len(self.lanes) + 2) as threads:
             try:
                 following = threads.submit(self._follow)
-                for worker in [self._workers.launch() for _ in range(WORKERS)]:
+                for worker in [self._workers.launch() for _ in range(self.first_workers)]:
                     self._faults.admit(worker)
                 sending = threads.submit(self._sender.run, self._sent_enough)
                 lanes = [
                     threads.submit(self._run_lane, lane, [step for step in plan if step in steps], events)
-                    for lane, steps in LANES.items()
+                    for lane, steps in self.lanes.items()
                 ]
                 for lane in lanes:
                     lane.result()
@@ -82,7 +86,7 @@ class _Trial:
                 self._sent_enough.set()
                 sending.result()
                 self._cluster.wait_in_sync(self._topic)
-                log = asyncio.run(read_log(self._cluster.servers, self._topic, PARTITIONS))
+                log = self._read_input()
                 self._allow(self._finish, log)
             finally:
                 self._sent_enough.set()
@@ -126,10 +130,19 @@ class _Trial:
         while (sent := self._sender.count) < count:
             self._faults.until("a send to be acknowledged", lambda: self._sender.count > sent)
 
+    def _read_input(self):
+        return asyncio.run(read_log(self._cluster.servers, self._topic, PARTITIONS))
+
     def _finish(self, log):
+        self._wait_for_checkpoints(log)
+        self._stop_workers()
+
+    def _wait_for_checkpoints(self, log):
         ends = {partition: events[-1][0] + 1 for partition, events in enumerate(log) if events}
         stored = self._workers.checkpoints
         self._faults.until("the last checkpoints", lambda: all(stored[p] >= end for p, end in ends.items()))
+
+    def _stop_workers(self):
         for worker in self._workers.living():
             worker.stop()
         self._faults.until("the workers to stop", lambda: not self._workers.living())

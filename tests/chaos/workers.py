@@ -15,7 +15,7 @@ from tests.chaos.evidence import Life
 
 
 class Worker:
-    def __init__(self, name, directory, route, url, topic, options):
+    def __init__(self, name, directory, route, module, url, topic, options):
         self.name, self.route = name, route
         self.life = Life()
         #: A fault or a move is dealing with it.
@@ -23,12 +23,12 @@ class Worker:
         #: The epoch of each partition that it has open.
         self.claims = {}
         self._counts = Counter()
-        self._journal, self._read_to = directory / f"{name}.journal", 0
-        self._journal.touch()
-        arguments = [url, topic, route.url, self._journal, json.dumps(options)]
+        self.journal, self._read_to = directory / f"{name}.journal", 0
+        self.journal.touch()
+        arguments = [url, topic, route.url, self.journal, json.dumps(options)]
         with open(directory / f"{name}.output", "w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "tests.chaos.worker", *arguments],
+                [sys.executable, "-u", "-m", module, *arguments],
                 cwd=Path(__file__).parents[2],
                 env=os.environ | route.environment,
                 stdout=output,
@@ -54,7 +54,7 @@ class Worker:
     def follow(self):
         """Return its journal's new entries."""
         exit_code = self.process.poll()
-        entries, self._read_to = journal.read(self._journal, self._read_to)
+        entries, self._read_to = journal.read(self.journal, self._read_to)
         for entry in entries:
             self._counts[entry.detail if entry.kind == "close" else entry.kind] += 1
             if entry.kind == "open":
@@ -67,13 +67,14 @@ class Worker:
 
 
 class Workers:
-    def __init__(self, directory, store, url, topic, options):
+    def __init__(self, directory, store, url, topic, options, module="tests.chaos.worker"):
         self.all = []
         #: By partition, the highest that any journal shows.
         self.epochs, self.checkpoints = Counter(), Counter()
         #: When the whole store was away.
         self.outages = []
-        self._directory, self._store, self._arguments = directory, store, (url, topic, options)
+        self._directory, self._store, self._options = directory, store, options
+        self._arguments = module, url, topic
         self._lock = threading.RLock()
 
     def __enter__(self):
@@ -91,10 +92,11 @@ class Workers:
     def count(self, *kinds):
         return sum(worker.count(*kinds) for worker in self.all)
 
-    def launch(self):
+    def launch(self, **more_options):
         with self._lock:
             name = f"worker-{len(self.all):03}"
-            self.all.append(Worker(name, self._directory, self._store.route(name), *self._arguments))
+            options = self._options | more_options
+            self.all.append(Worker(name, self._directory, self._store.route(name), *self._arguments, options))
             return self.all[-1]
 
     def take(self, choose):
