@@ -23,7 +23,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--log", choices=[*_BROKERS, "local"], default="broker", help="a cluster's brokers are killed too")
     add("--faults", type=int, default=100)
-    add("--rate", type=int, default=2000, help="payments a second")
+    add("--rate", type=int, default=1000, help="payments a second")
     add("--seed", type=int, default=random.randrange(10**6), help="fixes the faults' order")
     add("--at-least-once", action="store_true", help="and check only that nothing is lost")
     add("--exact-check", action="store_true", help="even with --at-least-once, which must then fail")

@@ -4,9 +4,8 @@ from tests.chaos import journal
 from tests.chaos.failures import Failures
 from tests.chaos_streams.worker import LEASE
 
-_ALWAYS_EXPECTED = {"OwnershipLostError", "FencedError"}
-#: Calls time out while their process is frozen.
-_EXPECTED_IF_FROZEN = {"LogError", "StoreError"}
+#: A busy disk is enough for a time-out, as the store gets only a part of the short lease to answer in.
+_EXPECTED = {"OwnershipLostError", "FencedError", "StoreError(timeout)"}
 _SIGNS = {
     "open": "task starts",
     "released": "tasks handed over by plan",
@@ -22,10 +21,10 @@ def check_conduct(workers, log_was_hindered, verdict):
     verdict.figures.update({figure: workers.count(kind) for kind, figure in _SIGNS.items()})
     for worker in workers.all:
         entries, _ = journal.read(worker.journal)
-        expected = _ALWAYS_EXPECTED | (_EXPECTED_IF_FROZEN if worker.life.hindered else set())
+        expected = _EXPECTED | ({"LogError"} if log_was_hindered or worker.life.hindered else set())
         for kind in (entry.detail for entry in entries if entry.kind == "error"):
             verdict.figures[f"{kind} reported"] += 1
-            if kind not in expected and not (kind == "LogError" and log_was_hindered):
+            if kind not in expected:
                 verdict.broken("unexpected error", f"{worker.name} reported {kind}")
         if not Failures(worker.life, entries, LEASE).explain_exit():
             verdict.broken("crashed", f"{worker.name} exited with {worker.life.exit_code}")

@@ -5,13 +5,14 @@ the error handler. A file named like the journal, with the suffix ".ask", has it
 """
 
 import json
+import re
 import sys
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from eventproc import PartitionManager
+from eventproc import PartitionManager, StoreError
 from eventproc.streams import StateUnavailableError, StreamsApp, Windowed
 from eventproc.streams.state import store
 from tests.chaos.journal import Writer
@@ -82,6 +83,11 @@ def _as_text(key):
     return f"{key.key} {key.start}" if isinstance(key, Windowed) else key
 
 
+def _kind(error):
+    slow = isinstance(error, StoreError) and re.search("no answer in|did not answer", str(error))
+    return "StoreError(timeout)" if slow else type(error).__name__
+
+
 def main(url, topic, manager, path, options):
     path, options = Path(path), json.loads(options)
     # Shortened as the lease is, or few workers would live to write their state to disk.
@@ -104,7 +110,7 @@ def main(url, topic, manager, path, options):
     try:
         app.run(
             Witnessed(PartitionManager.from_url(manager), topic, watcher),
-            lambda error, _: watcher.note("error", detail=type(error).__name__),
+            lambda error, _: watcher.note("error", detail=_kind(error)),
         )
     except Exception as error:
         watcher.note("raised", detail=type(error).__name__)
