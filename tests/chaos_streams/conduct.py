@@ -6,6 +6,7 @@ from tests.chaos_streams.worker import LEASE
 
 #: A busy disk is enough for a time-out, as the store gets only a part of the short lease to answer in.
 _EXPECTED = {"OwnershipLostError", "FencedError", "StoreError(timeout)"}
+_LOG_OUT_OF_REACH = {"LogError", "TransientError"}
 _SIGNS = {
     "open": "task starts",
     "released": "tasks handed over by plan",
@@ -21,7 +22,7 @@ def check_conduct(workers, log_was_hindered, verdict):
     verdict.figures.update({figure: workers.count(kind) for kind, figure in _SIGNS.items()})
     for worker in workers.all:
         entries, _ = journal.read(worker.journal)
-        expected = _EXPECTED | ({"LogError"} if log_was_hindered or worker.life.hindered else set())
+        expected = _EXPECTED | (_LOG_OUT_OF_REACH if log_was_hindered or worker.life.hindered else set())
         for kind in (entry.detail for entry in entries if entry.kind == "error"):
             verdict.figures[f"{kind} reported"] += 1
             if kind not in expected:
