@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# These have deadlines to meet and leases to keep, so they get the machine to themselves.
+ALONE := tests/test_fleet.py tests/test_chaos.py tests/test_streams_chaos.py
 
-.PHONY: demo test soak chaos parity lint bench
+.PHONY: demo test soak chaos chaos-streams parity lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python samples/demo.py
@@ -12,9 +14,8 @@ test: $(VENV)/.dev-installed
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -n 3 --dist loadfile --ignore tests/test_fleet.py --ignore tests/test_chaos.py
-# These have deadlines to meet and leases to keep, so they get the machine to themselves.
-	$(BIN)/python -m pytest tests/test_fleet.py tests/test_chaos.py
+	$(BIN)/python -m pytest -n 3 --dist loadfile $(ALONE:%=--ignore %)
+	$(BIN)/python -m pytest $(ALONE)
 endif
 
 soak: $(VENV)/.installed
@@ -34,6 +35,9 @@ chaos: $(VENV)/.dev-installed
 
 parity: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.parity $(ARGS)
+
+chaos-streams: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.chaos_streams $(ARGS)
 
 $(VENV)/.installed: setup.cfg pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("eventproc needs Python 3.11 or newer: run make PYTHON=python3.11")'
