@@ -2,8 +2,13 @@
 
 import asyncio
 import time
+from collections import Counter
+from contextlib import AsyncExitStack
+
+import pytest
 
 from eventproc import EventData, EventPosition, FailurePolicy
+from eventproc.logs.partitioner import Partitioner
 from eventproc.streams import JoinWindow, Serdes, StreamsBuilder, Windows
 from eventproc.streams.operators import window_clock
 from tests.conftest import on_logs
@@ -81,3 +86,31 @@ async def test_a_run_does_not_end_with_closed_windows_left_after_a_failure(bench
     await app.start()
     await asyncio.wait_for(app.wait(), 30)
     assert len(await bench.events()) == 200
+
+
+@on_logs("local", "kafka")
+@pytest.mark.parametrize(("workers", "exactly_once"), [(1, False), (2, True)])
+async def test_a_backlog_makes_no_record_late_behind_a_repartition(bench, manager, workers, exactly_once):
+    """Partition 0 is far slower than the others, and the payments need no repartition at all."""
+    await bench.create(4)
+    for partition in range(4):
+        orders = [EventData(f"{n}", timestamp=n * 100) for n in range(partition, 400, 4)]
+        await bench.log.append(bench.source, {partition: orders})
+    paid = [EventData("paid", f"{n}", timestamp=n * 100 + 50) for n in range(400)]
+    await bench.log.append(bench.other, Partitioner().place(paid, 4))
+    builder = StreamsBuilder()
+    orders = builder.stream(bench.source, **TEXT).peek(lambda _, n: time.sleep(0.01 * (int(n) % 4 == 0)))
+    window = JoinWindow(0.1, before=0, idle_timeout=0.1)
+    by_id = orders.select_key(lambda _, n: n)
+    by_id.left_join(builder.stream(bench.other, **TEXT), lambda _, it: it or "unpaid", window=window).to(
+        bench.sink
+    )
+    seconds = orders.group_by(lambda *_: "all").windowed_by(Windows.tumbling(1, idle_timeout=0.1), final=True)
+    seconds.count().to_stream().map(lambda _, count: (None, str(count))).to(bench.sink)
+
+    apps = [bench.app(builder, exactly_once=exactly_once) for _ in range(workers)]
+    async with AsyncExitStack() as stack:
+        for app in apps:
+            await stack.enter_async_context(app.running(manager))
+        assert Counter(event.text() for event in await bench.output(440)) == {"paid": 400, "10": 40}
+        assert [app.status().skipped for app in apps] == [{}] * workers

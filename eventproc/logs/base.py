@@ -123,6 +123,10 @@ class Log(ABC):
         timestamp = {"earliest": EARLIEST, "latest": LATEST, "time": position._value}[position._kind]
         return await self._offsets_at(topic, partitions, timestamp)
 
+    async def written_ends(self, topic: str, partitions: Collection[int]) -> dict[int, int]:
+        """Each partition's end, past any open transaction."""
+        return await self._offsets_at(topic, partitions, LATEST)
+
     def read(self, topic: str, partition: int, offset: int, wake: asyncio.Event) -> PartitionReader:
         """Start reading one partition, leaving all others as they are. `wake` is set on any news."""
         if self._filler is None or self._filler.done():

@@ -13,7 +13,7 @@ from eventproc.streams.records import Forward
 from eventproc.streams.serdes import unfit
 from eventproc.streams.state.file import Changes
 from eventproc.streams.state.store import Store
-from eventproc.streams.step import Scope, Step, Tick
+from eventproc.streams.step import Hold, Scope, Step, Tick
 
 #: Output of this many bytes is committed before more is made. Each event counts for some more.
 _MOST_OUTPUT, _EVENT_OVERHEAD = 4 << 20, 150
@@ -34,8 +34,6 @@ class Commit:
 class _WorkingStage:
     inputs: list[Input] = field(default_factory=list)
     ticks: list[Tick] = field(default_factory=list)
-    #: This task's inputs of the stages that feed it.
-    upstream: list[Input] = field(default_factory=list)
     quiet_since: int = 0
 
 
@@ -48,16 +46,16 @@ class Engine:
         stores: Mapping[StoreSpec, Store],
         now_ms: Callable[[], int],
         schedules: dict[object, int],
+        held: Iterable[Node] = (),
     ) -> None:
         """`places` has each topic's partitions to read. Steps that get nothing are left out."""
         self.scope = Scope(partition, stores, now_ms, schedules=ChainMap({}, schedules))
+        #: For each step whose windows have to ask before they close.
+        self.holds: dict[Node, list[Hold]] = {node: [] for node in held}
         self._plan = plan
         self._stores = {spec: stores[spec] for spec in reversed(plan.local_stores) if spec in stores}
         self._stages = [self._wire(stage, places) for stage in plan.stages]
         self.inputs = [each for stage in self._stages for each in stage.inputs]
-        for stage, working in zip(plan.stages, self._stages, strict=True):
-            upstream = plan.upstream_of(stage)
-            working.upstream = [each for each in self.inputs if each.topic in upstream]
         self.has_ticks = any(stage.ticks for stage in self._stages)
 
     def run(self, allowance: Allowance) -> Failure | None:
@@ -75,9 +73,7 @@ class Engine:
     def tick(self, allowance: Allowance) -> Failure | None:
         now, self.scope.behind = self.scope.now_ms(), False
         for stage in self._stages:
-            if any(each.events or each.awaited for each in stage.inputs) or any(
-                each.awaited for each in stage.upstream
-            ):
+            if any(each.events or each.awaited for each in stage.inputs):
                 stage.quiet_since = now
             known = min([now, *(each.known_until for each in stage.inputs)])
             quiet = int(max(0, known - stage.quiet_since))
@@ -137,7 +133,9 @@ class Engine:
                 made[node] = self._sink(node, node.topic)
             elif isinstance(node, Operator):
                 ticks: list[Tick] = []
-                made[node] = node.make(Step(plan.names[node], self.scope, children, ticks), made[node])
+                made[node] = node.make(
+                    Step(plan.names[node], self.scope, children, ticks, self.holds.get(node)), made[node]
+                )
                 working.ticks[:0] = ticks
         for topic, nodes in stage.inputs.items():
             for partition in places[topic]:

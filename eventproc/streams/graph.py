@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from inspect import iscoroutinefunction
+from inspect import iscoroutinefunction, signature
 from typing import Any
 
 from eventproc.model.errors import ConfigurationError
@@ -42,6 +42,7 @@ class Node:
     stores: tuple[StoreSpec, ...] = ()
     #: The user's functions, which tell two steps apart that are otherwise alike.
     functions: tuple[Any, ...] = ()
+    closes_windows: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,3 +98,18 @@ def check_functions(kind: str, *functions: object) -> None:
             raise ConfigurationError(
                 f"{kind} takes a plain function, and would never await this one: write def, not async def"
             )
+
+
+def check_arguments(kind: str, function: Any, arguments: str) -> None:
+    check_functions(kind, function)
+    try:
+        takes = signature(function)
+    except (TypeError, ValueError):  # many built-ins do not say
+        return
+    try:
+        takes.bind(*filter(None, arguments.split(", ")))
+    except TypeError:
+        raise ConfigurationError(
+            f"{kind} calls its function with ({arguments}), and this one takes "
+            f"({', '.join(takes.parameters)})"
+        ) from None

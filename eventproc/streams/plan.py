@@ -73,12 +73,14 @@ class Plan:
             return self.repartitions.get(node)
         return node.topic if isinstance(node, Source) else None
 
-    def upstream_of(self, stage: Stage) -> set[str]:
-        """The topics that are read by the stages which feed this one, and by theirs."""
-        found: dict[Node, set[str]] = {}
-        for node in self.nodes:
-            found[node] = self.fed_by[node].union(*(found[parent] for parent in node.parents))
-        return {topic for node in stage.nodes for topic in found[node]} - stage.inputs.keys()
+    def upstream_of(self, node: Node) -> list[str]:
+        """The topics whose records reach a node through a repartition, upstream first."""
+        cuts: dict[Node, set[Node]] = {}
+        for each in self.nodes:
+            cuts[each] = {each} if each in self.repartitions else set()
+            cuts[each].update(*(cuts[parent] for parent in each.parents))
+        topics = {topic for cut in cuts[node] for topic in self.fed_by[cut.parents[0]]}
+        return [topic for topic in (*self.sources, *self.repartitions.values()) if topic in topics]
 
     def store_named(self, name: str) -> StoreSpec:
         readable = {name: store for store, name in self.store_names.items() if store.view}

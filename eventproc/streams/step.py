@@ -4,6 +4,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from eventproc.logs.writer import Place
 from eventproc.model.events import EventData
 from eventproc.streams.graph import StoreSpec
 from eventproc.streams.records import Forward
@@ -40,6 +41,17 @@ class Scope:
     shared: dict[object, object] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class Hold:
+    """How a step's clock asks to move on in event time, where earlier records may still be on their way."""
+
+    #: Set by the clock while work is due that it may not do yet.
+    wanted: int | None = None
+    #: A time, and the offsets which the task has to reach for it to be granted.
+    promise: tuple[int, Mapping[Place, int]] | None = None
+    granted: int | None = None
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
@@ -48,6 +60,8 @@ class Step:
     children: Mapping[str, Forward]
     #: Add to this, to be called about ten times a second.
     ticks: list[Tick]
+    #: Behind a repartition, where each of the step's clocks adds its Hold.
+    holds: list[Hold] | None
 
     def store(self, spec: StoreSpec) -> Store:
         return self.scope.stores[spec]

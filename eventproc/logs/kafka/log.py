@@ -32,6 +32,7 @@ from eventproc.model.events import EventData
 _OUT_OF_RANGE, _UNKNOWN_TOPIC, _TOPIC_EXISTS, _AGAINST_POLICY = 1, 3, 36, 44
 _TOPIC_RESOURCE = 2
 _BROKER_DEFAULT = -1
+_READ_UNCOMMITTED = 0
 
 
 class KafkaLog(Log):
@@ -140,6 +141,11 @@ class KafkaLog(Log):
     ) -> dict[int, int]:
         return await self._groups.committed(group, topic, partitions, mirrored=mirrored)
 
+    async def written_ends(self, topic: str, partitions: Collection[int]) -> dict[int, int]:
+        return await self._cluster.retrying(
+            lambda: self._list_offsets(topic, partitions, LATEST, _READ_UNCOMMITTED)
+        )
+
     async def _offsets_at(self, topic: str, partitions: Collection[int], timestamp: int) -> dict[int, int]:
         async def attempt() -> dict[int, int]:
             # The end is read first. Read afterwards, it could lie past an event that arrived in between.
@@ -149,13 +155,15 @@ class KafkaLog(Log):
 
         return await self._cluster.retrying(attempt)
 
-    async def _list_offsets(self, topic: str, partitions: Collection[int], timestamp: int) -> dict[int, int]:
+    async def _list_offsets(
+        self, topic: str, partitions: Collection[int], timestamp: int, isolation: int = READ_COMMITTED
+    ) -> dict[int, int]:
         offsets = {}
         with self._watching_leaders(topic):
             for leader, wanted in (
                 await self._by_leader(topic, dict.fromkeys(partitions, timestamp))
             ).items():
-                reply = await self._cluster.send(leader, OffsetRequest(-1, READ_COMMITTED, [(topic, wanted)]))
+                reply = await self._cluster.send(leader, OffsetRequest(-1, isolation, [(topic, wanted)]))
                 for partition, code, _, offset in reply.topics[0][1]:
                     check(code, f"list the offsets of topic {topic!r} partition {partition}")
                     offsets[partition] = offset

@@ -6,7 +6,15 @@ from functools import partial
 from typing import Any
 
 from eventproc.model.errors import ConfigurationError
-from eventproc.streams.graph import Node, Operator, Repartition, StoreSpec, check_functions, optional_name
+from eventproc.streams.graph import (
+    Node,
+    Operator,
+    Repartition,
+    StoreSpec,
+    check_arguments,
+    check_functions,
+    optional_name,
+)
 from eventproc.streams.operators import stateless, tables
 from eventproc.streams.records import Forward
 from eventproc.streams.serdes import PLAIN_DATA, Serde, SerdeLike, optional_serde
@@ -30,15 +38,23 @@ class Flow:
         *functions: Any,
         name: str | None = None,
         stores: tuple[StoreSpec, ...] = (),
+        closes_windows: bool = False,
     ) -> "Flow":
         check_functions(kind, *functions)
         return self.at(
             Operator(
-                kind=kind, name=name, parents=(self.node,), stores=stores, functions=functions, make=make
+                kind=kind,
+                name=name,
+                parents=(self.node,),
+                stores=stores,
+                functions=functions,
+                make=make,
+                closes_windows=closes_windows,
             )
         )
 
     def apply(self, kind: str, operator: Callable[..., Forward], function: Any) -> "Flow":
+        check_arguments(kind, function, "value" if kind.endswith("_values") else "key, value")
         return self.then(kind, partial(operator, function), function)
 
     def at(self, node: Node) -> "Flow":

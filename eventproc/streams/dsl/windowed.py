@@ -113,6 +113,8 @@ class KWindowedStream(Generic[K, V]):
             make, size = partial(Sessions, job, merge), None
         else:
             make, size = partial(_FIXED[shape.kind], job), timedelta(milliseconds=shape.size)
-        flow = flow.then(f"{shape.kind}_{kind}", make, *functions, name=name, stores=(spec,))
+        flow = flow.then(
+            f"{shape.kind}_{kind}", make, *functions, name=name, stores=(spec,), closes_windows=True
+        )
         keys = Serdes.windowed(flow.key_serde, size) if flow.key_serde else None
         return KTable(replace(flow, key_serde=keys, placed_by=None))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from eventproc.streams.state.agenda import Agenda
 from eventproc.streams.state.store import Store
-from eventproc.streams.step import Step
+from eventproc.streams.step import Hold, Step
 from eventproc.streams.windows import MOST_WINDOWS_PER_RECORD, Patience
 
 #: Takes a time and an item.
@@ -21,12 +21,14 @@ _SLICE = MOST_WINDOWS_PER_RECORD
 class WindowClock:
     """`mark` is the latest timestamp less the grace. It is stored, so that more grace reopens nothing.
 
+    Under a Hold it moves only as far as is granted, and as due work needs.
     Due work may be left for later, so only `mark` tells whether a window is closed, and never its entry.
     """
 
     __slots__ = (
         "_agendas",
         "_grace",
+        "_hold",
         "_idle",
         "_key",
         "_next",
@@ -48,6 +50,9 @@ class WindowClock:
         self._next = -math.inf
         step.scope.before_commit.append(self._save)
         step.ticks.append(self._tick)
+        self._hold = None if step.holds is None else Hold()
+        if step.holds is not None and self._hold:
+            step.holds.append(self._hold)
 
     def agenda(self, prefix: bytes, action: Action, delay: int = 0) -> Action:
         """Returns the way to add an entry. `action` gets it once `mark` is at its time plus `delay`."""
@@ -66,18 +71,20 @@ class WindowClock:
         mark = self.mark
         if timestamp > self.latest:
             self.latest = timestamp
-            if timestamp - self._grace > mark:
+            if timestamp - self._grace > mark and self._hold is None:
                 self.mark = mark = timestamp - self._grace
         if mark >= self._next:
             self._work(mark)
         return mark
 
     def _tick(self, _: int, quiet: int) -> None:
-        until = self.mark
-        if self._idle is not None and quiet >= self._idle:
-            until = max(until, self.latest + quiet - self._grace)
-        if until >= self._next:
+        hold, idle = self._hold, self._idle is not None and quiet >= self._idle
+        wanted = self.latest + quiet * idle - self._grace
+        allowed = hold.granted if hold else wanted
+        if (until := self.mark if allowed is None else max(self.mark, allowed)) >= self._next:
             self._work(until)
+        if hold:
+            hold.wanted = wanted if until < self._next <= wanted else None
 
     def _work(self, until: int) -> None:
         for agenda, delay, action in self._agendas:

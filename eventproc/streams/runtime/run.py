@@ -21,6 +21,7 @@ from eventproc.model.positions import EventPosition
 from eventproc.streams.errors import LocalStateError, MisfitError
 from eventproc.streams.graph import Source, StoreSpec
 from eventproc.streams.plan import Plan
+from eventproc.streams.runtime.barriers import Barrier
 from eventproc.streams.runtime.global_tables import GlobalTables
 from eventproc.streams.runtime.positions import from_log
 from eventproc.streams.runtime.records import AppRecords
@@ -60,6 +61,7 @@ class StreamsRun(Run[StreamTask]):
             records=None if manager is None else AppRecords(manager, settings),
         )
         self._globals = GlobalTables(self.shared)
+        self._barriers = [Barrier(self.shared, node, self._owned) for node in self.shared.held]
         self._starts: dict[str, Starts] = {}
         self._unreachable: Exception | None = None
         self._trimmed: dict[str, dict[int, int]] = {}
@@ -113,6 +115,8 @@ class StreamsRun(Run[StreamTask]):
         if plan.transient:
             self._logger.warning("no partition manager: reading every partition, and storing no state")
         self._spawn(self._globals.keep_current())
+        for barrier in self._barriers:
+            self._spawn(barrier.run())
         self._spawn(
             self._watch(self._join(() if plan.transient else tuple(shared.inputs), self._task_count()))
         )
@@ -206,4 +210,8 @@ class StreamsRun(Run[StreamTask]):
 
     @property
     def _log_error(self) -> Exception | None:
-        return self._unreachable or next(filter(None, (each.trouble for each in self._globals.copiers)), None)
+        troubles = [
+            *(each.trouble for each in self._globals.copiers),
+            *(each.error for each in self._barriers),
+        ]
+        return self._unreachable or next(filter(None, troubles), None)

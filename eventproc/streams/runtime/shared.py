@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from eventproc.core.partition_processor import PartitionContext
@@ -17,7 +18,7 @@ from eventproc.logs.writer import Place
 from eventproc.model.logger import Logger
 from eventproc.model.threads import DaemonThreads
 from eventproc.model.timing import clock
-from eventproc.streams.graph import StoreSpec
+from eventproc.streams.graph import Node, StoreSpec
 from eventproc.streams.plan import Plan
 from eventproc.streams.runtime.records import AppRecords, Manifest
 from eventproc.streams.runtime.settings import StreamsSettings
@@ -92,6 +93,12 @@ class Shared:
     @property
     def inputs(self) -> list[str]:
         return [topic for stage in self.plan.stages for topic in stage.inputs]
+
+    @cached_property
+    def held(self) -> list[Node]:
+        """The steps that get records through a repartition, so that any windows of theirs need a barrier."""
+        plan = self.plan
+        return [node for node in plan.nodes if node.closes_windows and plan.upstream_of(node)]
 
     def places(self, task: int) -> list[Place]:
         counts = self.topics.counts

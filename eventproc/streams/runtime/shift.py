@@ -17,6 +17,7 @@ from eventproc.logs.writer import Place
 from eventproc.model.events import EventData
 from eventproc.streams.engine import Commit, Engine
 from eventproc.streams.errors import LocalStateError
+from eventproc.streams.graph import Node
 from eventproc.streams.inputs import Failure
 from eventproc.streams.runtime.committer import Committer
 from eventproc.streams.runtime.intake import Intake
@@ -24,6 +25,7 @@ from eventproc.streams.runtime.positions import Positions
 from eventproc.streams.runtime.shared import Shared, wall_ms
 from eventproc.streams.runtime.task_state import TaskState
 from eventproc.streams.runtime.troubles import Trouble
+from eventproc.streams.step import Hold
 
 #: How long one task keeps the work thread, and how often its steps are told the time.
 _SLICE, _TICK = 0.05, 0.1
@@ -69,6 +71,7 @@ class Shift:
         #: The committed positions whose changes the stores already show.
         self.settled = committer.positions
         self._ending = False
+        self._holds: dict[Node, list[Hold]] = {}
         self._reported: dict[Intake, Exception | None] = {}
         # The first commit comes at once, so that a failure further on does not repeat this work again.
         self._commit_at = -math.inf
@@ -83,6 +86,7 @@ class Shift:
             self._engine = await self._shared.thread.run(self._new_engine)
             self._engine.scope.behind = self._engine.has_ticks  # as it may have been, before a rollback
             self._open_inputs()
+            self._holds = self._engine.holds
             return await self._work()
         finally:
             for intake in self.intakes:
@@ -96,6 +100,9 @@ class Shift:
         self._ending = True
         self._permit.wake.set()
 
+    def holds(self, node: Node) -> list[Hold]:
+        return self._holds.get(node, [])
+
     def _new_engine(self) -> Engine:
         shared, partitions = self._shared, defaultdict(list)
         for topic, number in self._sealed:
@@ -104,7 +111,9 @@ class Shift:
         if not self._permit.allows(Gate.WORK):  # it makes the user's processors
             raise HaltedError
         stores = shared.global_stores | self._state.stores
-        return Engine(shared.plan, self._task, partitions, stores, wall_ms, self._committer.schedules)
+        return Engine(
+            shared.plan, self._task, partitions, stores, wall_ms, self._committer.schedules, shared.held
+        )
 
     def _open_inputs(self) -> None:
         stops = self._shared.stops
@@ -124,6 +133,7 @@ class Shift:
             if self._writing and self._writing.done():
                 await self._settle()
             self._fill()
+            self._grant()
             behind = engine.scope.behind and not self._troubles.ticks
             if self._at_stop() and not engine.scope.behind:
                 break
@@ -156,6 +166,12 @@ class Shift:
                 self._reported[intake] = trouble_now
                 if trouble_now:
                     self._report(trouble_now, "cannot read the partition", intake.input.topic)
+
+    def _grant(self) -> None:
+        for hold in (hold for holds in self._holds.values() for hold in holds if hold.promise):
+            until, needed = hold.promise or (0, {})
+            if all(intake.position >= needed.get(intake.place, 0) for intake in self.intakes):
+                hold.granted, hold.wanted, hold.promise = until, None, None
 
     def _give_up(self, event: EventData, trouble: Trouble) -> None:
         """The dead letter commits with the position, and if that is rolled back, this is done again."""

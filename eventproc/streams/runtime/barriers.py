@@ -1,0 +1,95 @@
+"""Lets windows behind a repartition close only once the stages before them have caught up.
+
+Tasks work at different speeds, so a repartition topic is out of order by as much as they are apart: by a
+whole backlog, or a failover. No grace covers that. So when a window is due, this notes the ends of the topics
+before it, a stage at a time, and waits until every task has committed that far. By then, all that the sources
+held when the window became due has reached it.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from eventproc.coordination.records import PartitionRecord
+from eventproc.logs.writer import Place
+from eventproc.model.errors import EventProcError
+from eventproc.model.positions import EventPosition
+from eventproc.model.timing import clock
+from eventproc.streams.graph import Node
+from eventproc.streams.runtime.shared import Shared
+from eventproc.streams.runtime.task import StreamTask
+from eventproc.streams.step import Hold
+
+_POLL = 0.05
+
+
+class Barrier:
+    """Serves one step, in all of this worker's tasks."""
+
+    def __init__(self, shared: Shared, node: Node, tasks: Callable[[], Iterable[StreamTask]]) -> None:
+        plan = shared.plan
+        #: Why it cannot tell how far the others are.
+        self.error: Exception | None = None
+        self._shared = shared
+        self._node = node
+        self._tasks = tasks
+        self._own = sorted(plan.fed_by[node].intersection(plan.repartitions.values()))
+        self._before = plan.upstream_of(node)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL)
+            asked = [
+                (task.claim.task, hold, hold.wanted)
+                for task in self._tasks()
+                for hold in (task.monitor.shift.holds(self._node) if task.monitor.shift else ())
+                if hold.wanted is not None and hold.promise is None
+            ]
+            try:
+                if asked:
+                    await self._answer(asked)
+                self.error = None
+            except EventProcError as error:
+                if self.error is None:
+                    self._shared.reporter.report(error, None, "cannot tell whether windows may close")
+                self.error = error
+                await asyncio.sleep(self._shared.settings.interval)
+
+    async def _answer(self, asked: list[tuple[int, Hold, int]]) -> None:
+        for topic in self._before:
+            await self._until_committed(topic)
+        ends = {topic: await self._ends(topic) for topic in self._own}
+        for task, hold, time in asked:
+            needed: dict[Place, int] = {(topic, task): ends[topic][task] for topic in self._own}
+            hold.promise = time, needed
+
+    async def _until_committed(self, topic: str) -> None:
+        """Other workers' positions come from their checkpoints, so they are seen that much later."""
+        left, look_at = dict(await self._ends(topic)), -math.inf
+        while True:
+            own = {task.claim.task: task.marks().get(topic, 0) for task in self._tasks()}
+            left = {number: end for number, end in left.items() if own.get(number, 0) < end}
+            if left and clock() >= look_at:
+                others = list(left.keys() - own.keys())
+                stored = await asyncio.gather(*(self._checkpoint(topic, number) for number in others))
+                # A topic that was cut short or replaced may never reach its former end.
+                ends, known = await self._ends(topic), own | dict(zip(others, stored, strict=True))
+                left = {n: end for n, end in left.items() if known[n] < min(end, ends.get(n, 0))}
+                look_at = clock() + self._shared.settings.checkpoint_interval / 2
+            if not left:
+                return
+            await asyncio.sleep(_POLL)
+
+    async def _ends(self, topic: str) -> Mapping[int, int]:
+        shared = self._shared
+        partitions = range(shared.topics.counts[topic])
+        if topic in shared.plan.sources:
+            return await shared.log.resolve(topic, partitions, EventPosition.latest())
+        # One task's open transaction hides what others have committed after it.
+        return await shared.log.written_ends(topic, partitions)
+
+    async def _checkpoint(self, topic: str, task: int) -> int:
+        records = self._shared.records
+        assert records is not None
+        record, _ = await records.read(PartitionRecord, records.keys.partition(task))
+        return record.checkpoints[topic].offset if record and topic in record.checkpoints else 0
