@@ -213,6 +213,8 @@ async def waits(key, value):
     [
         (lambda s: s.foreach(waits), "not async def"),
         (lambda s: s.filter("text"), "takes a function"),
+        (lambda s: s.filter(lambda value: True), r"with \(key, value\), and this one takes \(value\)"),
+        (lambda s: s.group_by_key().aggregate(lambda k, v, total: 1, lambda: 0), "for a first total"),
         (lambda s: s.to("no spaces"), "topic name"),
         (lambda s: s.to("out", value_serde="json"), "Serdes.json"),
         (lambda s: s.group_by_key().count(name="../up"), "part of topic names"),

@@ -171,7 +171,9 @@ async def test_a_value_that_does_not_suit_the_sink_names_the_topic(bench, manage
     builder.stream(bench.source, **TEXT).to(bench.sink, value_serde=Serdes.long)
     async with bench.app(builder).running(manager, errors):
         (error, *_) = await until(lambda: errors.of(SerdeError))
-    assert f"a value for topic {bench.sink!r}, a str, as long" in str(error) and "secret" not in str(error)
+    assert f"a value for topic {bench.sink!r}, of type str, as long" in str(error) and "secret" not in str(
+        error
+    )
 
 
 async def test_a_held_input_keeps_its_partner_waiting(bench, manager):

@@ -159,6 +159,15 @@ def test_timers_need_the_class_to_be_known():
         driver_of(lambda context: kind(context)).send("in", "v")
 
 
+def test_a_result_that_is_returned_and_not_forwarded_is_an_error():
+    class Returning(Processor):
+        def process(self, key, value):
+            return key, value
+
+    with pytest.raises(ConfigurationError, match="goes nowhere"):
+        driver_of(Returning).send("in", "v")
+
+
 def test_transform_values_cannot_change_the_key():
     builder = StreamsBuilder()
     builder.stream("in", **TEXT).transform_values(

@@ -56,6 +56,11 @@ def test_typed_records_are_checked(kind):
         serde.deserialize(b'{"cents": "5"}')
 
 
+def test_a_record_that_could_not_be_read_back_is_not_written():
+    with pytest.raises(ValueError, match=r"\$.cents"):
+        Serdes.of(Order).serialize(Order(1.25))
+
+
 def test_wrong_bytes_and_wrong_results_are_refused():
     with pytest.raises(SerdeError, match="8 bytes, and these are 2"):
         Serdes.long.deserialize(b"12")

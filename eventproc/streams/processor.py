@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, final
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
 from eventproc.model.timing import Duration, seconds
-from eventproc.streams.graph import Node, Operator, StoreSpec, check_functions, check_name
+from eventproc.streams.graph import Node, Operator, StoreSpec, check_arguments, check_functions, check_name
 from eventproc.streams.records import Forward, K, V, as_timestamp
 from eventproc.streams.serdes import PLAIN_DATA, Serde, SerdeLike, encoder, optional_serde
 from eventproc.streams.state.store import Store
@@ -173,7 +173,7 @@ def processor_node(
     parents: tuple[Node, ...],
     stores: Mapping[str, UserStore],
 ) -> Operator:
-    check_functions(kind, supplier)
+    check_arguments(f"{kind}, which takes a Processor subclass itself,", supplier, "context")
     made = supplier.func if isinstance(supplier, partial) else supplier
     timers = None
     if isinstance(made, type):
@@ -190,13 +190,18 @@ def processor_node(
         processor = supplier(context)
         _check_class(type(processor))
         processor.context = context  # in case its __init__ did not keep it
-        clock, handle = context._timers, processor.process
+        clock = context._timers
+        handle: Callable[[Any, Any], object] = processor.process
         clock.on_timer = processor.on_timer
 
         def process(key: Any, value: Any, timestamp: int) -> None:
             clock.advance(timestamp)
             context._key, context.timestamp, context._working = key, timestamp, True
-            handle(key, value)
+            if handle(key, value) is not None:
+                raise ConfigurationError(
+                    f"what {type(processor).__name__}.process returns goes nowhere: pass records on with "
+                    "self.context.forward(key, value)"
+                )
             context._working = False
             clock.advance(timestamp)  # for a timer that it has set in the past
 

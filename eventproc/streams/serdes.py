@@ -3,7 +3,7 @@
 import builtins
 import struct
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, final
+from typing import Any, Generic, TypeVar, final, overload
 
 import msgspec
 
@@ -89,13 +89,27 @@ class Serdes:
     double: Serde[builtins.float] = _number("double", ">d")
     json: Serde[Any] = built_in("json", _encode_json, msgspec.json.Decoder().decode)
 
+    @overload
     @staticmethod
-    def of(kind: type[T]) -> Serde[T]:
+    def of(kind: type[T]) -> Serde[T]: ...
+
+    @overload
+    @staticmethod
+    def of(kind: Any) -> Serde[Any]: ...
+
+    @staticmethod
+    def of(kind: Any) -> Serde[Any]:
         """JSON that is checked against a dataclass, a msgspec Struct, or any type that msgspec knows."""
         try:
-            return built_in("json", _encode_json, msgspec.json.Decoder(kind).decode)
+            read = msgspec.json.Decoder(kind).decode
         except (TypeError, NameError) as error:
             raise ConfigurationError(f"Serdes.of cannot read {kind!r}: {error}") from error
+
+        def write(value: Any) -> builtins.bytes:
+            read(data := _encode_json(value))  # or the fault would show only in whoever reads it, for good
+            return data
+
+        return built_in("json", write, read)
 
     @staticmethod
     def windowed(key_serde: SerdeLike[T], size: Duration | None = None) -> Serde[Windowed[T]]:
@@ -159,8 +173,8 @@ def unfit(serde: Serde[Any], value: object, what: str, cause: Exception) -> Serd
     if isinstance(cause, SerdeError):
         return SerdeError(f"cannot write {what}: {cause}")
     return SerdeError(
-        f"cannot write {what}, a {type(value).__name__}, as {serde._format} ({cause}); "
-        "convert it first, or pass another serde"
+        f"cannot write {what}, of type {type(value).__name__}, as {serde._format} ({cause}); convert it "
+        "first, or pass another serde, to this step or to the stream or table that it reads or joins"
     )
 
 

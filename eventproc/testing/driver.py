@@ -126,10 +126,11 @@ class TopologyTestDriver:
         ]
 
     def advance(self, duration: Duration) -> None:
-        """Move the wall clock, for timers and idle time-outs. Event time moves with the records."""
-        self.clock.advance_to(
-            self.clock.now_ms() + round(seconds("duration", duration, allow_zero=True) * 1000)
-        )
+        """Move the wall clock in steps of 0.1 s, or in 1,000 longer ones. Records move event time."""
+        span, start = round(seconds("duration", duration, allow_zero=True) * 1000), self.clock.now_ms()
+        step = max(100, math.ceil(span / 1000))
+        for passed in *range(step, span, step), span:
+            self.clock.advance_to(start + passed)
 
     def store(self, name: str) -> Any:
         """As `StreamsApp.store`, with every partition."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from eventproc.streams.graph import check_arguments
 from eventproc.streams.operators.stateless import Function
 from eventproc.streams.operators.tables import Adder
 
@@ -11,8 +12,11 @@ def counting(_key: Any, _value: Any, count: int | None) -> int:
 
 
 def reducing(reducer: Function) -> Adder:
+    check_arguments("reduce", reducer, "total, value")
     return lambda _, value, total: value if total is None else reducer(total, value)
 
 
 def aggregating(initializer: Function, aggregator: Function) -> Adder:
+    check_arguments("aggregate, for a first total,", initializer, "")
+    check_arguments("aggregate", aggregator, "key, value, total")
     return lambda key, value, total: aggregator(key, value, initializer() if total is None else total)

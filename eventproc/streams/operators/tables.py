@@ -187,7 +187,9 @@ def look_up(
         if wanted is None and not left:
             return step.skip("null key")
         found = None if wanted is None else find(wanted)[0]
-        return forward(key, joiner(value, found), timestamp) if left or found is not None else None
+        if found is None and not left:
+            return step.skip("no row")
+        return forward(key, joiner(value, found), timestamp)
 
     return process
 

@@ -55,6 +55,10 @@ class Committer:
         self.positions, self.outdated = positions, False
         self.commits += 1
         self.schedules.update(commit.schedules)
+        for step, reason in commit.skipped.keys() - self._shared.skipped.keys():
+            self._shared.logger.warning(
+                "records are left out, and counted in status", step=step, reason=reason
+            )
         self._shared.skipped.update(commit.skipped)
         return ends
 
