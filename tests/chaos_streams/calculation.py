@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from tests.chaos_streams.payments import GRACE, WINDOW, payment, tier
+from tests.chaos_streams.payments import GRACE, ROUND, WINDOW, payment, tier
 
 
 class Change(NamedTuple):
@@ -19,17 +19,18 @@ class Change(NamedTuple):
 class Calculation:
     def __init__(self, log):
         """`log` has each input partition's events, as (offset, account, number)."""
-        #: The first stage's output, by key and in order.
-        self.records = {"accounts": defaultdict(list), "windows": defaultdict(list)}
-        #: The second stage's, by key and cause. Only those from one input partition have an order.
+        #: The output that has only one right order, by key.
+        self.records = {result: defaultdict(list) for result in ("accounts", "windows", "takings")}
+        #: The rest, by key and cause. Only those from one input partition have an order.
         self.changes = {"shops": defaultdict(dict), "tiers": defaultdict(dict)}
-        self.accounts, self.open_windows = {}, {}
+        self.accounts, self.open_windows, self.open_takings = {}, {}, {}
         self.late = self._turn = 0
         for partition, events in enumerate(log):
             payments = [(account, payment(number)) for _, account, number in events]
             for account, paid in payments:
                 self._pay(partition, account, paid)
             self._fill_windows(payments)
+        self._fill_takings(sorted(number for events in log for _, _, number in events))
 
     def _pay(self, partition, account, paid):
         def change(result, key, cause, count, total):
@@ -69,3 +70,16 @@ class Calculation:
                 self.records["windows"][account].append([start, *row])
             else:
                 self.open_windows[f"{account} {start}"] = row
+
+    def _fill_takings(self, numbers):
+        """None is late. Every shop is in the last round, which thus closes all the others."""
+        rounds = {}
+        for paid in map(payment, numbers):
+            key = paid.number // ROUND * ROUND, paid.shop
+            _, count, total = rounds.get(key, (None, 0, 0))
+            rounds[key] = [paid.number, count + 1, total + paid.amount]
+        for (start, shop), row in rounds.items():
+            if start + ROUND <= numbers[-1]:
+                self.records["takings"][shop].append([start, *row])
+            else:
+                self.open_takings[f"{shop} {start}"] = row

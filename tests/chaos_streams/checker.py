@@ -10,10 +10,10 @@ from collections import Counter
 def check_nothing_lost(wanted, outputs, verdict):
     """All that at-least-once promises. A deletion does not name its cause, so it is left out."""
     causes = {
-        "accounts": {
-            key: [row[0] for row in rows if row] for key, rows in wanted.records["accounts"].items()
+        **{
+            result: {key: [row[0] for row in rows if row] for key, rows in records.items()}
+            for result, records in wanted.records.items()
         },
-        "windows": {key: [row[0] for row in rows] for key, rows in wanted.records["windows"].items()},
         # After a repeat the balances differ, and with them the tiers and what leaves them.
         **{
             result: {None: [cause for row in changes.values() for cause in row if cause[0] == "+"]}
@@ -38,7 +38,7 @@ def check_exactly(wanted, outputs, states, verdict):
     """`states` has, by where it was read, each store's (key, value) pairs."""
     for result, records in wanted.records.items():
         _compare(result, records, outputs[result], verdict)
-    final = {"accounts": wanted.accounts, "windows": wanted.open_windows}
+    final = {"accounts": wanted.accounts, "windows": wanted.open_windows, "takings": wanted.open_takings}
     for result, changes in wanted.changes.items():
         records = {
             key: _replay(f"{result} {key}", causes, outputs[result].get(key, []), verdict)

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 #: Each is the name of a store, and the end of an output topic's name.
-RESULTS = ("accounts", "windows", "shops", "tiers")
+RESULTS = ("accounts", "windows", "shops", "tiers", "takings")
 #: In milliseconds.
 WINDOW, GRACE = 2000, 300
+#: The window behind a repartition, whose event time is the payment's number. It has every shop in it.
+ROUND = 200
 
 
 class Payment(NamedTuple):

@@ -5,6 +5,7 @@ import pytest
 from tests.chaos.checker import Verdict
 from tests.chaos_streams.calculation import Calculation
 from tests.chaos_streams.checker import check_exactly, check_nothing_lost
+from tests.chaos_streams.payments import RESULTS
 
 # 53 closes its account, 3001 and 3002 close the first windows, and 101 is late.
 LOG = [
@@ -38,13 +39,21 @@ def outputs():
             ],
             "tier-0": [["+83", 1, 179], ["+3002", 1, 120]],
         },
+        "takings": {
+            "shop-13": [[0, 83, 3, -285]],
+            "shop-33": [[0, 53, 1, 246]],
+            "shop-1": [[0, 101, 1, -260]],
+        },
     }
 
 
 @pytest.fixture
 def state(outputs):
     rows = {name: [(key, rows[-1]) for key, rows in by_key.items()] for name, by_key in outputs.items()}
-    return rows | {"windows": [("a 12000", [3001, 1, -90]), ("b 12000", [3002, 1, -59])]}
+    return rows | {
+        "windows": [("a 12000", [3001, 1, -90]), ("b 12000", [3002, 1, -59])],
+        "takings": [("shop-22 3000", [3001, 1, -90]), ("shop-35 3000", [3002, 1, -59])],
+    }
 
 
 def broken(outputs, state=None):
@@ -67,7 +76,7 @@ def test_one_partition_must_keep_its_order(outputs):
     assert broken(outputs) == {"out of order"}
 
 
-@pytest.mark.parametrize("result", ["accounts", "windows", "shops", "tiers"])
+@pytest.mark.parametrize("result", RESULTS)
 @pytest.mark.parametrize(
     ("spoil", "rules"),
     [
@@ -83,7 +92,7 @@ def test_a_spoilt_record_is_caught(outputs, result, spoil, rules):
     assert broken(outputs) == rules
 
 
-@pytest.mark.parametrize("store", ["accounts", "windows", "shops", "tiers"])
+@pytest.mark.parametrize("store", RESULTS)
 @pytest.mark.parametrize(
     "spoil",
     [lambda rows: rows[1:], lambda rows: [*rows, rows[0]], lambda rows: [*rows, ("z", [1, 1, 1])]],

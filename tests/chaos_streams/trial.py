@@ -6,7 +6,6 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 from tests.chaos.checker import Verdict, check_log
-from tests.chaos.sender import Sender
 from tests.chaos.stores import FileStore
 from tests.chaos.trial import Trial
 from tests.chaos.workers import Workers
@@ -16,6 +15,7 @@ from tests.chaos_streams.conduct import check_conduct
 from tests.chaos_streams.faults import LANES, StreamsFaults
 from tests.chaos_streams.logs import PARTITIONS, Kafka
 from tests.chaos_streams.payments import RESULTS
+from tests.chaos_streams.sender import RoundSender
 
 
 def run_trial(log, directory, plan, *, rate, seed, exactly_once=True, exact_check=True):
@@ -23,7 +23,7 @@ def run_trial(log, directory, plan, *, rate, seed, exactly_once=True, exact_chec
     topic = f"payments-{uuid.uuid4().hex[:8]}"
     for name in topic, *(f"{topic}.{result}" for result in RESULTS):
         log.create_topic(name, PARTITIONS)
-    sender, store = Sender(log.url, topic, rate), FileStore(directory)
+    sender, store = RoundSender(log.url, topic, rate), FileStore(directory)
     options = {"exactly_once": exactly_once, "broker_faults": "kill_broker" in plan}
     with Workers(directory, store, log.url, topic, options, "tests.chaos_streams.worker") as workers:
         trial = _StreamsTrial(log, topic, store, workers, sender, seed)

@@ -1,0 +1,30 @@
+"""Sends payments so that no round begins until the one before is in the log, and the last one is whole.
+
+A send reaches its partitions at different moments. One that spanned two rounds could make a payment late.
+"""
+
+import time
+
+from eventproc import EventData, EventHubClient, LogError
+from tests.chaos.sender import _KEYS, Sender
+from tests.chaos.worker import RETRY
+from tests.chaos_streams.payments import ROUND
+
+
+class RoundSender(Sender):
+    def run(self, stop):
+        began, first = time.monotonic(), 0
+        with EventHubClient(self._url, self._topic, retry=RETRY) as client:
+            while not (stop.wait(0.05) and first % ROUND == 0):
+                end = first - first % ROUND + ROUND
+                if not stop.is_set():
+                    end = min(end, int((time.monotonic() - began) * self._rate))
+                try:
+                    client.send_blocking([EventData(str(n), key=f"k{n % _KEYS}") for n in range(first, end)])
+                except LogError as error:
+                    self.failed_sends += 1
+                    print(f"a send failed: {error}", flush=True)
+                else:
+                    self.acknowledged.append((first, end))
+                    self.count += end - first
+                first = end
