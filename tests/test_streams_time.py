@@ -114,3 +114,36 @@ async def test_a_backlog_makes_no_record_late_behind_a_repartition(bench, manage
             await stack.enter_async_context(app.running(manager))
         assert Counter(event.text() for event in await bench.output(440)) == {"paid": 400, "10": 40}
         assert [app.status().skipped for app in apps] == [{}] * workers
+
+
+async def test_a_quiet_spell_behind_a_repartition_closes_no_window_that_opens_after_it(bench, manager):
+    await bench.create(1)
+    builder = StreamsBuilder()
+    count_final(builder.stream(bench.source, **TEXT).group_by(lambda *_: "all"), 1.5).to(
+        bench.sink, value_serde=Serdes.json
+    )
+    async with bench.app(builder).running(manager) as app:
+        await bench.send("a", timestamp=0)
+        await bench.output(1)
+        await bench.send("b", timestamp=110)
+        await asyncio.sleep(0.4)
+        await bench.send("c", timestamp=120)
+        assert [event.text() for event in await bench.output(2)] == ["1", "2"]
+        assert not app.status().skipped
+
+
+async def test_a_stalled_earlier_stage_is_no_quiet(bench, manager):
+    await bench.create(1)
+    builder, mended = StreamsBuilder(), []
+    stream = builder.stream(bench.source, **TEXT).peek(lambda _, value: value != "b" or mended[0])
+    count_final(stream.group_by(lambda *_: "all"), 1.5).to(bench.sink, value_serde=Serdes.json)
+    async with bench.app(builder, on_failure=FailurePolicy(retries=1, backoff=2.5)).running(manager) as app:
+        await bench.send("a", timestamp=0)
+        await until(lambda: app.status().tasks and all(app.status().tasks["0"].positions.values()))
+        await bench.send("b", timestamp=10)
+        await until(lambda: app.status().tasks["0"].error)
+        mended.append(True)
+        await at_rest(app, tasks=1)
+        await asyncio.sleep(0.4)
+        await bench.send("c", timestamp=20)
+        assert [event.text() for event in await bench.output(1)] == ["3"]

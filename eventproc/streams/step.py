@@ -3,6 +3,7 @@
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from eventproc.logs.writer import Place
 from eventproc.model.events import EventData
@@ -41,15 +42,22 @@ class Scope:
     shared: dict[object, object] = field(default_factory=dict)
 
 
+class Moment(NamedTuple):
+    """A clock's latest timestamp, and the quiet time that counts on top of it."""
+
+    latest: int
+    quiet: int
+
+
 @dataclass(eq=False)
 class Hold:
     """How a step's clock asks to move on in event time, where earlier records may still be on their way."""
 
     #: Set by the clock while work is due that it may not do yet.
-    wanted: int | None = None
+    wanted: Moment | None = None
     #: A time, and the offsets which the task has to reach for it to be granted.
-    promise: tuple[int, Mapping[Place, int]] | None = None
-    granted: int | None = None
+    promise: tuple[Moment, Mapping[Place, int]] | None = None
+    granted: Moment | None = None
 
 
 @dataclass(frozen=True)

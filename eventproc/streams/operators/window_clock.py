@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from eventproc.streams.state.agenda import Agenda
 from eventproc.streams.state.store import Store
-from eventproc.streams.step import Hold, Step
+from eventproc.streams.step import Hold, Moment, Step
 from eventproc.streams.windows import MOST_WINDOWS_PER_RECORD, Patience
 
 #: Takes a time and an item.
@@ -79,12 +79,16 @@ class WindowClock:
 
     def _tick(self, _: int, quiet: int) -> None:
         hold, idle = self._hold, self._idle is not None and quiet >= self._idle
-        wanted = self.latest + quiet * idle - self._grace
-        allowed = hold.granted if hold else wanted
-        if (until := self.mark if allowed is None else max(self.mark, allowed)) >= self._next:
+        now = Moment(self.latest, quiet * idle)
+        until = self.mark
+        if allowed := hold.granted if hold else now:
+            # Records that have come since show that the input was held up, or has resumed.
+            still_quiet = min(allowed.quiet, now.quiet) if allowed.latest == now.latest else 0
+            until = max(until, allowed.latest + still_quiet - self._grace)
+        if until >= self._next:
             self._work(until)
         if hold:
-            hold.wanted = wanted if until < self._next <= wanted else None
+            hold.wanted = now if until < self._next <= now.latest + now.quiet - self._grace else None
 
     def _work(self, until: int) -> None:
         for agenda, delay, action in self._agendas:

@@ -18,7 +18,7 @@ from eventproc.model.timing import clock
 from eventproc.streams.graph import Node
 from eventproc.streams.runtime.shared import Shared
 from eventproc.streams.runtime.task import StreamTask
-from eventproc.streams.step import Hold
+from eventproc.streams.step import Hold, Moment
 
 _POLL = 0.05
 
@@ -40,10 +40,10 @@ class Barrier:
         while True:
             await asyncio.sleep(_POLL)
             asked = [
-                (task.claim.task, hold, hold.wanted)
+                (task.claim.task, hold, wanted)
                 for task in self._tasks()
                 for hold in (task.monitor.shift.holds(self._node) if task.monitor.shift else ())
-                if hold.wanted is not None and hold.promise is None
+                if (wanted := hold.wanted) and hold.promise is None
             ]
             try:
                 if asked:
@@ -55,7 +55,7 @@ class Barrier:
                 self.error = error
                 await asyncio.sleep(self._shared.settings.interval)
 
-    async def _answer(self, asked: list[tuple[int, Hold, int]]) -> None:
+    async def _answer(self, asked: list[tuple[int, Hold, Moment]]) -> None:
         for topic in self._before:
             await self._until_committed(topic)
         ends = {topic: await self._ends(topic) for topic in self._own}

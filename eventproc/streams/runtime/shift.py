@@ -168,10 +168,12 @@ class Shift:
                     self._report(trouble_now, "cannot read the partition", intake.input.topic)
 
     def _grant(self) -> None:
-        for hold in (hold for holds in self._holds.values() for hold in holds if hold.promise):
-            until, needed = hold.promise or (0, {})
-            if all(intake.position >= needed.get(intake.place, 0) for intake in self.intakes):
-                hold.granted, hold.wanted, hold.promise = until, None, None
+        for holds in self._holds.values():
+            for hold in holds:
+                if hold.promise:
+                    until, needed = hold.promise
+                    if all(intake.position >= needed.get(intake.place, 0) for intake in self.intakes):
+                        hold.granted, hold.wanted, hold.promise = until, None, None
 
     def _give_up(self, event: EventData, trouble: Trouble) -> None:
         """The dead letter commits with the position, and if that is rolled back, this is done again."""
