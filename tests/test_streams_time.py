@@ -147,3 +147,23 @@ async def test_a_stalled_earlier_stage_is_no_quiet(bench, manager):
         await asyncio.sleep(0.4)
         await bench.send("c", timestamp=20)
         assert [event.text() for event in await bench.output(1)] == ["3"]
+
+
+async def test_a_window_waits_for_the_unmatched_records_of_a_join_before_it(bench, manager, monkeypatch):
+    """Partition 1 is held up, and its orders are unpaid."""
+    monkeypatch.setattr(window_clock, "_SLICE", 3)
+    await bench.create(2)
+    await bench.log.append(bench.source, {0: [EventData(f"{n}", timestamp=n) for n in (0, 1500)]})
+    await bench.log.append(bench.source, {1: [EventData(f"{n}", timestamp=n) for n in range(1, 11)]})
+    paid = [EventData("paid", f"{n}", timestamp=n) for n in (0, 1500)]
+    await bench.log.append(bench.other, {0: paid})
+    builder, mended = StreamsBuilder(), []
+    orders = builder.stream(bench.source, **TEXT).peek(lambda _, n: n != "1" or mended[0])
+    payments = builder.stream(bench.other, **TEXT).select_key(lambda *_: "all")
+    joined = orders.select_key(lambda *_: "all").left_join(payments, lambda n, _: n, window=JoinWindow(0))
+    seconds = joined.group_by_key().windowed_by(Windows.tumbling(1), final=True)
+    seconds.count().to_stream().map(lambda _, count: (None, str(count))).to(bench.sink)
+    async with bench.app(builder, on_failure=FailurePolicy(retries=1, backoff=1)).running(manager) as app:
+        await until(lambda: any(task.error for task in app.status().tasks.values()))
+        mended.append(True)
+        assert [event.text() for event in await bench.output(1)] == ["11"]

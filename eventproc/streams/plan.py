@@ -73,13 +73,13 @@ class Plan:
             return self.repartitions.get(node)
         return node.topic if isinstance(node, Source) else None
 
-    def upstream_of(self, node: Node) -> list[str]:
-        """The topics whose records reach a node through a repartition, upstream first."""
+    def upstream_of(self, *nodes: Node) -> list[str]:
+        """The topics whose records reach these nodes through a repartition, upstream first."""
         cuts: dict[Node, set[Node]] = {}
         for each in self.nodes:
             cuts[each] = {each} if each in self.repartitions else set()
             cuts[each].update(*(cuts[parent] for parent in each.parents))
-        topics = {topic for cut in cuts[node] for topic in self.fed_by[cut.parents[0]]}
+        topics = {topic for node in nodes for cut in cuts[node] for topic in self.fed_by[cut.parents[0]]}
         return [topic for topic in (*self.sources, *self.repartitions.values()) if topic in topics]
 
     def store_named(self, name: str) -> StoreSpec:

@@ -53,8 +53,10 @@ class Moment(NamedTuple):
 class Hold:
     """How a step's clock asks to move on in event time, where earlier records may still be on their way."""
 
-    #: Set by the clock while work is due that it may not do yet.
-    wanted: Moment | None = None
+    #: As of the clock's last tick.
+    now: Moment
+    #: Whether work is due that it may not do yet.
+    waiting: bool = False
     #: A time, and the offsets which the task has to reach for it to be granted.
     promise: tuple[Moment, Mapping[Place, int]] | None = None
     granted: Moment | None = None

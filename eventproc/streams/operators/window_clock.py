@@ -50,7 +50,7 @@ class WindowClock:
         self._next = -math.inf
         step.scope.before_commit.append(self._save)
         step.ticks.append(self._tick)
-        self._hold = None if step.holds is None else Hold()
+        self._hold = None if step.holds is None else Hold(Moment(self.latest, 0))
         if step.holds is not None and self._hold:
             step.holds.append(self._hold)
 
@@ -79,8 +79,9 @@ class WindowClock:
 
     def _tick(self, _: int, quiet: int) -> None:
         hold, idle = self._hold, self._idle is not None and quiet >= self._idle
-        now = Moment(self.latest, quiet * idle)
-        until = self.mark
+        if hold and self._scope.behind:  # an earlier step may have results left for this one
+            return
+        now, until = Moment(self.latest, quiet * idle), self.mark
         if allowed := hold.granted if hold else now:
             # Records that have come since show that the input was held up, or has resumed.
             still_quiet = min(allowed.quiet, now.quiet) if allowed.latest == now.latest else 0
@@ -88,7 +89,7 @@ class WindowClock:
         if until >= self._next:
             self._work(until)
         if hold:
-            hold.wanted = now if until < self._next <= now.latest + now.quiet - self._grace else None
+            hold.now, hold.waiting = now, until < self._next <= now.latest + now.quiet - self._grace
 
     def _work(self, until: int) -> None:
         for agenda, delay, action in self._agendas:

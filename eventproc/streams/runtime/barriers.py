@@ -24,27 +24,22 @@ _POLL = 0.05
 
 
 class Barrier:
-    """Serves one step, in all of this worker's tasks."""
+    """Serves a stage's steps together, as one may feed another, in all of this worker's tasks."""
 
-    def __init__(self, shared: Shared, node: Node, tasks: Callable[[], Iterable[StreamTask]]) -> None:
+    def __init__(self, shared: Shared, nodes: list[Node], tasks: Callable[[], Iterable[StreamTask]]) -> None:
         plan = shared.plan
         #: Why it cannot tell how far the others are.
         self.error: Exception | None = None
         self._shared = shared
-        self._node = node
+        self._nodes = nodes
         self._tasks = tasks
-        self._own = sorted(plan.fed_by[node].intersection(plan.repartitions.values()))
-        self._before = plan.upstream_of(node)
+        self._own = {topic for node in nodes for topic in plan.fed_by[node]}.difference(plan.sources)
+        self._before = plan.upstream_of(*nodes)
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_POLL)
-            asked = [
-                (task.claim.task, hold, wanted)
-                for task in self._tasks()
-                for hold in (task.monitor.shift.holds(self._node) if task.monitor.shift else ())
-                if (wanted := hold.wanted) and hold.promise is None
-            ]
+            asked = self._asked()
             try:
                 if asked:
                     await self._answer(asked)
@@ -55,12 +50,22 @@ class Barrier:
                 self.error = error
                 await asyncio.sleep(self._shared.settings.interval)
 
+    def _asked(self) -> list[tuple[int, Hold, Moment]]:
+        """Also for clocks with nothing due, since the records on their way may change that."""
+        asked: list[tuple[int, Hold, Moment]] = []
+        for task in self._tasks():
+            # Against the order of a tick that may be under way, so no step is ahead of one that feeds it.
+            holds = task.monitor.shift.holds(reversed(self._nodes)) if task.monitor.shift else []
+            if any(hold.waiting for hold in holds) and not any(hold.promise for hold in holds):
+                asked += [(task.claim.task, hold, hold.now) for hold in holds]
+        return asked
+
     async def _answer(self, asked: list[tuple[int, Hold, Moment]]) -> None:
         for topic in self._before:
             await self._until_committed(topic)
         ends = {topic: await self._ends(topic) for topic in self._own}
         for task, hold, time in asked:
-            needed: dict[Place, int] = {(topic, task): ends[topic][task] for topic in self._own}
+            needed: dict[Place, int] = {(topic, task): ends[topic].get(task, 0) for topic in self._own}
             hold.promise = time, needed
 
     async def _until_committed(self, topic: str) -> None:

@@ -61,7 +61,8 @@ class StreamsRun(Run[StreamTask]):
             records=None if manager is None else AppRecords(manager, settings),
         )
         self._globals = GlobalTables(self.shared)
-        self._barriers = [Barrier(self.shared, node, self._owned) for node in self.shared.held]
+        held = ([node for node in stage.nodes if node in self.shared.held] for stage in plan.stages)
+        self._barriers = [Barrier(self.shared, nodes, self._owned) for nodes in held if nodes]
         self._starts: dict[str, Starts] = {}
         self._unreachable: Exception | None = None
         self._trimmed: dict[str, dict[int, int]] = {}

@@ -8,7 +8,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from eventproc.core.dead_letters import dead_letter
@@ -100,8 +100,8 @@ class Shift:
         self._ending = True
         self._permit.wake.set()
 
-    def holds(self, node: Node) -> list[Hold]:
-        return self._holds.get(node, [])
+    def holds(self, nodes: Iterable[Node]) -> list[Hold]:
+        return [hold for node in nodes for hold in self._holds.get(node, ())]
 
     def _new_engine(self) -> Engine:
         shared, partitions = self._shared, defaultdict(list)
@@ -173,7 +173,7 @@ class Shift:
                 if hold.promise:
                     until, needed = hold.promise
                     if all(intake.position >= needed.get(intake.place, 0) for intake in self.intakes):
-                        hold.granted, hold.wanted, hold.promise = until, None, None
+                        hold.granted, hold.waiting, hold.promise = until, False, None
 
     def _give_up(self, event: EventData, trouble: Trouble) -> None:
         """The dead letter commits with the position, and if that is rolled back, this is done again."""
