@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 
@@ -231,6 +231,14 @@ def test_a_mistake_is_named_as_the_topology_is_built(misuse, words):
     with pytest.raises(ConfigurationError, match=words):
         misuse(builder.stream("in"))
         builder.build()
+
+
+def test_a_decorator_may_supply_some_of_a_functions_arguments():
+    @wraps(lambda prefix, value: None)
+    def decorated(value):
+        return f"!{value}"
+
+    assert through(lambda s: s.map_values(decorated), ("k", "a")) == [("k", "!a")]
 
 
 def test_text_of_two_letters_is_no_pair():

@@ -103,7 +103,7 @@ def check_functions(kind: str, *functions: object) -> None:
 def check_arguments(kind: str, function: Any, arguments: str) -> None:
     check_functions(kind, function)
     try:
-        takes = signature(function)
+        takes = signature(function, follow_wrapped=False)  # a decorator may supply arguments
     except (TypeError, ValueError):  # many built-ins do not say
         return
     try:
