@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import AsyncExitStack
 
 import pytest
+from aiokafka.admin import NewPartitions
 
 from eventproc import EventData, EventPosition, FailurePolicy
 from eventproc.logs.partitioner import Partitioner
@@ -167,3 +168,21 @@ async def test_a_window_waits_for_the_unmatched_records_of_a_join_before_it(benc
         await until(lambda: any(task.error for task in app.status().tasks.values()))
         mended.append(True)
         assert [event.text() for event in await bench.output(1)] == ["11"]
+
+
+@on_logs("kafka")
+async def test_a_window_waits_for_a_partition_that_has_just_been_added(bench, manager, admin):
+    await bench.create(1)
+    builder = StreamsBuilder()
+    count_final(builder.stream(bench.source, **TEXT).group_by(lambda *_: "all"), None).to(
+        bench.sink, value_serde=Serdes.json
+    )
+    async with bench.app(builder, load_balancing={"interval": 3, "lease_duration": 30}).running(
+        manager
+    ) as app:
+        await bench.send("a", timestamp=0)
+        await at_rest(app, tasks=1)
+        await admin.create_partitions({bench.source: NewPartitions(2)})
+        await bench.send("b", partition=1, timestamp=10)
+        await bench.send("c", partition=0, timestamp=150)
+        assert [event.text() for event in await bench.output(1)] == ["2"]

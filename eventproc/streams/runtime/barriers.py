@@ -87,11 +87,12 @@ class Barrier:
 
     async def _ends(self, topic: str) -> Mapping[int, int]:
         shared = self._shared
-        partitions = range(shared.topics.counts[topic])
         if topic in shared.plan.sources:
+            # It may have grown since the last look.
+            partitions = range((await shared.log.describe(topic)).partition_count)
             return await shared.log.resolve(topic, partitions, EventPosition.latest())
         # One task's open transaction hides what others have committed after it.
-        return await shared.log.written_ends(topic, partitions)
+        return await shared.log.written_ends(topic, range(shared.topics.counts[topic]))
 
     async def _checkpoint(self, topic: str, task: int) -> int:
         records = self._shared.records
