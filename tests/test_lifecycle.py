@@ -24,7 +24,9 @@ from eventproc import (
     StoreError,
     TopicNotFoundError,
 )
+from eventproc.coordination.messages import Settled
 from eventproc.coordination.records import Keys
+from eventproc.core.run import Run
 from tests.conftest import on_logs
 from tests.support.helpers import QUICK, SHORT_LEASE, checkpoint, fill, numbered, our_threads, recorder, until
 
@@ -277,6 +279,28 @@ async def test_a_threads_stop_keeps_its_deadline_though_the_loop_is_blocked(clie
     assert checkpoint(manager, topic) == 1
     release.set()
     await processor.wait()
+
+
+async def test_a_thread_starts_though_the_first_hook_blocks_its_loop(client, manager, monkeypatch):
+    await fill(client, 1)
+    blocked, release, notify = threading.Event(), threading.Event(), Run.notify
+
+    class Handler(recorder()):
+        async def process_event(self, event):
+            blocked.set()
+            release.wait(30)
+            await super().process_event(event)
+
+    def late(run, news):
+        if isinstance(news, Settled):
+            blocked.wait(30)
+        notify(run, news)
+
+    monkeypatch.setattr(Run, "notify", late)
+    handle = EventProcessor(client, "g", Handler).start_in_thread(manager)
+    assert Handler.seen == []
+    release.set()
+    handle.stop()
 
 
 async def test_run_returns_at_the_stop_position_and_refuses_a_running_loop(client, manager, nothing_left):

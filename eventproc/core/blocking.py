@@ -52,7 +52,6 @@ class ProcessorThread:
             except Exception as error:
                 begun.set_exception(error)
                 return
-            await run.started.wait()
             begun.set_result(run)
             await asyncio.wait([run.main])
 
@@ -62,6 +61,7 @@ class ProcessorThread:
         )
         self._thread.start()
         self._run = begun.result()
+        self._run.under_way.wait()
         if self._run.ending:
             self.stop()
         else:

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import math
 import secrets
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, wait
@@ -93,6 +94,8 @@ class Run(ABC, Generic[_T]):
         self._stopping = asyncio.Event()
         #: Set once the run is under way, or has ended.
         self.started = asyncio.Event()
+        #: The same for other threads, which a hook that blocks the loop must not keep waiting.
+        self.under_way = threading.Event()
         #: Ends when the run has, with the error that `stop()` raises. Any thread or loop can wait for it.
         self.outcome: Future[None] = Future()
         self.outcome.set_running_or_notify_cancel()
@@ -148,7 +151,7 @@ class Run(ABC, Generic[_T]):
 
     @property
     def _serving(self) -> bool:
-        return self.started.is_set() and not self.ending
+        return self.under_way.is_set() and not self.ending
 
     def _errors(self) -> tuple[Exception, ...]:
         problems = self._coordinator.problems() if self._coordinator else []
@@ -162,6 +165,8 @@ class Run(ABC, Generic[_T]):
         return task
 
     def notify(self, news: m.Joined | m.Settled | m.NeedStart | m.Problem | m.GoalReached) -> None:
+        if isinstance(news, m.Settled):
+            self.under_way.set()
         self._on_loop(partial(self._take_in, news))
 
     def _on_loop(self, call: Callable[[], object]) -> None:
@@ -190,6 +195,7 @@ class Run(ABC, Generic[_T]):
             self.outcome.set_exception(failure)
         else:
             self.outcome.set_result(None)
+        self.under_way.set()
 
     async def _start_and_watch(self) -> None:
         await self._open()
@@ -230,6 +236,7 @@ class Run(ABC, Generic[_T]):
         if not self._joined:
             raise StoreError(f"could not join the group in {limit:g} s: {self._store_error or 'no answer'}")
         self.started.set()
+        self.under_way.set()
 
     def _owned(self) -> list[_T]:
         return [task for _, (task, _) in sorted(self._tasks.copy().items()) if not task.claim.ended]
@@ -288,7 +295,7 @@ class Run(ABC, Generic[_T]):
 
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
-        if self.started.is_set() and isinstance(error, Exception):  # before that, start() raises it
+        if self.under_way.is_set() and isinstance(error, Exception):  # before that, start() raises it
             self._reporter.report(error, None, "the processor failed")
         self.request_stop()
 
