@@ -88,7 +88,7 @@ PLAIN = [
 ]
 
 
-@pytest.mark.parametrize("value", PLAIN, ids=repr)
+@pytest.mark.parametrize("value", PLAIN, ids=lambda value: type(value).__name__)
 def test_plain_data_comes_back_as_it_was(value):
     found = plain_data.decode(plain_data.encode(value))
     assert found == value and type(found) is type(value)
