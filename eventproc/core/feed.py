@@ -16,8 +16,6 @@ from eventproc.model.events import EventData
 
 #: How many events are decoded at a time for `process_event`.
 _CHUNK = 500
-#: The most for a plain one, where each chunk costs a trip to its thread, and what an event is taken to need.
-_PLAIN_CHUNK, _EVENT_BYTES = 4000, 1000
 _OFFSET = attrgetter("offset")
 
 
@@ -45,7 +43,7 @@ class Feed:
         while True:
             await permit.sleep()
             if by_thread:
-                size = max(_CHUNK, min(_PLAIN_CHUNK, reader.buffers.share // _EVENT_BYTES))
+                size = reader.buffers.events_per_trip
             ended = reader.position >= self.stop_at
             taken = [] if ended else reader.take(size - len(events))
             if reader.position >= self.stop_at:

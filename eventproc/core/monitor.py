@@ -1,7 +1,6 @@
 """Says how one claimed partition is doing, and notices when it stands still for whatever cause."""
 
 from eventproc.coordination.claim import Claim
-from eventproc.coordination.coordinator import STALL_LEASES
 from eventproc.core.attempts import Attempts
 from eventproc.core.marks import Marks
 from eventproc.core.reading import Reading
@@ -26,7 +25,7 @@ class Monitor:
         self._callers = callers
         self._reading = reading
         self._permit = callers[0].dispatcher.permit
-        self._limit = settings.progress_timeout or STALL_LEASES * settings.lease_duration
+        self._limit = settings.stall_limit
         #: How long it may stand still between two looks, or for a batch to fill.
         self._slack = 2 * settings.interval + settings.max_wait
         self._position: int | None = None

@@ -5,6 +5,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from eventproc.coordination.coordinator import STALL_LEASES
 from eventproc.core.partition_processor import PartitionContext, PartitionProcessor, check_class
 from eventproc.core.policy import FailurePolicy
 from eventproc.model.checks import Check, Faults, check_group, kind, nearest, whole_number
@@ -42,6 +43,10 @@ class WorkerSettings:
     recreated: LossChoice = "park"
     progress_timeout: float | None = None
     max_buffered_bytes: int = 64 << 20
+
+    @property
+    def stall_limit(self) -> float:
+        return self.progress_timeout or STALL_LEASES * self.lease_duration
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,6 @@ from eventproc.core.surroundings import Surroundings
 from eventproc.logs.base import TopicInfo, same_topic
 from eventproc.logs.buffers import PartitionReader
 from eventproc.model.errors import EventProcError, PositionError
-from eventproc.model.positions import EventPosition
 
 
 class Source:
@@ -57,12 +56,8 @@ class Source:
                     self._starts = replace(self._starts, ends={})
                 self.info = info
                 on_count(info.partition_count)
-                # A reader hears the end with each fetch, but one whose buffer is full does not fetch.
-                full = [
-                    each for each in readers() if not each.hungry and each.partition < info.partition_count
-                ]
-                ends = await log.resolve(
-                    self._topic, {each.partition for each in full}, EventPosition.latest()
+                await log.refresh_ends(
+                    [each for each in readers() if not each.hungry and each.partition < info.partition_count]
                 )
             except EventProcError as error:
                 if self.error is None:
@@ -70,8 +65,6 @@ class Source:
                 self.error = error
             else:
                 self.error = None
-                for reader in full:
-                    reader.end = max(reader.end or 0, ends[reader.partition])
         raise PositionError(
             f"topic {self._topic!r} has been replaced by another of that name, so this job's stop_at no "
             "longer means anything; run it again"

@@ -123,6 +123,14 @@ class Log(ABC):
         timestamp = {"earliest": EARLIEST, "latest": LATEST, "time": position._value}[position._kind]
         return await self._offsets_at(topic, partitions, timestamp)
 
+    async def refresh_ends(self, readers: Collection[PartitionReader]) -> None:
+        """A reader hears the end with each fetch, but one whose buffer is full does not fetch."""
+        for topic in {reader.topic for reader in readers}:
+            of_topic = [reader for reader in readers if reader.topic == topic]
+            ends = await self.resolve(topic, {each.partition for each in of_topic}, EventPosition.latest())
+            for reader in of_topic:
+                reader.end = max(reader.end or 0, ends[reader.partition])
+
     async def written_ends(self, topic: str, partitions: Collection[int]) -> dict[int, int]:
         """Each partition's end, past any open transaction."""
         return await self._offsets_at(topic, partitions, LATEST)

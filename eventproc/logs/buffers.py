@@ -18,6 +18,8 @@ from eventproc.model.timing import clock
 
 #: How long a reader may sit on more than its share while others wait.
 EVICT_AFTER = 1.0
+#: The fewest and most events for one trip to a thread, and the bytes that an event is taken to need.
+_SMALLEST_TRIP, _LARGEST_TRIP, _EVENT_BYTES = 500, 4000, 1000
 
 
 class Chunk(NamedTuple):
@@ -197,6 +199,11 @@ class Buffers:
         #: Set when a reader may have become hungry.
         self.demand = asyncio.Event()
         self.changed: Callable[[], None] = self.demand.set
+
+    @property
+    def events_per_trip(self) -> int:
+        """How many to take at once where each take costs a trip to another thread."""
+        return max(_SMALLEST_TRIP, min(_LARGEST_TRIP, self.share // _EVENT_BYTES))
 
     def open(self, topic: str, partition: int, offset: int, wake: asyncio.Event) -> PartitionReader:
         reader = PartitionReader(self, topic, partition, offset, wake)

@@ -38,8 +38,6 @@ class Scope:
     before_commit: list[Callable[[], None]] = field(default_factory=list)
     #: Set by a step that has left due work for its next tick, so as to keep each commit small.
     behind: bool = False
-    #: For steps that have to share something, such as the two sides of a join.
-    shared: dict[object, object] = field(default_factory=dict)
 
 
 class Moment(NamedTuple):

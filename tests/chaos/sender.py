@@ -23,12 +23,15 @@ class Sender:
         with EventHubClient(self._url, self._topic, retry=RETRY) as client:
             while not stop.wait(0.05):
                 end = min(int((time.monotonic() - began) * self._rate), first + _LARGEST_SEND)
-                try:
-                    client.send_blocking([EventData(str(n), key=f"k{n % _KEYS}") for n in range(first, end)])
-                except LogError as error:
-                    self.failed_sends += 1
-                    print(f"a send failed: {error}", flush=True)
-                else:
-                    self.acknowledged.append((first, end))
-                    self.count += end - first
+                self._send(client, first, end)
                 first = end
+
+    def _send(self, client, first, end):
+        try:
+            client.send_blocking([EventData(str(n), key=f"k{n % _KEYS}") for n in range(first, end)])
+        except LogError as error:
+            self.failed_sends += 1
+            print(f"a send failed: {error}", flush=True)
+        else:
+            self.acknowledged.append((first, end))
+            self.count += end - first

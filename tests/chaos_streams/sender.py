@@ -5,8 +5,8 @@ A send reaches its partitions at different moments. One that spanned two rounds 
 
 import time
 
-from eventproc import EventData, EventHubClient, LogError
-from tests.chaos.sender import _KEYS, Sender
+from eventproc import EventHubClient
+from tests.chaos.sender import Sender
 from tests.chaos.worker import RETRY
 from tests.chaos_streams.payments import ROUND
 
@@ -19,12 +19,5 @@ class RoundSender(Sender):
                 end = first - first % ROUND + ROUND
                 if not stop.is_set():
                     end = min(end, int((time.monotonic() - began) * self._rate))
-                try:
-                    client.send_blocking([EventData(str(n), key=f"k{n % _KEYS}") for n in range(first, end)])
-                except LogError as error:
-                    self.failed_sends += 1
-                    print(f"a send failed: {error}", flush=True)
-                else:
-                    self.acknowledged.append((first, end))
-                    self.count += end - first
+                self._send(client, first, end)
                 first = end

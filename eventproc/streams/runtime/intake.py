@@ -12,8 +12,6 @@ from eventproc.streams.inputs import Input
 from eventproc.streams.runtime.shared import wall_ms
 from eventproc.streams.runtime.troubles import Trouble
 
-#: Each chunk costs a trip to the work thread. An event is taken to need this many bytes.
-_SMALLEST_CHUNK, _LARGEST_CHUNK, _EVENT_BYTES = 500, 4000, 1000
 _OFFSET = attrgetter("offset")
 
 
@@ -80,8 +78,7 @@ class Intake:
     def _take(self) -> bool:
         reader = self.reader
         if reader.position < self.stop_at:
-            size = max(_SMALLEST_CHUNK, min(_LARGEST_CHUNK, reader.buffers.share // _EVENT_BYTES))
-            self._backlog = reader.take(size)
+            self._backlog = reader.take(reader.buffers.events_per_trip)
             if reader.position > self.stop_at:
                 del self._backlog[bisect_left(self._backlog, self.stop_at, key=_OFFSET) :]
         return bool(self._backlog)

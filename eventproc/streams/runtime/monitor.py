@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from eventproc.coordination.coordinator import STALL_LEASES
 from eventproc.core.permit import Permit
 from eventproc.model.errors import ConfigurationError, PositionError, StallError
 from eventproc.streams.runtime.committer import Committer
@@ -73,8 +72,7 @@ class TaskMonitor:
         return next(filter(None, held_up), None), False
 
     def stall(self) -> StallError | None:
-        settings, since = self._shared.settings, self._shared.thread.busy_since
-        limit = settings.progress_timeout or STALL_LEASES * settings.lease_duration
+        limit, since = self._shared.settings.stall_limit, self._shared.thread.busy_since
         if since is None or self._permit.now() - since <= limit:
             return None
         return StallError(

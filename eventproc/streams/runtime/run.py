@@ -145,7 +145,8 @@ class StreamsRun(Run[StreamTask]):
                 coordinator.set_task_count(self._task_count())
                 for task in self._owned():
                     task.notice_new_partitions()
-                await self._look_at_ends()
+                readers = self._log.buffers.readers
+                await self._log.refresh_ends([each for each in readers if not (each.hungry or each.failure)])
                 if turn % _TRIM_EVERY == 0:
                     await self._trim()
             except MisfitError:
@@ -156,17 +157,6 @@ class StreamsRun(Run[StreamTask]):
                 self._unreachable = error
             else:
                 self._unreachable = None
-
-    async def _look_at_ends(self) -> None:
-        """A reader hears the end with each fetch, but one whose buffer is full does not fetch."""
-        full = [reader for reader in self._log.buffers.readers if not (reader.hungry or reader.failure)]
-        for topic in {reader.topic for reader in full}:
-            readers = [reader for reader in full if reader.topic == topic]
-            ends = await self._log.resolve(
-                topic, {each.partition for each in readers}, EventPosition.latest()
-            )
-            for reader in readers:
-                reader.end = max(reader.end or 0, ends[reader.partition])
 
     async def _trim(self) -> None:
         """Up to the manager's checkpoints, which no owner goes back behind."""

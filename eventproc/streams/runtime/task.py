@@ -66,8 +66,7 @@ class StreamTask:
         return self.state.ready and self._permit.allows(Gate.CLOSE)
 
     def notice_new_partitions(self) -> None:
-        known = self._committer.positions.keys()
-        if self.monitor.shift and not known >= set(self._shared.places(self.claim.task)):
+        if self.monitor.shift and self._has_new_partitions():
             self.monitor.shift.end()
 
     async def run(self, former: asyncio.Task[None] | None) -> None:
@@ -90,6 +89,9 @@ class StreamTask:
                     self.claim.start_over(*self._restart)
                 else:
                     self.claim.close(self.marks(), None)
+
+    def _has_new_partitions(self) -> bool:
+        return not self._committer.positions.keys() >= set(self._shared.places(self.claim.task))
 
     def _committed(self) -> Checkpoints:
         if self._shared.plan.transient:
@@ -148,7 +150,7 @@ class StreamTask:
             try:
                 if await shift.run():
                     break
-                if not self._committer.positions.keys() >= set(shared.places(self.claim.task)):
+                if self._has_new_partitions():
                     monitor.shift = None
                     await self._committer.start()
             except PositionError as error:
