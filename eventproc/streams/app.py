@@ -10,7 +10,7 @@ from eventproc.model.errors import ConfigurationError
 from eventproc.streams.plan import Plan
 from eventproc.streams.runtime.deleting import delete_app, delete_unused
 from eventproc.streams.runtime.run import StreamsRun
-from eventproc.streams.runtime.settings import streams_settings
+from eventproc.streams.runtime.settings import StreamsSettings, streams_settings
 from eventproc.streams.runtime.status import StreamsStatus
 from eventproc.streams.state.views import Committed
 from eventproc.streams.topology import Topology, nodes_of
@@ -77,16 +77,19 @@ class StreamsApp(Service[StreamsRun]):
     def _new_run(
         self, manager: PartitionManager | None, error_handler: ErrorHandler | None, stop_timeout: float
     ) -> StreamsRun:
-        plan, settings = self._plan, self._settings
+        plan = self._plan_for(self._settings, manager)
+        return StreamsRun(self._settings, plan, manager, error_handler, stop_timeout)
+
+    def _plan_for(self, settings: StreamsSettings, manager: PartitionManager | None) -> Plan:
         if manager is None:
             if settings.exactly_once or settings.state_dir:
                 raise ConfigurationError(
                     "without a partition manager the run is transient, and stores nothing: pass one, as in "
                     "run(FilePartitionManager('checkpoints')), or leave out exactly_once and state_dir"
                 )
-            plan = Plan(plan.nodes, settings.consumer_group, transient=True)
-        elif settings.stop_at:
+            return Plan(self._plan.nodes, settings.consumer_group, transient=True)
+        if settings.stop_at:
             raise ConfigurationError(
                 "stop_at is for a transient run: leave it out, or pass no partition manager"
             )
-        return StreamsRun(settings, plan, manager, error_handler, stop_timeout)
+        return self._plan

@@ -27,6 +27,7 @@ class Commit:
     #: Downstream first, so that a write which ends halfway has no step remember what a later one lost.
     changes: dict[StoreSpec, Changes]
     skipped: Counter[tuple[str, str]]
+    counted: Counter[str]
     schedules: dict[object, int]
 
 
@@ -55,7 +56,7 @@ class Engine:
         self._plan = plan
         self._stores = {spec: stores[spec] for spec in reversed(plan.local_stores) if spec in stores}
         self._stages = [self._wire(stage, places) for stage in plan.stages]
-        self.inputs = [each for stage in self._stages for each in stage.inputs]
+        self.inputs = self.scope.inputs = [each for stage in self._stages for each in stage.inputs]
         self.has_ticks = any(stage.ticks for stage in self._stages)
 
     def run(self, allowance: Allowance) -> Failure | None:
@@ -114,8 +115,9 @@ class Engine:
         for events in scope.outbox.values():
             events.clear()  # in place, as the sinks hold them
         skipped, scope.skipped, scope.outbox_bytes = scope.skipped, Counter(), 0
+        counted, scope.counted = scope.counted, Counter()
         changes = {spec: store.seal() for spec, store in self._stores.items() if store.dirty}
-        return Commit(output, changes, skipped, dict(scope.schedules.maps[0]))
+        return Commit(output, changes, skipped, counted, dict(scope.schedules.maps[0]))
 
     def _wire(self, stage: Stage, places: Mapping[str, Iterable[int]]) -> _WorkingStage:
         plan, working = self._plan, _WorkingStage(quiet_since=self.scope.now_ms())

@@ -75,6 +75,8 @@ class Repartition(Node):
     key_serde: Serde[Any]
     value_serde: Serde[Any]
     partitions: int | None = None
+    #: Whether each key is the number of the partition to go to.
+    addressed: bool = False
 
 
 def check_name(what: str, name: object) -> str:

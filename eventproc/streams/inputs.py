@@ -40,6 +40,10 @@ class Input:
     awaited: bool = False
     #: By the wall clock, up to when it is known that no more came. A stall of our own is no quiet.
     known_until: float = math.inf
+    #: Whether the run stops after these.
+    ended: bool = False
+    #: Set by a step that wants no more of it for now. The stage's other inputs go on.
+    paused: bool = False
     #: The first event, as each entry has decoded it.
     head: list[tuple[Any, Any, int]] | None = None
 
@@ -56,7 +60,8 @@ class Failure(NamedTuple):
 
 
 def is_ready(inputs: Sequence[Input]) -> bool:
-    return any(each.events for each in inputs) and all(each.events or not each.awaited for each in inputs)
+    going = [each for each in inputs if not each.paused]
+    return any(each.events for each in going) and all(each.events or not each.awaited for each in going)
 
 
 def run_inputs(inputs: Sequence[Input], scope: Scope, allowance: Allowance) -> Failure | None:
@@ -102,7 +107,7 @@ def _run_merged(
     inputs: Sequence[Input], done: dict[Input, int], scope: Scope, allowance: Allowance
 ) -> Failure | None:
     heap: list[tuple[int, bool, int]] = []
-    unplaced = [number for number, each in enumerate(inputs) if each.events]
+    unplaced = [number for number, each in enumerate(inputs) if each.events and not each.paused]
     while allowance.now() < allowance.until:
         if unplaced:
             source = inputs[number := unplaced.pop()]

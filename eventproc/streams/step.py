@@ -3,7 +3,7 @@
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from eventproc.logs.writer import Place
 from eventproc.model.events import EventData
@@ -11,6 +11,9 @@ from eventproc.streams.graph import StoreSpec
 from eventproc.streams.records import Forward
 from eventproc.streams.state.agenda import time_at, time_bytes
 from eventproc.streams.state.store import Store
+
+if TYPE_CHECKING:
+    from eventproc.streams.inputs import Input
 
 #: Takes the wall clock, and for how long the step's inputs have had nothing new, both in milliseconds.
 Tick = Callable[[int, int], None]
@@ -33,11 +36,16 @@ class Scope:
     outbox: dict[str, list[EventData]] = field(default_factory=dict)
     outbox_bytes: int = 0
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
+    #: Whatever else the steps count, since then too.
+    counted: Counter[str] = field(default_factory=Counter)
     #: When each scheduled function is next due: as of the last commit, and what has changed since.
     schedules: ChainMap[object, int] = field(default_factory=ChainMap)
     before_commit: list[Callable[[], None]] = field(default_factory=list)
     #: Set by a step that has left due work for its next tick, so as to keep each commit small.
     behind: bool = False
+    #: For a step that keeps time by how far the inputs have come: those, and every topic's partition count.
+    inputs: list["Input"] = field(default_factory=list)
+    partition_counts: Callable[[], Mapping[str, int]] = dict
 
 
 class Moment(NamedTuple):

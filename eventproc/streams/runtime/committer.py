@@ -4,7 +4,7 @@ from eventproc.coordination.claim import Claim
 from eventproc.coordination.records import Checkpoint
 from eventproc.logs.writer import Place, Writes
 from eventproc.model.errors import ConfigurationError, OwnershipLostError
-from eventproc.model.events import make_event
+from eventproc.model.events import EventData, make_event
 from eventproc.streams.engine import Commit
 from eventproc.streams.runtime.positions import Positions, from_log, to_log
 from eventproc.streams.runtime.shared import Shared
@@ -60,19 +60,26 @@ class Committer:
                 "records are left out, and counted in status", step=step, reason=reason
             )
         self._shared.skipped.update(commit.skipped)
+        self._shared.counted.update(commit.counted)
         return ends
 
     def _placed(self, commit: Commit) -> Writes:
         """Output first: without a transaction, state ahead of it could keep it from being repeated."""
         shared = self._shared
-        writes = {
-            topic: shared.partitioner.place(events, shared.topics.counts[topic])
-            for topic, events in commit.output.items()
-        }
+        addressed = {topic: cut.key_serde for cut, topic in shared.plan.repartitions.items() if cut.addressed}
+        writes: dict[str, dict[int, list[EventData]]] = {}
+        for topic, events in commit.output.items():
+            if serde := addressed.get(topic):
+                for event in events:
+                    writes.setdefault(topic, {}).setdefault(serde.deserialize(event.key or b""), []).append(
+                        event
+                    )
+            else:
+                writes[topic] = shared.partitioner.place(events, shared.topics.counts[topic])
         for spec, changes in commit.changes.items():
-            if topic := shared.plan.changelogs.get(spec):
+            if changelog := shared.plan.changelogs.get(spec):
                 events = [make_event(value, key, None, None, (), None) for key, value in changes.items()]
-                writes[topic] = {self._claim.task: events}
+                writes[changelog] = {self._claim.task: events}
         return writes
 
     def _claimed(self, place: Place) -> Checkpoint:

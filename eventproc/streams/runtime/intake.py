@@ -68,6 +68,7 @@ class Intake:
         self._drained = not (source.events or self._backlog)
         unread = reader.end is None or reader.position < reader.end or reader.trouble or reader.failure
         source.awaited = bool(self._backlog or (unread and reader.position < self.stop_at))
+        source.ended = reader.position >= self.stop_at and not self._backlog
         source.known_until = wall_ms() - (now - reader.known_at) * 1000
         return given_up
 

@@ -89,6 +89,7 @@ class Shared:
     global_stores: dict[StoreSpec, Store] = field(default_factory=dict)
     globals_ready: asyncio.Event = field(default_factory=asyncio.Event)
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
+    counted: Counter[str] = field(default_factory=Counter)
 
     @property
     def inputs(self) -> list[str]:

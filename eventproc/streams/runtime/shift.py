@@ -85,6 +85,7 @@ class Shift:
         try:
             self._engine = await self._shared.thread.run(self._new_engine)
             self._engine.scope.behind = self._engine.has_ticks  # as it may have been, before a rollback
+            self._engine.scope.partition_counts = lambda: self._shared.topics.counts
             self._open_inputs()
             self._holds = self._engine.holds
             return await self._work()
@@ -128,12 +129,14 @@ class Shift:
             )
 
     async def _work(self) -> bool:
-        permit, engine = self._permit, self._engine
+        permit, engine, told_of_stop = self._permit, self._engine, False
         while permit.allows(Gate.WORK):
             if self._writing and self._writing.done():
                 await self._settle()
             self._fill()
             self._grant()
+            if self._at_stop() and not told_of_stop:
+                engine.scope.behind, told_of_stop = engine.has_ticks, True
             behind = engine.scope.behind and not self._troubles.ticks
             if self._at_stop() and not engine.scope.behind:
                 break
