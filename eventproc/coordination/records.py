@@ -114,7 +114,7 @@ def decode(kind: type[R], key: str, data: bytes) -> R:
 
 class Keys:
     def __init__(self, topic: str, group: str) -> None:
-        self.root = f"groups/{_segment('topic', topic)}/{_segment('group', group)}/"
+        self.root = f"groups/{segment('topic', topic)}/{segment('group', group)}/"
         #: One listing of this prefix covers the plan and the members, and no partitions.
         self.fleet = f"{self.root}fleet/"
         self.plan = f"{self.fleet}plan"
@@ -127,7 +127,7 @@ class Keys:
         return f"{self.root}partitions/{task}"
 
 
-def _segment(kind: str, name: str) -> str:
+def segment(kind: str, name: str) -> str:
     """Spell any name so that no two collide, even on a file system that ignores case or a final dot."""
     raw = name.encode(errors="surrogatepass")
     safe = re.sub(rb"[^a-z0-9._-]|\.\Z", lambda found: b"~%02x" % found[0][0], raw).decode()

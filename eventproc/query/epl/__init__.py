@@ -1,0 +1,1 @@
+"""The schema-less dialect: from its text to a plan."""

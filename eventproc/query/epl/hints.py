@@ -1,0 +1,115 @@
+"""Says what is wrong with text that the grammar does not take."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+
+from lark import Token, UnexpectedInput, UnexpectedToken
+
+from eventproc.query.errors import FaultAt
+
+#: Taken for a field's name, these would only move the error somewhere less clear.
+RESERVED = {"select", "from", "where", "having", "and", "or", "not", "as", "when", "then", "else"}
+
+_ONLY_SELECT = "only SELECT can be run"
+_REFUSED = {
+    "@": "annotations are not supported; leave this one out",
+    "insert": f"INSERT INTO is not supported: {_ONLY_SELECT}, and over a log it writes to its output topic",
+    "update": f"UPDATE is not supported: {_ONLY_SELECT}",
+    "delete": f"DELETE is not supported: {_ONLY_SELECT}",
+    "on": f"ON is supported only after a JOIN: {_ONLY_SELECT}",
+    "create": f"declarations, of schemas, windows, variables and contexts, are not supported: {_ONLY_SELECT}",
+    "expression": "declarations of expressions and scripts are not supported; register a function",
+    "context": "contexts are not supported; use GROUP BY or std:groupwin",
+    "variable": "variables are not supported; write the value into the query",
+    "set": "variables are not supported; write the value into the query",
+    "sql": "external data (sql:) is not supported; send it to a target, and join that",
+    "method": "external data (method:) is not supported; send it to a target, and join that",
+    "output": "OUTPUT is not supported; use a batch view, such as win:time_batch(1 min)",
+    "irstream": "IRSTREAM is not supported; run one query with ISTREAM and one with RSTREAM",
+    "unidirectional": "UNIDIRECTIONAL is not supported; use a subquery",
+    "match_recognize": "MATCH_RECOGNIZE is not supported; use a pattern",
+    "retain": "RETAIN-UNION is not supported: views always intersect",
+    "union": "UNION is not supported; register two queries in one group",
+    "until": "UNTIL is not supported in patterns; use every, and, not and ->",
+    "while": "WHILE is not supported in patterns; filter the event, as in A(v > 1)",
+}
+_SIGNS = {
+    "`": "backquotes are not used: write each character outside A-Z a-z 0-9 _ as _, such as user_name for "
+    "'user name', and put the target before a name that is a keyword, as in A.from",
+    "==": "write = to compare",
+    "&&": "write AND",
+    "!": "write NOT, or != to compare",
+    "'": "this string has no closing '",
+    '"': 'this string has no closing "',
+    "/*": "this comment has no closing */",
+    "?": "write NULLABLE(field) for a field that may be absent",
+    **dict.fromkeys("\u2018\u2019\u201c\u201d", "write strings between straight quotes, ' or \""),
+}
+_SPELLED = {
+    "NAME": "a name",
+    "NUMBER": "a number",
+    "STRING": "a string",
+    "$END": "the end",
+    "COMMA": "','",
+    "COLON": "':'",
+    "LPAR": "'('",
+    "RPAR": "')'",
+    "RSQB": "']'",
+    "GROUP": "GROUP BY",
+    "ORDER": "ORDER BY",
+}
+_WORDS = ["SELECT", "FROM", "WHERE", "GROUP", "HAVING", "ORDER", "BY", "LIMIT", "JOIN", "WHEN", "THEN", "END"]
+_NEAR_MISSES = [*_WORDS, "BETWEEN", "REGEXP", "LIKE", "DISTINCT", "EVERY", "PATTERN", "AND"]
+_WORD = re.compile(r"\w+|==|&&|/\*|.|", re.DOTALL)
+
+
+def suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
+    by_case = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name[:100].lower(), by_case, n=1, cutoff=0.7)
+    return f"did you mean {by_case[close[0]]}?" if close else otherwise
+
+
+def reserved_word(token: Token) -> FaultAt:
+    return FaultAt(
+        token.start_pos or 0,
+        f"something is missing before {token.upper()}, or there is a comma too many. If this is a field, put "
+        f"its target first, as in A.{token}",
+    )
+
+
+def syntax_fault(text: str, error: UnexpectedInput, read: list[Token], accepts: Collection[str]) -> FaultAt:
+    ended = isinstance(error, UnexpectedToken) and error.token.type == "$END"
+    at = len(text.rstrip()) if ended else error.pos_in_stream or 0
+    before = [each for each in read if (each.start_pos or 0) < at][-2:]
+    if before and text[before[-1].start_pos : at + 1] in _SIGNS:  # the first half of it was taken
+        at = before[-1].start_pos or 0
+    word = _WORD.findall(text, at, at + 40)[0] if not ended else ""
+    if word in _SIGNS:
+        return FaultAt(at, _SIGNS[word])
+    if before and before[-1] == "." and word[:1].isdigit():
+        return FaultAt(at, f"write ${word} for a place in an array, or $${word} for a key of a hash")
+    if len(before) == 2 and before[0] == "." and word == "(" and "COLON" in accepts:
+        return FaultAt(at, f"a view has a namespace, as in win:{before[1]} or std:{before[1]}")
+    # A word that the grammar does not know is often taken for an alias, and the error comes one later.
+    suspects = [
+        (at, word),
+        *((each.start_pos or 0, str(each)) for each in before[-1:] if each.type == "NAME"),
+    ]
+    for place, suspect in suspects:
+        if suspect.lower() in _REFUSED:
+            return FaultAt(place, _REFUSED[suspect.lower()])
+    for place, suspect in reversed(suspects):
+        if suspect.upper() not in _NEAR_MISSES and (hint := suggestion(suspect, _NEAR_MISSES, "")):
+            return FaultAt(place, f"{suspect!r} is not understood here; {hint}")
+    found = "the query ends" if ended else f"there is {word!r}"
+    return FaultAt(at, f"{found} where {_expected(accepts)} should follow")
+
+
+def _expected(accepts: Collection[str]) -> str:
+    if {"NUMBER", "STRING"} <= set(accepts):
+        return "an expression"
+    options = ["an operator"] * ("PLUS" in accepts)
+    options += [_SPELLED.get(name, name) for name in dict.fromkeys([*_WORDS, *_SPELLED]) if name in accepts]
+    *others, last = [each for each in options if each != "a name"] or options or sorted(accepts)
+    return f"{', '.join(others)} or {last}" if others else last

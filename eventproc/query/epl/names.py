@@ -1,0 +1,121 @@
+"""What the names in a query's expressions stand for."""
+
+from dataclasses import dataclass, field
+
+from eventproc.query.epl.hints import suggestion
+from eventproc.query.errors import FaultAt
+from eventproc.query.fields import ABSENT, name_of, reach
+from eventproc.query.functions.signature import Function
+from eventproc.query.plan import Column, Part, Path, Reading, Source, Subquery
+from eventproc.query.terms import Term, literal
+
+_REACH = Function(
+    lambda value, path: None if (found := reach(value, path)) is ABSENT else found, ("any",) * 2, "any"
+)
+
+
+@dataclass(eq=False)
+class Origin:
+    """What fields can be taken from: an event, a pattern's match, or a row of statistics."""
+
+    #: The words that qualify its fields. The first is the one to show.
+    names: list[str]
+    reading: Reading | None = None
+    part: Part | None = None
+    #: For a match, its tagged events. For statistics, their columns.
+    tags: dict[str, "Origin"] = field(default_factory=dict)
+    figures: dict[str, Term] = field(default_factory=dict)
+    source: Source | None = None
+
+    def field(self, path: Path, at: int, presence: bool = False) -> Term:
+        """With an empty path, the whole of it."""
+        if "*" in path[:-1]:
+            raise FaultAt(at, "nothing can follow a *")
+        path = path[:-1] if path[-1:] == ("*",) else path
+        if self.reading and self.part:
+            place = self.reading.place(path, presence)
+            plain = path and not presence
+            column = Column(self.part, place, self.reading.slots[place] if plain else None)
+            return Term("column", (), column, "any" if plain else "boolean" if presence else "hash", at)
+        members = self.tags or self.figures
+        if not path:
+            names, terms = list(members), tuple(self.field((name,), at) for name in members)
+            gather = Function(lambda *found: dict(zip(names, found, strict=True)), (), "hash", sees_null=True)
+            return Term("apply", terms, gather, "hash", at)
+        if path[0] in self.tags:
+            return self.tags[str(path[0])].field(path[1:], at, presence)
+        if path[0] in self.figures:
+            found = self.figures[str(path[0])]
+            return (
+                literal(True, at)
+                if presence
+                else reached(Term(found.op, (), found.value, found.kind, at), path[1:])
+            )
+        name = name_of(path[:1])
+        if self.figures:
+            hint = suggestion(
+                name, members, f"it has {', '.join(members)}; to keep a field, pass it to the view"
+            )
+            raise FaultAt(at, f"a view of statistics has no field {name}; {hint}")
+        hint = f"write {next(iter(members))}.{name}" if members else "tag one, as in a=A"
+        raise FaultAt(at, f"a pattern's fields are those of its tagged events; {hint}")
+
+
+def reached(term: Term, path: Path) -> Term:
+    """Within a value that is worked out, where what is not there is null."""
+    path = tuple(step for step in path if step != "*")
+    return Term("apply", (term, literal(path)), _REACH, at=term.at) if path else term
+
+
+@dataclass
+class Scope:
+    origins: list[Origin]
+    #: Whose fields need no qualifier.
+    default: Origin | None
+    #: Within a subquery: the query around it.
+    outer: "Scope | None" = None
+    subquery: Subquery | None = None
+    #: By its subject, what cannot stand here, and why.
+    refused: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, Term] = field(default_factory=dict)
+    keys: list[Term] = field(default_factory=list)
+
+    def field(self, path: Path, at: int, presence: bool = False) -> Term:
+        if origin := self.qualified(path[0], at):
+            return origin.field(path[1:], at, presence)
+        if self.outer and self.subquery and self.outer.qualified(path[0], at):
+            outer, term = self.subquery.outer, self.outer.field(path, at, presence)
+            if term not in outer:
+                outer.append(term)
+            slot = term.value.slot if term.op == "column" else None
+            return Term(
+                "column", (), Column(self.subquery.outer_part, outer.index(term), slot), term.kind, at
+            )
+        if self.default:
+            return self.default.field(path, at, presence)
+        if not self.origins:
+            raise FaultAt(at, "this has to be a constant")
+        known = [name for each in self._all() for name in each.names]
+        known += [name for each in (self.outer._all() if self.outer else ()) for name in each.names]
+        example = f"as in {known[0]}.{name_of(path)}" if known else "with AS"
+        hint = suggestion(str(path[0]), known, "") if len(path) > 1 else ""
+        where = "a subquery" if self.outer else "a join"
+        raise FaultAt(
+            at, f"in {where}, a field needs its target or alias first; {hint or f'name it, {example}'}"
+        )
+
+    def qualified(self, name: str | int, at: int) -> Origin | None:
+        found = [each for each in self._all() if name in each.names[:1]]
+        found = found or [each for each in self._all() if name in each.names]
+        if len(found) > 1:
+            raise FaultAt(at, f"{name} is read more than once here; give each an alias, and use that")
+        return found[0] if found else None
+
+    def origin_of(self, term: Term) -> Origin | None:
+        """The one origin that all its fields come from."""
+        parts = {each.value.part for each in term.walk() if each.op == "column"}
+        found = [each for each in self._all() if each.part in parts] or self.origins
+        return found[0] if len(found) == 1 else None
+
+    def _all(self) -> list[Origin]:
+        return [each for origin in self.origins for each in (origin, *origin.tags.values())]

@@ -1,0 +1,1 @@
+"""The fixed table of all that query text can call."""

@@ -1,0 +1,74 @@
+"""What the steps of a query's topology share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from eventproc.query.admission import Admission
+from eventproc.query.fields import FieldType
+from eventproc.query.machine.context import Tally
+from eventproc.query.plan import QueryPlan
+from eventproc.query.targets import Target
+from eventproc.streams.step import Step
+
+EVENTS_IN, ROWS_OUT, DELAYED = "events in", "rows out", "delayed"
+
+_decode = msgspec.json.Decoder(dict).decode
+
+
+@dataclass(kw_only=True)
+class Deployment:
+    plan: QueryPlan
+    text: str
+    #: Both by target.
+    topics: dict[str, str]
+    fields: dict[str, dict[str, FieldType]]
+    max_state: int
+    #: Both in milliseconds.
+    max_delay: int
+    idle_timeout: int | None
+    #: Set as a run starts.
+    targets: dict[str, Target] = field(default_factory=dict)
+    causes: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def tally(self, step: Step) -> Tally:
+        """What it counts goes with the task's next commit."""
+        tally, scope = Tally(causes=self.causes), step.scope
+
+        def hand_over() -> None:
+            scope.skipped.update(tally.skipped)
+            scope.counted.update({EVENTS_IN: tally.events_in, ROWS_OUT: tally.rows_out})
+            tally.events_in = tally.rows_out = 0
+            tally.skipped.clear()
+
+        scope.before_commit.append(hand_over)
+        return tally
+
+    def admissions(self, tally: Tally) -> Iterator[Admission]:
+        for name, reading in self.plan.readings.items():
+            yield Admission(reading, self.targets[name], tally, qualified=len(self.topics) > 1)
+
+    def reader(
+        self, tally: Tally, loop_of: Callable[[Admission], Callable[[Any], Any]]
+    ) -> Callable[[str, bytes | None], None]:
+        """Takes a topic and a record's body, and runs the loop of each target that the topic backs."""
+        loops: dict[str, list[tuple[Target, Callable[[Any], Any]]]] = {}
+        for each in self.admissions(tally):
+            target = self.targets[each.reading.target]
+            loops.setdefault(target.topic, []).append((target, loop_of(each)))
+
+        def read(topic: str, body: bytes | None) -> None:
+            tally.events_in += 1
+            try:
+                event = _decode(body or b"")
+            except (ValueError, RecursionError) as error:
+                cause = str(error) if body else "a record has no value"
+                return tally.skip("not a JSON object", topic, lambda: cause)
+            for target, loop in loops[topic]:
+                target.glance(event)
+                loop((event,))
+            return None
+
+        return read

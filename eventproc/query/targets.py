@@ -1,0 +1,73 @@
+"""A target, as one process knows it. What it learns goes through the catalog, so that workers agree."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from eventproc.model.errors import ConfigurationError
+from eventproc.query.catalog import Catalog, Field
+from eventproc.query.fields import FieldType, escaped, name_of, type_of
+from eventproc.query.limits import MOST_FIELDS
+
+_NAME = re.compile(r"[a-zA-Z][_a-zA-Z0-9]{0,199}")
+#: Of a long run of events, the first few and then one in so many are looked through for new fields.
+_FIRST, _EVERY = 16, 64
+
+
+def check_target(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigurationError(
+            f"{name!r:.80} cannot name a target: start with a letter, and use up to 200 letters, digits and _"
+        )
+    return name
+
+
+class Target:
+    def __init__(self, catalog: Catalog, name: str, topic: str | None) -> None:
+        self.name, self.topic = name, catalog.open_target(name, topic)
+        self._catalog = catalog
+        #: Replaced whole, so that a change is seen by its identity.
+        self.fields: Mapping[str, Field] = {}
+        self._keys: set[Any] = set()
+        self._glances = 0
+        self.declare({})
+
+    def declare(self, types: Mapping[str, FieldType]) -> None:
+        """This also takes in what others have declared."""
+        self.fields = self._catalog.amend(
+            self.topic, {name: Field(kind, True) for name, kind in types.items()}
+        )
+
+    def learn(self, types: Mapping[str, FieldType]) -> Mapping[str, Field]:
+        """Another worker may have been first, with other types."""
+        self.fields = self._catalog.amend(
+            self.topic, {name: Field(kind, False) for name, kind in types.items()}
+        )
+        return self.fields
+
+    def glance(self, event: dict[str, Any]) -> None:
+        """`survey`, for events that come one by one."""
+        self._glances += 1
+        if self._glances <= _FIRST or not self._glances % _EVERY:
+            self.survey([event])
+
+    def survey(self, events: Sequence[dict[str, Any]]) -> None:
+        """Note the fields that no query uses yet. Going through every event would cost more than a query."""
+        found: dict[str, FieldType] = {}
+        for event in (*events[:_FIRST], *events[_FIRST::_EVERY]):
+            if (
+                isinstance(event, Mapping)
+                and not self._keys.issuperset(event)
+                and len(self.fields) < MOST_FIELDS
+            ):
+                for key, value in event.items():
+                    if (name := name_of((escaped(key),))) in self.fields:
+                        self._remember(key)
+                    elif name and (seen := type_of(value)) and len(self.fields) + len(found) < MOST_FIELDS:
+                        found.setdefault(name, seen)
+        if found:
+            self.learn(found)
+
+    def _remember(self, key: Any) -> None:
+        if len(self._keys) < 2 * MOST_FIELDS:
+            self._keys.add(key)
