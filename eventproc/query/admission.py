@@ -1,10 +1,10 @@
 """Reads from each event what a query uses, or counts why the query cannot see it."""
 
+import difflib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from eventproc.model.checks import nearest
 from eventproc.query.errors import FaultAt
 from eventproc.query.expressions import Code, in_tuple, indented
 from eventproc.query.fields import ABSENT, PYTHON_TYPES, converted, kind_of_type, name_of, reach, type_of
@@ -130,11 +130,14 @@ class Admission:
         )
 
     def _absence(self, name: str) -> str:
-        others = [each for each in self._target.fields if each != name]
-        hint = nearest(name, others) if name not in self._target.fields else ""
-        return f"an event has no {name}; " + (
-            hint if hint.startswith("did") else f"NULLABLE({name}) lets it through"
-        )
+        known, hint = self._target.fields, f"NULLABLE({name}) lets it through"
+        if known and name not in known:
+            seen = f"the fields so far are {', '.join(list(known)[:20])}{', ...' * (len(known) > 20)}"
+            close = difflib.get_close_matches(
+                name.lower(), by_case := {each.lower(): each for each in known}, n=1
+            )
+            hint = f"did you mean {by_case[close[0]]}?" if close else f"{hint}, and {seen}"
+        return f"an event has no {name}; {hint}"
 
     def _skip(self, reason: str, name: str, cause: Callable[[], str]) -> Any:
         self._tally.skip(reason, self._prefix + name, cause)

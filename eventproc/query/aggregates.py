@@ -7,7 +7,7 @@ for those to which values are just added.
 import math
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import MAX_PREC, Context, Decimal
 from typing import Any
 
@@ -34,7 +34,7 @@ class Accumulator:
     def remove(self, value: Any, number: int) -> None:
         raise NotImplementedError
 
-    def extend(self, values: list[Any]) -> None:
+    def extend(self, values: Sequence[Any]) -> None:
         for value in values:
             self.add(value, 0)
 
@@ -58,7 +58,7 @@ class _Count(Accumulator):
     def remove(self, value: Any, number: int) -> None:
         self.count -= 1
 
-    def extend(self, values: list[Any]) -> None:
+    def extend(self, values: Sequence[Any]) -> None:
         self.count += len(values)
 
     def result(self) -> Any:
@@ -83,7 +83,7 @@ class _Sum(Accumulator):
         self.count -= 1
         self.sum.add(value, -1)
 
-    def extend(self, values: list[Any]) -> None:
+    def extend(self, values: Sequence[Any]) -> None:
         self.count += len(values)
         self.sum.extend(values)
 
@@ -195,7 +195,7 @@ class _Best(Accumulator):
         if self._best is None or self.beats(self.rank(value), self.rank(self._best)):
             self._best = value
 
-    def extend(self, values: list[Any]) -> None:
+    def extend(self, values: Sequence[Any]) -> None:
         plain = not self.paired and set(map(type, values)) in ({int}, {str})
         super().extend([(max if self.greatest else min)(values)] if plain else values)
 
@@ -324,3 +324,21 @@ MAKERS: dict[str, Maker] = {
     "first": lambda leaves, *_: _End(last=False, leaves=leaves),
     "last": lambda leaves, *_: _End(last=True, leaves=leaves),
 }
+
+
+def at_once(make: Callable[[], Accumulator]) -> Callable[[Sequence[Any]], Any]:
+    """The aggregate of these values alone. The commonest are spared making an accumulator."""
+
+    def any_kind(values: Sequence[Any]) -> Any:
+        accumulator = make()
+        if values:
+            accumulator.extend(values)
+        return accumulator.result()
+
+    def summed(values: Sequence[Any]) -> Any:
+        try:
+            return total if values and type(total := sum(values)) is int else any_kind(values)
+        except OverflowError:
+            return any_kind(values)
+
+    return len if (kind := type(make())) is _Count else summed if kind is _Sum else any_kind

@@ -58,15 +58,18 @@ class Catalog:
 
     def open_target(self, name: str, topic: str | None) -> str:
         """Return its topic. That of a new target is by default its name."""
-        key = f"catalog/targets/{segment('target', name)}"
-        while (record := self._read(TargetRecord, key)[0]) is None:
-            self._write(key, TargetRecord(name=name, topic=topic or name), None)
-        if topic not in (None, record.topic):
+        while (found := self.topic_of(name)) is None:
+            self._write(_target_key(name), TargetRecord(name=name, topic=topic or name), None)
+        if topic not in (None, found):
             raise ConfigurationError(
-                f"the catalog has the target {name} on topic {record.topic!r}, and not on {topic!r}: name "
+                f"the catalog has the target {name} on topic {found!r}, and not on {topic!r}: name "
                 "that topic, or call the target something else"
             )
-        return record.topic
+        return found
+
+    def topic_of(self, target: str) -> str | None:
+        record, _ = self._read(TargetRecord, _target_key(target))
+        return record.topic if record else None
 
     def amend(self, topic: str, fields: Mapping[str, Field]) -> dict[str, Field]:
         """Return all the topic's fields. A declaration replaces a type that was only seen."""
@@ -107,6 +110,10 @@ class Catalog:
     def _write(self, key: str, record: Record, version: str | None) -> bool:
         data = encode(record, secrets.token_hex(12))
         return persist(lambda key: self._manager.write(key, data, version), key) is not None
+
+
+def _target_key(name: str) -> str:
+    return f"catalog/targets/{segment('target', name)}"
 
 
 def _merged(topic: str, known: dict[str, Field], fields: Mapping[str, Field]) -> dict[str, Field]:

@@ -94,7 +94,7 @@ class QueryEngine:
             plan = analyse(text, self._functions)
             targets = {each: self._target_for(each, reading.at) for each, reading in plan.readings.items()}
             query = RunningQuery(name, group, plan, targets, self._limits)
-            query.begin(self._now())
+            query.begin(now := self._now(), now)
             self._targets |= targets
             self._queries[name] = query
 
@@ -127,7 +127,7 @@ class QueryEngine:
             queries = [query for query in self._queries.values() if query.group == group]
             for query in queries:
                 if query.error and not query.waiting:  # before any rows are taken
-                    raise query.error
+                    query.raise_error()
             return {query.name: query.take() for query in queries}
 
     def follow(self, name: str) -> Follower:

@@ -1,7 +1,7 @@
 """A plan in words."""
 
 from eventproc.query.fields import name_of
-from eventproc.query.machine.selects import Folding
+from eventproc.query.machine.folding import Folding
 from eventproc.query.plan import QueryPlan, Slot
 from eventproc.query.splitting import needs_no_order, split
 from eventproc.query.terms import Term

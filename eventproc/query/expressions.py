@@ -6,6 +6,7 @@ and names that it has made up. Each literal, field name and function is bound to
 
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,7 +34,7 @@ class Code:
         return f"v{next(self._numbers)}"
 
     def bind(self, value: object) -> str:
-        self.names[name := self.new_name()] = value
+        self.names[name := self.new_name()] = sys.intern(value) if type(value) is str else value
         return name
 
     def define(self, parameters: str, lines: Iterable[str]) -> Callable[..., Any]:

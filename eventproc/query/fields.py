@@ -124,8 +124,12 @@ def declared_fields(fields: object) -> dict[str, FieldType]:
         if wanted not in PYTHON_TYPES:
             hint = nearest(wanted, get_args(FieldType))
             raise ConfigurationError(f"the field {name!r} has the unknown type {kind!r:.80}; {hint}")
-        found[name_of(tuple(map(_step, name.split("."))))] = wanted
+        found[name_of(path_of(name))] = wanted
     return found
+
+
+def path_of(name: str) -> Path:
+    return tuple(map(_step, name.split(".")))
 
 
 def _step(text: str) -> str | int:

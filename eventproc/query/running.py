@@ -32,12 +32,12 @@ class RunningQuery:
         self.error: Exception | None = None
         self._logger = Logger({"query": name})
         self._most_waiting = limits[1]
-        self._tally, self._logged = Tally(), 0
-        self._machine: Machine | None = Machine(plan, self._tally, limits[0], self._check_output)
+        self.tally, self._logged = Tally(), 0
+        self._machine: Machine | None = Machine(plan, self.tally, limits[0], self._check_output)
         self.waiting = self._machine.output
         self._senders = {}
         for target, reading in plan.readings.items():
-            admission = Admission(reading, targets[target], self._tally, qualified=len(plan.readings) > 1)
+            admission = Admission(reading, targets[target], self.tally, qualified=len(plan.readings) > 1)
             admission.check()
             self._senders[target] = self._machine.sender(admission)
 
@@ -45,8 +45,11 @@ class RunningQuery:
     def next_due(self) -> float:
         return self._machine.context.next_due if self._machine else float("inf")
 
-    def begin(self, now: int) -> None:
-        self._work(lambda machine: machine.begin(now, now))
+    def begin(self, now: int, origin: int) -> None:
+        self._work(lambda machine: machine.begin(now, origin))
+
+    def finish(self) -> None:
+        self._work(Machine.finish)
 
     def advance(self, now: int) -> None:
         self._work(lambda machine: machine.advance(now))
@@ -56,7 +59,7 @@ class RunningQuery:
             machine.advance(now)
             for start in range(0, len(events), _SLICE):
                 some = events[start : start + _SLICE]
-                self._tally.events_in += len(some)
+                self.tally.events_in += len(some)
                 self._senders[target](some)
                 self._check_output()
                 machine.context.check_state()
@@ -67,7 +70,7 @@ class RunningQuery:
     def take(self, most: int | None = None) -> Output:
         """Once a query that has stopped has no more rows, this raises why."""
         if self.error and not self.waiting:
-            raise self.error
+            self.raise_error()
         rows = (
             list(self.waiting)
             if most is None
@@ -75,11 +78,16 @@ class RunningQuery:
         )
         if most is None:
             self.waiting.clear()
-        self._tally.rows_out += len(rows)
+        self.tally.rows_out += len(rows)
         return rows
 
+    def raise_error(self) -> None:
+        assert self.error
+        advice = f"the query {self.name!r} has stopped, and has to be deregistered: {self.error}"
+        raise type(self.error)(advice) from self.error
+
     def status(self) -> QueryStatus:
-        tally = self._tally
+        tally = self.tally
         return QueryStatus(
             events_in=tally.events_in,
             rows_out=tally.rows_out + len(self.waiting),
@@ -110,14 +118,13 @@ class RunningQuery:
                 if isinstance(error, EventProcError)
                 else EventProcError(f"it was cut short by {error!r}")
             )
-            self.error.add_note(f"the query {self.name!r} has stopped; deregister it, and register it again")
             self._machine, self._senders = None, {}
             self._logger.error("the query has stopped", error=str(self.error))
             if not known:
                 raise
-        if len(self._tally.causes) > self._logged:
-            for (subject, reason), cause in list(self._tally.causes.items())[self._logged :]:
+        if len(self.tally.causes) > self._logged:
+            for (subject, reason), cause in list(self.tally.causes.items())[self._logged :]:
                 self._logger.warning(
                     "events are skipped, and counted in status", reason=reason, field=subject, cause=cause
                 )
-            self._logged = len(self._tally.causes)
+            self._logged = len(self.tally.causes)

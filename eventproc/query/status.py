@@ -7,7 +7,7 @@ from eventproc.streams.runtime.status import StreamsStatus
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Counts:
+class Counts:
     #: The events of its targets, whether it could use them or not, and the rows that it has given.
     events_in: int
     rows_out: int
@@ -18,13 +18,13 @@ class _Counts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class QueryStatus(_Counts):
+class QueryStatus(Counts):
     #: Why it has stopped.
     error: Exception | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class QueryAppStatus(_Counts, StreamsStatus):
+class QueryAppStatus(Counts, StreamsStatus):
     """The counts are of what this worker has committed in this run."""
 
     #: Events that came so long after their timestamps that the query's time had passed those.

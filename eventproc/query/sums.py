@@ -1,6 +1,7 @@
 """Sums with no rounding on the way, so that a value which leaves takes out exactly what it brought."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
@@ -37,7 +38,7 @@ class ExactSum:
         else:
             self.add(math.nan, sign)
 
-    def extend(self, values: list[Any]) -> None:
+    def extend(self, values: Sequence[Any]) -> None:
         with suppress(OverflowError):
             if type(total := sum(values)) is int:
                 self._whole += total

@@ -1,9 +1,11 @@
 """The groups of a query, each with its aggregates."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from eventproc.query.aggregates import Accumulator, Distinct
+from eventproc.query.plan import Aggregation
 from eventproc.query.terms import Term
 
 #: What a row brings: the key of each group that it is in, and the argument of each aggregate.
@@ -22,8 +24,7 @@ class Groups:
         self, aggregates: list[Term], leaves: bool, in_order: bool, report: Callable[[Exception], None]
     ) -> None:
         self.groups: dict[Any, Group] = {}
-        self._aggregates = [each.value for each in aggregates]
-        self._arguments = leaves, in_order, report
+        self.makers = [_maker(each.value, leaves, in_order, report) for each in aggregates]
         #: Where rows can leave: by their ids, what each brought and the number that it got. So its
         #: expressions are not worked out again, perhaps differently.
         self._shares: dict[Any, tuple[Share, int]] | None = {} if leaves else None
@@ -48,7 +49,7 @@ class Groups:
                     accumulator.add(value, number)
                     self._values += accumulator.size - before
 
-    def extend(self, key: Any, columns: Sequence[list[Any]]) -> None:
+    def extend(self, key: Any, columns: Sequence[Sequence[Any]]) -> None:
         """Many rows of one group, as each aggregate's values."""
         for accumulator, values in zip(
             (self.groups.get(key) or self._new(key)).accumulators, columns, strict=True
@@ -101,10 +102,12 @@ class Groups:
         return group
 
     def _accumulators(self) -> list[Accumulator]:
-        given = self._arguments
-        return [
-            Distinct(each.make(*given)) if each.distinct else each.make(*given) for each in self._aggregates
-        ]
+        return [make() for make in self.makers]
+
+
+def _maker(how: Aggregation, *arguments: Any) -> Callable[[], Accumulator]:
+    make = partial(how.make, *arguments)
+    return (lambda: Distinct(make())) if how.distinct else make
 
 
 def as_key(loaded: Any) -> Any:

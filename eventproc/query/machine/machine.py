@@ -9,10 +9,11 @@ from eventproc.query.admission import Admission
 from eventproc.query.expressions import Writer, in_tuple
 from eventproc.query.limits import MOST_EMPTY_PERIODS, MOST_WORK
 from eventproc.query.machine.context import Context, Tally
+from eventproc.query.machine.folding import Folding
 from eventproc.query.machine.inflow import Inflow
 from eventproc.query.machine.join import Join
 from eventproc.query.machine.output import Waiting, columns_source
-from eventproc.query.machine.selects import Aggregating, Folding, Select
+from eventproc.query.machine.selects import Aggregating, Select
 from eventproc.query.machine.subqueries import Answerer
 from eventproc.query.plan import QueryPlan, Row
 

@@ -60,12 +60,13 @@ class Projection:
     def emit(self, rows: Iterable[tuple[Row | None, Any]], results_of: Any) -> None:
         """Takes each row with its group's key, and the way from a key to its aggregates, if it has any."""
         plan, context, made = self._plan, self._context, []
-        results: dict[Any, list[Any]] = {}
+        results: dict[Any, Any] = {}
+        make, known = self._make, None
         for row, key in rows:
             try:
-                if results_of and key not in results:
-                    results[key] = results_of(key)
-                if found := self._make(row, key, results.get(key)):
+                if results_of and (known := results.get(key)) is None:
+                    known = results[key] = results_of(key)
+                if found := make(row, key, known):
                     made.append(found)
             except Exception as error:
                 context.tally.fail("SELECT", error)

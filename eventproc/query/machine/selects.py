@@ -1,20 +1,16 @@
-"""The three ways from the rows that come and go to a query's output."""
+"""From the rows that come and go to a query's output."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from eventproc.query.expressions import Writer, in_tuple, indented, start_of
+from eventproc.query.expressions import in_tuple, start_of
 from eventproc.query.machine.context import Context
-from eventproc.query.machine.groups import Groups, as_key
+from eventproc.query.machine.groups import Groups
 from eventproc.query.machine.output import Projection, Waiting, keys_source
 from eventproc.query.machine.window import leaves_in_order
 from eventproc.query.plan import QueryPlan, Row, aggregates_in
-
-#: A batch's values are folded into its aggregates once there are this many.
-_MOST_PENDING = 200_000
 
 
 class Select:
@@ -95,12 +91,12 @@ class Aggregating(Select):
     ) -> None:
         self._update(new, old, force, silent, partial(self.is_fresh, came=came))
 
-    def emit_groups(self, keys: dict[Any, None], force: bool) -> None:
+    def emit_groups(self, keys: dict[Any, None], force: bool, results_of: Callable[[Any], Any]) -> None:
         if force and not self.plan.keys:
             keys[0,] = None
         ordered = sorted(keys, key=itemgetter(0)) if len(self.plan.sets or ()) > 1 else keys
         if ordered:
-            self.projection.emit([(None, key) for key in ordered], self.groups.results)
+            self.projection.emit([(None, key) for key in ordered], results_of)
 
     def dump(self) -> list[Any]:
         return self.groups.dump()
@@ -134,94 +130,6 @@ class Aggregating(Select):
         if silent:
             return
         if self._per_group:
-            self.emit_groups(touched, force)
+            self.emit_groups(touched, force, groups.results)
         elif added:
             self.projection.emit([each for each in added if not shows or shows(each[0])], groups.results)
-
-
-class Folding(Aggregating):
-    """For one row a group from each batch. It keeps no events, so a batch can be of any size.
-
-    An event only adds its values to a list. They go into the aggregates together, which is much quicker.
-    """
-
-    def __init__(self, plan: QueryPlan, context: Context, output: Waiting) -> None:
-        super().__init__(plan, context, output, folded=True)
-        self._values = list(
-            dict.fromkeys(each.args[0] for each in self.aggregates if each.args[0].op != "literal")
-        )
-        self._pending: defaultdict[Any, list[Any]] = defaultdict(list)
-        self._count = 0
-        #: The keys of the former batch, which are reported once more.
-        self._former: list[Any] = []
-        self._fold = context.code.define("rows", ["for row in rows:", *indented(self.lines(self.writer))])
-
-    @staticmethod
-    def suits(plan: QueryPlan) -> bool:
-        source, *others = plan.sources
-        alone = len(source.views) == 1 and source.batch and not source.batch.lane
-        terms = [*plan.keys, *aggregates_in(plan.results), *filter(None, [plan.where])]
-        plain = not (others or source.statistic or source.earlier) and all(term.steady for term in terms)
-        return bool(alone and plain and plan.per_group)
-
-    @property
-    def size(self) -> int:
-        return max(self.groups.size, len(self._pending)) + len(self._former)
-
-    def lines(self, writer: Writer) -> list[str]:
-        """The body of a loop, which takes in one event. `counted` has to follow."""
-        context, pending = self.context, writer.code.bind(self._pending)
-        values, keys = list(map(writer.value, self._values)), keys_source(self.plan, writer)
-        value = values[0] if len(values) == 1 else in_tuple(values)
-        # A key is looked up last, so that an event which fails leaves no empty group.
-        if len(keys) == 1 and value in writer.plain:
-            steps = [f"{pending}[{keys[0]}].append({value})"]
-        elif len(keys) == 1:
-            steps = [f"value = {value}", f"{pending}[{keys[0]}].append(value)"]
-        else:
-            steps = [f"value = {value}", f"for each in {in_tuple(keys)}: {pending}[each].append(value)"]
-        return [*context.unless(writer, "WHERE", self.plan.where), *context.trying("aggregate", steps)]
-
-    def fold(self, row: Row) -> None:
-        self._fold((row,))
-        self.counted(1)
-
-    def counted(self, events: int) -> None:
-        self._count += events * len(self.plan.sets or ())
-        if self._count >= _MOST_PENDING:
-            self._settle()
-
-    def update(
-        self, new: Sequence[Row], old: Sequence[Row], force: bool = False, silent: bool = False
-    ) -> None:
-        """The batch has ended."""
-        self._settle()
-        keys, self._former = dict.fromkeys([*self.groups.groups, *self._former]), list(self.groups.groups)
-        self.emit_groups(keys, force)
-        self.groups.clear()
-
-    def dump(self) -> list[Any]:
-        self._settle()
-        return [self.groups.dump(), self._former]
-
-    def load(self, state: list[Any]) -> None:
-        self.groups.load(state[0])
-        self._former = list(map(as_key, state[1]))
-
-    def _settle(self) -> None:
-        args = [each.args[0] for each in self.aggregates]
-        places = [None if arg.op == "literal" else self._values.index(arg) for arg in args]
-        for key, rows in self._pending.items():
-            columns = [rows] if len(self._values) == 1 else map(list, zip(*rows, strict=True))
-            known = [
-                each if all(each) else [value for value in each if value is not None] for each in columns
-            ]
-            self.groups.extend(
-                key,
-                [
-                    known[place] if place is not None else [arg.value] * len(rows) * (arg.value is not None)
-                    for arg, place in zip(args, places, strict=True)
-                ],
-            )
-        self._pending.clear()
-        self._count = 0
