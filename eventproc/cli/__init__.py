@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib import metadata
 
-from eventproc.cli import checkpoints, dead_letters, output, run, send, status, tail, topics
+from eventproc.cli import checkpoints, dead_letters, output, query, run, send, status, tail, topics
 from eventproc.cli.arguments import Parser, UsageError, without_urls
 from eventproc.model.errors import EventProcError
 
-_COMMANDS = run, status, checkpoints, topics, send, tail, dead_letters
+_COMMANDS = run, status, checkpoints, topics, send, tail, query, dead_letters
 _FAILED, _MISUSED = 1, 2
 #: A shell reports death by a signal as this plus its number.
 _SIGNALLED = 128
@@ -41,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             output.note(f"eventproc: {output.one_line(interrupt, 'interrupted')}")
         return _SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except (EventProcError, OSError) as error:
-        output.note(f"eventproc: {without_urls(output.one_line(error), words)}")
+        # An error in a query goes on to show its place.
+        lines = str(error).splitlines() if hasattr(error, "column") else [output.one_line(error)]
+        output.note(*(without_urls(line, words) for line in [f"eventproc: {lines[0]}", *lines[1:]]))
         return _MISUSED if isinstance(error, UsageError) else _FAILED
     except Exception:
         output.note(*without_urls(traceback.format_exc(), words).splitlines())

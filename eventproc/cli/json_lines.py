@@ -2,7 +2,8 @@
 
 import codecs
 from collections.abc import Iterator
-from io import BufferedIOBase
+from io import BufferedIOBase, RawIOBase
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,7 @@ from eventproc.model.events import EventData
 #: In bytes. It fits Kafka's default limit, and Event Hubs'.
 LONGEST_LINE = 1_000_000
 _CHUNK = 256 << 10
+_decode_object = msgspec.json.Decoder(dict).decode
 
 
 class BadLineError(EventProcError):
@@ -28,11 +30,8 @@ def batches(source: BufferedIOBase, key_field: str | None) -> Iterator[tuple[lis
     for lines in _lines(source):
         events = []
         for number, line in enumerate(lines, done + 1):
-            body = line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r")
             try:
-                if len(body) > LONGEST_LINE:
-                    raise BadLineError(number, f"is longer than {LONGEST_LINE:,} bytes")
-                if body.strip():
+                if body := _body(number, line):
                     events.append(_event(number, body, key_field))
             except BadLineError:
                 yield events, number - 1
@@ -41,24 +40,64 @@ def batches(source: BufferedIOBase, key_field: str | None) -> Iterator[tuple[lis
         yield events, done
 
 
-def _lines(source: BufferedIOBase) -> Iterator[list[bytes]]:
-    rest = b""
+def objects(source: BufferedIOBase | RawIOBase) -> Iterator[list[tuple[int, dict[str, Any] | BadLineError]]]:
+    """Likewise, but each line that is not blank gives its number, and its object or what is wrong with it."""
+    number = 0
+    for lines in _lines(source):
+        found: list[tuple[int, dict[str, Any] | BadLineError]] = []
+        for line in lines:
+            number += 1
+            try:
+                if len(line) <= LONGEST_LINE:
+                    found.append((number, _decode_object(line)))
+                    continue
+            except (ValueError, RecursionError):
+                pass
+            try:
+                if body := _body(number, line):
+                    if not isinstance(value := _decoded(number, body), dict):
+                        raise BadLineError(
+                            number, "is not an object: put each event on a line, as `jq -c '.[]'` does"
+                        )
+                    found.append((number, value))
+            except BadLineError as error:
+                if len(line) > LONGEST_LINE:  # its end may not have been read
+                    yield found
+                    raise
+                found.append((number, error))
+        yield found
+
+
+def _body(number: int, line: bytes) -> bytes:
+    """Empty if the line is blank."""
+    body = line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r")
+    if len(body) > LONGEST_LINE:
+        raise BadLineError(number, f"is longer than {LONGEST_LINE:,} bytes")
+    return body if body.strip() else b""
+
+
+def _lines(source: BufferedIOBase | RawIOBase) -> Iterator[list[bytes]]:
+    rest, read = b"", source.read if isinstance(source, RawIOBase) else source.read1
     # An endless line is passed on as far as it has been read, to be refused.
-    while len(rest) <= LONGEST_LINE + _CHUNK and (chunk := source.read1(_CHUNK)):
+    while len(rest) <= LONGEST_LINE + _CHUNK and (chunk := read(_CHUNK)):
         *lines, rest = (rest + chunk).split(b"\n")
         yield lines
     if rest:
         yield [rest]
 
 
-def _event(number: int, body: bytes, key_field: str | None) -> EventData:
+def _decoded(number: int, body: bytes) -> Any:
     try:
         # As a handler's event.json() will, so that what is sent can be read.
-        value = msgspec.json.decode(body.decode())
+        return msgspec.json.decode(body.decode())
     except UnicodeDecodeError:
         raise BadLineError(number, "is not UTF-8: save the input in that encoding") from None
     except (ValueError, RecursionError) as error:
         raise BadLineError(number, f"is not one whole JSON value ({error}){_hint(body)}") from None
+
+
+def _event(number: int, body: bytes, key_field: str | None) -> EventData:
+    value = _decoded(number, body)
     if key_field is None:
         return EventData(body)
     if not isinstance(value, dict) or key_field not in value:

@@ -1,0 +1,84 @@
+"""`eventproc query`: runs a query over topics, a file or stdin, and prints its rows."""
+
+import sys
+
+from eventproc.cli.arguments import (
+    POSITIONS,
+    Args,
+    Commands,
+    UsageError,
+    add_command,
+    number,
+    position,
+    setting,
+)
+from eventproc.cli.output import show
+
+
+def register(commands: Commands) -> None:
+    about = "run a continuous SQL query over topics, a JSON Lines file or stdin"
+    parser = add_command(commands, "query", _query, about, "--log", "--store")
+    parser.add_argument("text", metavar="QUERY", help='such as "SELECT * FROM orders WHERE cents > 100"')
+    parser.add_argument(
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help="or - for stdin. Default: the log if one is set, and otherwise stdin",
+    )
+    parser.add_argument("--explain", action="store_true", help="show how it would run, and read nothing")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--json", action="store_true", help="print JSON Lines: the default, unless on a terminal"
+    )
+    form.add_argument("--table", action="store_true", help="print a table")
+    parser.add_argument("--limit", type=number(1), metavar="N", help="end after N rows")
+    parser.add_argument(
+        "--field",
+        action="append",
+        default=[],
+        metavar="NAME=TYPE",
+        help="declare a field as string, boolean, integer, float, hash or array",
+    )
+    parser.add_argument("--max-state", type=number(1), metavar="N", help="how much the query may hold")
+    topics = parser.add_argument_group("for topics")
+    topics.add_argument(
+        "--topic", action="append", metavar="[TARGET=]TOPIC", help="a target's topic, if it has another name"
+    )
+    topics.add_argument(
+        "--from", dest="start", type=position, metavar="POSITION", help=f"{POSITIONS}. Default: earliest"
+    )
+    topics.add_argument("--no-follow", action="store_true", help="end where the topics end now")
+    lines = parser.add_argument_group("for a file or stdin")
+    lines.add_argument(
+        "--time-field", metavar="NAME", help="the field with each event's arrival time: a number, or ISO 8601"
+    )
+    lines.add_argument("--time-unit", choices=["ms", "s"], help="of that number, since 1970. Default: ms")
+
+
+def _query(args: Args) -> None:
+    # Only now, so that the other commands do not pay for the parser and the regular expressions.
+    from eventproc.cli.querying.files import query_lines
+    from eventproc.cli.querying.printing import RowPrinter
+    from eventproc.cli.querying.topics import query_topics
+    from eventproc.query.epl.analyser import analyse
+    from eventproc.query.errors import located
+    from eventproc.query.explaining import explain
+    from eventproc.query.fields import declared_fields
+
+    with located(args.text):
+        plan = analyse(args.text, {})
+    if args.explain:
+        return show(*explain(plan).splitlines())
+    if wrong := [each for each in args.field if "=" not in each]:
+        raise UsageError(f"write --field NAME=TYPE, such as status=integer, and not {wrong[0]!r}")
+    fields = declared_fields(dict(each.rsplit("=", 1) for each in args.field))
+    for_topics = {"--log": args.log, "--topic": args.topic, "--from": args.start, "--store": args.store}
+    over_topics = args.file is None and (setting(args, "log") or any(for_topics.values()))
+    others = {"--time-field": args.time_field, "--time-unit": args.time_unit} if over_topics else for_topics
+    for flag in (flag for flag, given in others.items() if given):
+        fix = "name a FILE, or - for stdin" if over_topics else "leave it out, or the FILE"
+        raise UsageError(f"{flag} is not for {'topics' if over_topics else 'a file'}: {fix}")
+    printer = RowPrinter(
+        args.table or (sys.stdout.isatty() and not args.json), args.limit, timed=not plan.stateless
+    )
+    return (query_topics if over_topics else query_lines)(args, plan, fields, printer)

@@ -1,0 +1,118 @@
+"""Runs a query over topics, in this process, storing nothing."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from eventproc.cli.arguments import Args, UsageError, needed, setting
+from eventproc.cli.configuration import connection_options
+from eventproc.cli.log_access import topic_in_url
+from eventproc.cli.output import log_to_stderr, note, one_line
+from eventproc.cli.querying.printing import RowPrinter
+from eventproc.coordination.memory import InMemoryPartitionManager
+from eventproc.coordination.store import PartitionManager
+from eventproc.model.errors import LogError, PositionError, StallError, TopicNotFoundError
+from eventproc.model.positions import EventPosition
+from eventproc.query.app import QueryApp
+from eventproc.query.catalog import Catalog
+from eventproc.query.fields import FieldType
+from eventproc.query.limits import DEFAULT_STATE
+from eventproc.query.machine.output import Output
+from eventproc.query.plan import QueryPlan
+from eventproc.query.runtime.topology import Printer
+
+_MOST_WAITING, _POLL = 10_000, 0.05
+
+
+class _Inbox:
+    """From the query's thread to this one. A slow reader of stdout holds the query up."""
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+        self._rows: Output = []
+        self._open = True
+        self._changed = threading.Condition()
+
+    def put(self, time: int, row: dict[str, Any]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._rows) < _MOST_WAITING or not self._open)
+            if self._open:
+                self._rows.append((time, row))
+
+    def take(self, patience: float) -> Output:
+        with self._changed:
+            if not self._rows:
+                self._changed.wait(patience)
+            rows, self._rows = self._rows, []
+            self._changed.notify_all()
+            return rows
+
+    def close(self) -> None:
+        with self._changed:
+            self._open = False
+            self._changed.notify_all()
+
+    def report(self, error: Exception, _: object) -> None:
+        if isinstance(error, LogError) and not isinstance(error, PositionError):
+            note(f"eventproc: {one_line(error)}; still trying")
+        elif not isinstance(error, StallError):  # which a slow reader causes
+            self.error = self.error or error
+            self.close()  # since it goes back to its last commit, and would repeat rows
+
+
+def query_topics(args: Args, plan: QueryPlan, fields: Mapping[str, FieldType], printer: RowPrinter) -> None:
+    log_to_stderr(logging.CRITICAL)
+    inbox, catalog = _Inbox(), InMemoryPartitionManager()
+    topics = _topics(args, list(plan.readings), Catalog(catalog), fields)
+    outlet: Any = Printer(inbox.put)
+    options: dict[str, Any] = {"stop_at": EventPosition.latest()} if args.no_follow else {}
+    app = QueryApp(
+        args.text,
+        needed(args, "log"),
+        "query",
+        outlet,
+        topics=topics,
+        fields=dict.fromkeys(topics, fields),
+        max_state=args.max_state or DEFAULT_STATE,
+        initial_position=args.start or EventPosition.earliest(),
+        **connection_options(args) | options,
+    )
+    app._catalog_manager = catalog
+    try:
+        thread = app.start_in_thread(None, inbox.report)
+    except TopicNotFoundError as error:
+        error.add_note("for a target's topic pass --topic, and to read stdin pass -")
+        raise
+    try:
+        ended = False
+        while not (ended or printer.done):
+            ended = bool(inbox.error or (app._run and app._run.outcome.done()))
+            printer.rows(inbox.take(0 if ended else _POLL))
+            printer.causes(app.status().causes)
+    finally:
+        inbox.close()
+        thread.stop()
+        printer.summary(app.status())
+    if inbox.error:
+        raise inbox.error
+
+
+def _topics(
+    args: Args, targets: list[str], own: Catalog, declared: Mapping[str, FieldType]
+) -> dict[str, str]:
+    """What the store's catalog knows of these is copied to `own`, so that trying a query changes nothing."""
+    given = {}
+    for each in args.topic or filter(None, [topic_in_url(args) if len(targets) == 1 else None]):
+        target, _, topic = each.rpartition("=")
+        if (target or len(targets) > 1) and target not in targets:
+            raise UsageError(f"write --topic TARGET=TOPIC, where the targets are {', '.join(targets)}")
+        given[target or targets[0]] = topic
+    url = setting(args, "store")
+    shared = Catalog(PartitionManager.from_url(url)) if url else own
+    topics = {target: given.get(target) or shared.topic_of(target) or target for target in targets}
+    for topic in topics.values():
+        own.amend(
+            topic, {name: field for name, field in shared.amend(topic, {}).items() if name not in declared}
+        )
+    return topics
