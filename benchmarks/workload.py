@@ -16,6 +16,6 @@ def unique_key(number: int) -> bytes:
     return b"customer-%016x" % (number * 0x9E3779B97F4A7C15 % (1 << 64))
 
 
-def body(number: int) -> bytes:
+def body(number: int, keys: int = KEYS) -> bytes:
     """An order in JSON, of exactly BODY_BYTES."""
-    return (_ORDER % (number, number % KEYS, number * 7919 % 100_000)).ljust(BODY_BYTES)
+    return (_ORDER % (number, number % keys, number * 7919 % 100_000)).ljust(BODY_BYTES)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from benchmarks.plan import Plan
 from benchmarks.stage import Stage
-from benchmarks.suites import coordination, growth, speed, streaming
+from benchmarks.suites import coordination, growth, querying, speed, streaming
 
 SUITES: dict[str, Callable[[Stage], Plan]] = {
     "read": speed.read,
@@ -21,5 +21,6 @@ SUITES: dict[str, Callable[[Stage], Plan]] = {
     "embedded": growth.embedded,
     "streams": streaming.streams,
     "keys": streaming.keys,
+    "query": querying.query,
     "imports": growth.imports,
 }
