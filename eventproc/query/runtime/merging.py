@@ -50,7 +50,11 @@ class Merger:
         if bound[0] == END or all(line.idle for line in lines.values()):
             return bound, bound[0]
         # The wall clock says nothing about events from the past, for as long as they keep coming.
-        return bound, min(bound[0], max(line.latest for line in lines.values()))
+        return bound, min(bound[0], self.latest)
+
+    @property
+    def latest(self) -> int:
+        return max(line.latest for line in self.lines.values())
 
     def events(self, bound: Position) -> Iterator[tuple[int, str, list[Any]]]:
         """Each is gone from here once it has been yielded."""

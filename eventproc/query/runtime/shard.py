@@ -107,6 +107,7 @@ class Shard:
         """Return whether anything was due."""
         if until == END:
             if due := self._begun and not self._finished:
+                self._machine.advance(self._merger.latest)
                 self._machine.finish()
             self._finished = True
             return due
