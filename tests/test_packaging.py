@@ -30,6 +30,8 @@ for extra in "blob", "s3":
     except eventproc.ConfigurationError as error:
         assert f".[{extra}]" in str(error)
 import eventproc.logs.kafka.log, eventproc.testing, python_socks
+from eventproc.query import QueryEngine
+QueryEngine().register("q", "SELECT 1 FROM A")  # which needs the grammar's file
 from aiokafka import codec
 assert codec.has_lz4() and codec.has_snappy() and codec.has_zstd()
 """
