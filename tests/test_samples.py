@@ -110,6 +110,28 @@ def test_the_streams_samples(sample):
     until_line("bank_balances", f"100 orders leave -{sum(range(100, 200))} cents")
 
 
+def test_the_access_log_sample(sample):
+    logged = re.compile(r"\d{4}-\d\d-\d\d ")
+    assert [line for line in output_of(sample("access_log")).splitlines() if not logged.match(line)] == [
+        "traffic: 28 in, 3 out",
+        "  09:01:00 {'requests': 10, 'error_percent': 0.0}",
+        "  09:02:00 {'requests': 10, 'error_percent': 30.0}",
+        "  09:03:00 {'requests': 8, 'error_percent': 12.5}",
+        "slowest paths: 28 in, 3 out",
+        "  09:03:00 {'path': '/checkout', 'worst_ms': 3010}",
+        "  09:03:00 {'path': '/search', 'worst_ms': 1380}",
+        "  09:03:00 {'path': '/cart', 'worst_ms': 1204}",
+        "  skipped 1 (missing field: path)",
+        "  skipped 1 (missing field: ms)",
+        "repeated errors: 28 in, 1 out",
+        "  09:01:30 {'path': '/checkout', 'errors': 2}",
+        "  skipped 1 (missing field: path)",
+        "guessed password: 28 in, 1 out",
+        "  09:01:09 {'ip': '203.0.113.9'}",
+        "  skipped 1 (missing field: path)",
+    ]
+
+
 def test_the_sqlite_backend_passes_the_kit_in_under_80_lines(sample):
     assert "passes" in output_of(sample("sqlite_store"))
     assert len((ROOT / "samples/sqlite_store.py").read_text().splitlines()) < 80
