@@ -1,5 +1,6 @@
 """The `eventproc` command. A subcommand is a module with `register(commands)`, listed in `_COMMANDS`."""
 
+import re
 import signal
 import sys
 import threading
@@ -42,7 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except (EventProcError, OSError) as error:
         # An error in a query goes on to show its place.
-        lines = str(error).splitlines() if hasattr(error, "column") else [output.one_line(error)]
+        lines = [output.one_line(error)]
+        if hasattr(error, "column"):
+            lines = output.in_flags(str(error)).splitlines()
+            # A query that mentions a URL is not a misplaced one.
+            words = [word for word in words if not re.search(r"(?i)\b(select|from)\s", word)]
         output.note(*(without_urls(line, words) for line in [f"eventproc: {lines[0]}", *lines[1:]]))
         return _MISUSED if isinstance(error, UsageError) else _FAILED
     except Exception:

@@ -12,6 +12,8 @@ from eventproc.model.errors import ConfigurationError
 @contextmanager
 def opened_input(name: str) -> Iterator[BufferedIOBase]:
     if name == "-":
+        if sys.stdin is None:
+            raise ConfigurationError("cannot read stdin, which is closed: name a file")
         yield cast(BufferedIOBase, sys.stdin.buffer)
         return
     try:

@@ -1,6 +1,8 @@
 """Turns JSON Lines into events, in bounded memory."""
 
 import codecs
+import re
+import select
 from collections.abc import Iterator
 from io import BufferedIOBase, RawIOBase
 from typing import Any
@@ -79,7 +81,10 @@ def _body(number: int, line: bytes) -> bytes:
 def _lines(source: BufferedIOBase | RawIOBase) -> Iterator[list[bytes]]:
     rest, read = b"", source.read if isinstance(source, RawIOBase) else source.read1
     # An endless line is passed on as far as it has been read, to be refused.
-    while len(rest) <= LONGEST_LINE + _CHUNK and (chunk := read(_CHUNK)):
+    while len(rest) <= LONGEST_LINE + _CHUNK and (chunk := read(_CHUNK)) != b"":
+        if chunk is None:  # a quiet pipe that its writer made non-blocking
+            select.select([source], [], [])
+            continue
         *lines, rest = (rest + chunk).split(b"\n")
         yield lines
     if rest:
@@ -114,4 +119,10 @@ def _hint(body: bytes) -> str:
         return ": end each line with LF or CRLF, not CR alone"
     if body.strip() in (b"[", b"{"):
         return ": put each event on one line, as `jq -c` does, with no array around them"
+    if body.rstrip().endswith(b",") or re.search(rb",\s*[}\]]\s*$", body):
+        return ": remove the last comma, and put each event on one line, as `jq -c` does"
+    if re.search(rb"[:,\[]\s*(NaN|-?Infinity)\s*[,}\]]", body):
+        return ": JSON has no NaN or Infinity, so write null"
+    if not body.lstrip().startswith((b"{", b"[", b'"')):
+        return ': write each event as JSON, such as {"status": 200}, with no other text'
     return ""

@@ -1,5 +1,6 @@
 """All that the command prints: data on stdout, the rest on stderr, and no control character in either."""
 
+import errno
 import json
 import os
 import sys
@@ -14,6 +15,12 @@ from eventproc.model.timing import clock
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _CLEAR_LINE = "\r\x1b[K"
+#: The library's advice, and the same in the command's terms.
+_ADVICE = {
+    "EventHubClient.create_topic(partitions=...)": "`eventproc topics create`",
+    "raise max_state": "raise --max-state",
+    "or declare its type": "or declare its type with --field NAME=TYPE",
+}
 
 
 class ReaderGoneError(Exception):
@@ -61,8 +68,13 @@ def counted(count: int, noun: str) -> str:
 def one_line(error: BaseException, message: str | None = None) -> str:
     """An error with its notes, and with the library's advice put in the command's terms."""
     text = "; ".join([message or str(error), *getattr(error, "__notes__", ())])
-    text = text.replace("EventHubClient.create_topic(partitions=...)", "`eventproc topics create`")
-    return text.replace(":\n- ", ": ").replace("\n- ", "; ")
+    return in_flags(text).replace(":\n- ", ": ").replace("\n- ", "; ")
+
+
+def in_flags(text: str) -> str:
+    for advice, ours in _ADVICE.items():
+        text = text.replace(advice, ours)
+    return text
 
 
 class Progress:
@@ -113,7 +125,9 @@ def _joined(lines: Iterable[str]) -> str:
     return "".join(f"{safe(line)}\n" for line in lines)
 
 
-def _write(stream: TextIO, text: str) -> None:
+def _write(stream: TextIO | None, text: str) -> None:
+    if stream is None:  # closed before the start
+        raise OSError(errno.EBADF, "it is closed")
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -12,19 +12,18 @@ from eventproc.cli.arguments import (
     position,
     setting,
 )
-from eventproc.cli.output import show
+from eventproc.cli.output import note, show
 
 
 def register(commands: Commands) -> None:
     about = "run a continuous SQL query over topics, a JSON Lines file or stdin"
     parser = add_command(commands, "query", _query, about, "--log", "--store")
     parser.add_argument("text", metavar="QUERY", help='such as "SELECT * FROM orders WHERE cents > 100"')
-    parser.add_argument(
-        "file",
-        nargs="?",
-        metavar="FILE",
-        help="or - for stdin. Default: the log if one is set, and otherwise stdin",
+    file = parser.add_argument(
+        "file", metavar="[FILE]", help="or - for stdin. Default: the log if one is set, and otherwise stdin"
     )
+    # With nargs="?", argparse would refuse a file that follows a flag.
+    file.required = False
     parser.add_argument("--explain", action="store_true", help="show how it would run, and read nothing")
     form = parser.add_mutually_exclusive_group()
     form.add_argument(
@@ -57,28 +56,43 @@ def register(commands: Commands) -> None:
 
 def _query(args: Args) -> None:
     # Only now, so that the other commands do not pay for the parser and the regular expressions.
+    from eventproc.cli.querying.declarations import declared
     from eventproc.cli.querying.files import query_lines
     from eventproc.cli.querying.printing import RowPrinter
     from eventproc.cli.querying.topics import query_topics
     from eventproc.query.epl.analyser import analyse
     from eventproc.query.errors import located
     from eventproc.query.explaining import explain
-    from eventproc.query.fields import declared_fields
 
     with located(args.text):
         plan = analyse(args.text, {})
     if args.explain:
-        return show(*explain(plan).splitlines())
-    if wrong := [each for each in args.field if "=" not in each]:
-        raise UsageError(f"write --field NAME=TYPE, such as status=integer, and not {wrong[0]!r}")
-    fields = declared_fields(dict(each.rsplit("=", 1) for each in args.field))
-    for_topics = {"--log": args.log, "--topic": args.topic, "--from": args.start, "--store": args.store}
-    over_topics = args.file is None and (setting(args, "log") or any(for_topics.values()))
+        show(*explain(plan).splitlines())
+        return
+    run = query_topics if _over_topics(args) else query_lines
+    table = args.table or (not args.json and sys.stdout is not None and sys.stdout.isatty())
+    printer = RowPrinter(table, args.limit, timed=not plan.stateless)
+    run(args, plan, declared(args.field, plan), printer)
+    if not printer.done and any(each.batch and each.batch.name == "length_batch" for each in plan.sources):
+        note("eventproc: a last length_batch that is not full gives no rows; win:time_length_batch would")
+
+
+def _over_topics(args: Args) -> bool:
+    """A flag that is for the other kind of input is refused."""
+    if args.file == "":  # an unset variable in someone's script
+        raise UsageError("FILE is empty: name a file, or - for stdin")
+    for_topics = {
+        "--log": args.log,
+        "--topic": args.topic,
+        "--from": args.start,
+        "--store": args.store,
+        "--no-follow": args.no_follow,
+    }
+    over_topics = args.file is None and bool(setting(args, "log") or any(for_topics.values()))
     others = {"--time-field": args.time_field, "--time-unit": args.time_unit} if over_topics else for_topics
     for flag in (flag for flag, given in others.items() if given):
         fix = "name a FILE, or - for stdin" if over_topics else "leave it out, or the FILE"
         raise UsageError(f"{flag} is not for {'topics' if over_topics else 'a file'}: {fix}")
-    printer = RowPrinter(
-        args.table or (sys.stdout.isatty() and not args.json), args.limit, timed=not plan.stateless
-    )
-    return (query_topics if over_topics else query_lines)(args, plan, fields, printer)
+    if args.time_unit and not args.time_field:
+        raise UsageError("--time-unit is that of --time-field: pass both")
+    return over_topics

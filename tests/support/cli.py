@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from checkpoint_stores import FilePartitionManager
 from eventproc import LogError
 from eventproc.cli import main
 from eventproc.logs.embedded import EmbeddedLog
+from tests.support.helpers import until
 
 ROOT = Path(__file__).parents[2]
 
@@ -89,6 +91,18 @@ async def ended(process):
     """Waits for all that hold its pipes, so for its workers too."""
     out, err = await asyncio.to_thread(process.communicate, timeout=90)
     return Result(process.returncode, out, err)
+
+
+async def next_line(stream):
+    """It takes a byte at a time, so that `ended` still gets all that follows."""
+    line = b""
+    async with asyncio.timeout(60):
+        while not line.endswith(b"\n"):
+            await until(lambda: select.select([stream], [], [], 0)[0])
+            byte = os.read(stream.fileno(), 1)
+            assert byte, f"it ended after {line!r}"
+            line += byte
+    return line.decode().rstrip("\r\n")
 
 
 def disturb_second_append(monkeypatch, trouble):

@@ -2,26 +2,24 @@
 
 import itertools
 import logging
-import math
 import queue
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from io import BufferedIOBase
 from typing import Any
 
-from eventproc.cli.arguments import Args, UsageError
+from eventproc.cli.arguments import Args
 from eventproc.cli.inputs import opened_input
 from eventproc.cli.json_lines import BadLineError, objects
 from eventproc.cli.output import log_to_stderr, note
 from eventproc.cli.querying.printing import RowPrinter
+from eventproc.cli.querying.times import TimeField
 from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.model.errors import EventProcError
-from eventproc.model.events import epoch_ms
 from eventproc.query.catalog import Catalog
 from eventproc.query.errors import located
-from eventproc.query.fields import ABSENT, FieldType, converted, path_of, reach
+from eventproc.query.fields import FieldType
 from eventproc.query.limits import DEFAULT_STATE, DEFAULT_WAITING
 from eventproc.query.plan import QueryPlan
 from eventproc.query.running import RunningQuery
@@ -32,9 +30,8 @@ from eventproc.streams.runtime.shared import wall_ms
 _Lines = list[tuple[int, dict[str, Any] | BadLineError]]
 
 _PAUSE = 0.05
-#: As milliseconds these lie in the first months of 1970, and as seconds from 2001 on.
-_LIKE_SECONDS = range(10**9, 10**10)
-_LAST_MS = 253_402_300_799_999
+#: So many rows are printed without waiting for the end of the lines in hand.
+_ENOUGH_ROWS = 10_000
 
 
 class _Feeder:
@@ -45,29 +42,38 @@ class _Feeder:
         self._targets = {name: Target(catalog, name, None) for name in plan.readings}
         for target in self._targets.values():
             target.declare(fields)
+        most = args.max_state or DEFAULT_STATE
         with located(args.text):
-            limits = args.max_state or DEFAULT_STATE, DEFAULT_WAITING
-            self.query = RunningQuery("query", None, plan, self._targets, limits)
-        self._args, self._printer = args, printer
-        self._time_path = path_of(args.time_field) if args.time_field else None
-        self.began, self.used, self.first_fault = wall_ms(), 0, ""
-        if not self._time_path:
+            # A batch can give a row for each thing that it holds.
+            self.query = RunningQuery("query", None, plan, self._targets, (most, max(most, DEFAULT_WAITING)))
+        self._printer = printer
+        # Several targets have to take turns, and a join or a pattern can give many rows for one event.
+        self._singly = len(self._targets) > 1 or len(plan.sources) > 1 or bool(plan.sources[0].pattern)
+        self._time_field = TimeField(args.time_field, args.time_unit) if args.time_field else None
+        self._latest: int | None = None
+        self.began, self.lines, self.used, self.delayed, self.first_fault = wall_ms(), 0, 0, 0, ""
+        if not self._time_field:
             self.query.begin(self.began, self.began)
 
     def feed(self, lines: _Lines, now: int) -> None:
         """With a time field, `now` does not count."""
+        self.lines += len(lines)
         timed = [pair for line in lines if (pair := self._timed(*line, now))]
         for time, pairs in itertools.groupby(timed, key=lambda pair: pair[0]):
             events = [event for _, event in pairs]
-            if self._time_path and not self.used:
+            if self._time_field and not self.used:
                 self.query.begin(time, 0)  # as over a log
             self.used += len(events)
             for target in self._targets.values():
                 target.survey(events)
-            for some in [events] if len(self._targets) == 1 else ([event] for event in events):
+            for some in ([event] for event in events) if self._singly else [events]:
                 for name in self._targets:
                     self.query.send(name, some, time)
-        if not self._time_path:
+                if len(self.query.waiting) >= _ENOUGH_ROWS:
+                    self.print()
+                    if self._printer.done:
+                        return
+        if not self._time_field:
             self.query.advance(now)
         self.print()
 
@@ -80,48 +86,41 @@ class _Feeder:
 
     def _timed(self, number: int, event: Any, now: int) -> tuple[int, dict[str, Any]] | None:
         if isinstance(event, BadLineError):
-            self._skip("not a JSON object", "input", str(event))
-        elif not self._time_path:
+            self._skip("not a JSON object", "input", lambda: str(event))
+            return None
+        if not (field := self._time_field):
             return now, event
-        elif (value := reach(event, self._time_path)) is ABSENT or value is None:
-            self._skip("no time", self._args.time_field, f"line {number} has no {self._args.time_field}")
-        elif (time := self._time_in(value, number)) is None:
-            fault = (
-                "is neither a time since 1970 nor one in ISO 8601 with a zone, such as 2025-01-31T09:00:00Z"
-            )
-            self._skip("no time", self._args.time_field, f"line {number}: {self._args.time_field} {fault}")
-        else:
-            return time, event
-        return None
-
-    def _time_in(self, value: Any, number: int) -> int | None:
-        name = self._args.time_field
-        if (count := converted(value, "float", True)) is not ABSENT and math.isfinite(count):
-            if not (self.used or self._args.time_unit) and int(count) in _LIKE_SECONDS:
-                raise UsageError(
-                    f"line {number} has {name} {value}, which looks like seconds: pass --time-unit s, or ms"
+        if (time := field.read(number, event)) is None:
+            self._skip("no time", field.name, lambda: field.fault(number, event))
+            return None
+        if self._latest is None or time >= self._latest:
+            self._latest = time
+        elif not self.query.plan.stateless:
+            self.delayed += 1
+            if self.delayed == 1:
+                note(
+                    f"eventproc: line {number} is {(self._latest - time) / 1000:,} s older than one before "
+                    f"it, and such lines arrive at the newest time so far; sort the input by {field.name}"
                 )
-            if 0 <= (time := round(count * (1000 if self._args.time_unit == "s" else 1), 0)) <= _LAST_MS:
-                return int(time)
-        with suppress(TypeError, ValueError, OverflowError):
-            if (moment := datetime.fromisoformat(value)).tzinfo:
-                return epoch_ms(moment)
-        return None
+        return time, event
 
-    def _skip(self, reason: str, subject: str, cause: str) -> None:
-        self.first_fault = self.first_fault or cause
-        self.query.tally.events_in += 1
-        self.query.tally.skip(reason, subject, lambda: cause)
+    def _skip(self, reason: str, subject: str, cause: Callable[[], str]) -> None:
+        self.first_fault = self.first_fault or cause()
+        self.query.tally.skip(reason, subject, cause)
 
 
 def query_lines(args: Args, plan: QueryPlan, fields: Mapping[str, FieldType], printer: RowPrinter) -> None:
     log_to_stderr(logging.CRITICAL)
     feeder = _Feeder(args, plan, fields, printer)
     with opened_input(args.file or "-") as source:
-        if source.isatty():
-            note("eventproc: reading JSON Lines from the terminal; for topics, pass --log URL")
         # A file's events all arrive at one moment, so that the answer does not depend on the machine.
         live = source.isatty() or not source.seekable()
+        if source.isatty():
+            note("eventproc: reading JSON Lines from the terminal; for topics, pass --log URL")
+        elif not (live or args.time_field) and _goes_by_the_clock(plan):
+            note(
+                "eventproc: all lines of a file arrive at one moment; for their own times, pass --time-field"
+            )
         try:
             for lines in _as_they_come(source) if live else objects(source):
                 feeder.feed(lines, wall_ms() if live else feeder.began)
@@ -132,7 +131,15 @@ def query_lines(args: Args, plan: QueryPlan, fields: Mapping[str, FieldType], pr
             feeder.query.finish()
             feeder.print()
         finally:
-            printer.summary(feeder.query.status())
+            # The query counts a line once for each target.
+            printer.summary(replace(feeder.query.status(), events_in=feeder.lines), feeder.delayed)
+
+
+def _goes_by_the_clock(plan: QueryPlan) -> bool:
+    sources = [*plan.sources, *(each.source for each in plan.subqueries)]
+    views = [view.name for source in sources for view in source.views]
+    steps = [step.op for source in sources if source.pattern for step in source.pattern.walk()]
+    return any(name.startswith(("time", "firsttime", "interval", "within")) for name in views + steps)
 
 
 def _as_they_come(source: BufferedIOBase) -> Iterator[_Lines]:

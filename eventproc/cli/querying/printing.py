@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from typing import Any
 
-from eventproc.cli.output import counted, note, safe, show
+from eventproc.cli.output import counted, in_flags, note, safe, show
 from eventproc.query.encoding import as_json
 from eventproc.query.machine.output import Output
 from eventproc.query.status import Counts
@@ -47,18 +47,15 @@ class RowPrinter:
         """Each once, and at once, so that a misspelt field does not look like a quiet topic."""
         for key in [key for key in causes if key not in self._told]:
             self._told.add(key)
-            note(f"eventproc: skipping events ({key[1]}: {key[0]}): {causes[key]}")
+            note(f"eventproc: skipping events ({key[1]}: {key[0]}): {in_flags(causes[key])}")
 
-    def summary(self, counts: Counts) -> None:
+    def summary(self, counts: Counts, delayed: int) -> None:
         self.causes(counts.causes)
         skipped = [
             f"{count:,} skipped ({reason}: {subject})" for (subject, reason), count in counts.skipped.items()
         ]
-        note(
-            ", ".join(
-                [f"{counted(counts.events_in, 'event')} in", f"{counted(self._printed, 'row')} out", *skipped]
-            )
-        )
+        flow = [f"{counted(counts.events_in, 'event')} in", f"{counted(self._printed, 'row')} out"]
+        note(", ".join([*flow, *skipped, *[f"{delayed:,} out of order"] * bool(delayed)]))
 
     def _extend_table(self, names: list[str], rows: Output) -> None:
         """The header is repeated when the columns change, or one has to widen."""

@@ -93,7 +93,7 @@ def query_topics(args: Args, plan: QueryPlan, fields: Mapping[str, FieldType], p
     finally:
         inbox.close()
         thread.stop()
-        printer.summary(app.status())
+        printer.summary(status := app.status(), status.delayed)
     if inbox.error:
         raise inbox.error
 
@@ -102,17 +102,19 @@ def _topics(
     args: Args, targets: list[str], own: Catalog, declared: Mapping[str, FieldType]
 ) -> dict[str, str]:
     """What the store's catalog knows of these is copied to `own`, so that trying a query changes nothing."""
-    given = {}
+    given: dict[str, str] = {}
     for each in args.topic or filter(None, [topic_in_url(args) if len(targets) == 1 else None]):
         target, _, topic = each.rpartition("=")
         if (target or len(targets) > 1) and target not in targets:
             raise UsageError(f"write --topic TARGET=TOPIC, where the targets are {', '.join(targets)}")
-        given[target or targets[0]] = topic
+        if given.setdefault(target := target or targets[0], topic) != topic:
+            raise UsageError(f"--topic gives the target {target} two topics, and it can have only one")
     url = setting(args, "store")
     shared = Catalog(PartitionManager.from_url(url)) if url else own
     topics = {target: given.get(target) or shared.topic_of(target) or target for target in targets}
     for topic in topics.values():
-        own.amend(
-            topic, {name: field for name, field in shared.amend(topic, {}).items() if name not in declared}
-        )
+        known = shared.amend(topic, {})
+        if args.store and not known:  # which is all that a mistyped URL looks like
+            note(f"eventproc: the store's catalog has no fields of topic {topic}; check --store")
+        own.amend(topic, {name: field for name, field in known.items() if name not in declared})
     return topics
