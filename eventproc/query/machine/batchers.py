@@ -31,7 +31,7 @@ class Batcher:
     def __init__(
         self, view: View, start: int, context: Context, emit: Callable[[list[Row], list[Row], bool], None]
     ) -> None:
-        """`emit` takes the new batch, the former one, and whether to give output even if both are empty."""
+        """`emit` takes the new batch, the former one, and whether it was the clock that ended it."""
         self.view, self.context, self.start = view, context, start
         self.batches: dict[Any, Batch] = {}
         #: The rows of former batches.
@@ -72,7 +72,7 @@ class Batcher:
     def next_end(self) -> int | None:
         return None
 
-    def flush(self, batch: Batch) -> None:
+    def flush(self, batch: Batch, timed: bool = False) -> None:
         self.context.cancel(batch.timer)
         new, old, any_rows = list(batch.rows.values()), batch.former, batch.count or batch.former_count
         batch.timer, batch.rows, batch.former = None, {}, new
@@ -80,7 +80,7 @@ class Batcher:
         self.shown += len(new) - len(old)
         if any_rows or self.view.force:
             self.wind(batch)
-            self._emit(new, old, self.view.force)
+            self._emit(new, old, timed)
         elif batch.span is None:
             del self.batches[batch.key]
 
@@ -105,7 +105,7 @@ class Batcher:
                 self._set(batch, due)
 
     def _set(self, batch: Batch, due: int) -> None:
-        batch.timer = self.context.set((due, self._rank, batch.number), partial(self.flush, batch))
+        batch.timer = self.context.set((due, self._rank, batch.number), partial(self.flush, batch, True))
 
 
 class _ByTime(Batcher):

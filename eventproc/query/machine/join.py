@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,8 @@ from eventproc.query.terms import Term, all_of, conjuncts
 
 #: Takes a joined row, and 1 if it has come or -1 if it has gone.
 _Onward = Callable[[Row, int], None]
+#: A source, the rows that came and went, and whether to give output even with none.
+_Update = tuple[int, Sequence[Row], Sequence[Row], bool]
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +39,13 @@ class _Side:
         self.key_of = context.code.over(row=parts).lookup_key(keys)
         self.rows: dict[Any, _Held] = {}
         self.index: dict[Row | None, dict[_Held, None]] = {}
+
+    def arrange(self, ids: list[Any]) -> None:
+        """Put these rows in this order, which is that in which they meet a new partner."""
+        for row_id in map(tuple, ids):
+            if held := self.rows.pop(row_id, None):
+                self.rows[row_id] = held
+                self.index[held.key][held] = self.index[held.key].pop(held)
 
 
 class _Step:
@@ -105,8 +115,7 @@ class Join:
             onward = partial(step.change, False)
         parts = _parts(sources)
         self._id_of = itemgetter(*(start_of(source.head, parts) for source in sources))
-        self._waiting: list[tuple[int, Sequence[Row], Sequence[Row]]] = []
-        self._force = False
+        self._waiting: dict[int, list[_Update]] = {}
         self._changes: dict[Any, tuple[Row, int]] = {}
 
     @property
@@ -116,45 +125,52 @@ class Join:
     def update(
         self, source: int, new: Sequence[Row], old: Sequence[Row], force: bool = False, silent: bool = False
     ) -> None:
-        self._waiting.append((source, new, old))
-        self._force |= force
+        self._waiting.setdefault(source, []).append((source, new, old, force))
         if silent:  # which comes before all else of its moment
             self.settle(silent=True)
 
     def settle(self, silent: bool = False) -> None:
-        if not self._waiting:
-            return
-        waiting, force, self._waiting, self._force = self._waiting, self._force, [], False
-        came = {row[0] for _, new, _ in waiting for row in new}
-        went = {row[0] for _, _, old in waiting for row in old}
-        for source, _, old in waiting:
+        """A source that has changed several times, as when one event ends several batches, gives as many."""
+        if self._waiting:
+            waiting, self._waiting = self._waiting, {}
+            for together in zip_longest(*waiting.values()):
+                self._apply(list(filter(None, together)), silent)
+
+    def _apply(self, waiting: list[_Update], silent: bool) -> None:
+        came = {row[0] for _, new, _, _ in waiting for row in new}
+        went = {row[0] for _, _, old, _ in waiting for row in old}
+        for source, _, old, _ in waiting:
             for row in old:
                 if row[0] not in came:
                     self._change(source, row, -1)
-        for source, new, _ in waiting:
+        for source, new, _, _ in waiting:
             for row in new:
-                if row[0] not in went:
-                    self._change(source, row, 1)
-        added, removed = self._taken(1), self._taken(-1)
-        self._changes.clear()
-        for source, new, _ in waiting if came & went else ():
+                self._change(source, row, 1)
+        # A row with no new event in it has only come as a partner has left.
+        fresh = {each: row for each, (row, _) in self._changes.items() if not came.isdisjoint(each)}
+        for source, new, _, _ in waiting if came & went else ():
             for row in new:
                 if row[0] in went:  # as in ext:sort, it came only to go at once
-                    self._change(source, row, 1)
-                    added, removed = added + (passing := self._taken(1)), removed + passing
                     self._change(source, row, -1)
-        self._emit(added, removed, force, silent, came)
+        passing = [row for each, row in fresh.items() if each not in self._changes]
+        added, removed = self._taken(1) + passing, self._taken(-1) + passing
+        self._changes.clear()
+        self._emit(added, removed, any(force for *_, force in waiting), silent, fresh)
 
     def dump(self) -> list[Any]:
         sides = [self._steps[0].sides[0], *(step.sides[1] for step in self._steps)]
-        return [[held.row for held in side.rows.values()] for side in sides]
+        # Rows of several sources are joined again on loading, but not in the order in which they first were.
+        orders = [list(step.sides[0].rows) for step in self._steps[1:]]
+        return [[[held.row for held in side.rows.values()] for side in sides], orders]
 
     def load(self, state: list[Any]) -> None:
-        for source, rows in enumerate(state):
+        for source, rows in enumerate(state[0]):
             for row in rows:
                 self._context.work = MOST_WORK
                 self._change(source, tuple(row), 1)
                 self._changes.clear()
+        for step, ids in zip(self._steps[1:], state[1], strict=True):
+            step.sides[0].arrange(ids)
 
     def _change(self, source: int, row: Row, sign: int) -> None:
         self._steps[max(0, source - 1)].change(source > 0, row, sign)

@@ -23,7 +23,9 @@ class Setting:
         self.view, self.context, self.expire = view, context, expire
         self.rank = context.rank(early=view.name == "time")
         self.time_of = itemgetter(start + view.time if view.time >= 0 else 1)
-        self.key_of = getter(start, view.keys)
+        self.key_of, self.lane_of = getter(start, view.keys), getter(start, view.lane)
+        #: For win:firsttime, when each lane began. That outlasts its rows, which other views may take.
+        self.began: dict[Any, int] = {}
         self.order_of = ordering([(start + place, descends) for place, descends in view.order])
 
 
@@ -73,10 +75,13 @@ class _FirstLength(Keeper):
 
 class _FirstTime(Keeper):
     def takes(self, row: Row) -> bool:
-        first = next(iter(self.rows.values()), row)
-        return bool(
-            row[1] < self.view.period.after(first[1] if self.view.lane else self.setting.context.began)
+        setting = self.setting
+        began = (
+            setting.began.setdefault(setting.lane_of(row), row[1])
+            if self.view.lane
+            else setting.context.began
         )
+        return bool(row[1] < self.view.period.after(began))
 
 
 class _ExtTimed(Keeper):
@@ -243,11 +248,12 @@ KEEPERS: dict[str, type[Keeper]] = {
 class Lanes:
     """A view's keepers, one for each key of its std:groupwin. One that holds nothing is forgotten."""
 
-    def __init__(self, setting: Setting, start: int) -> None:
+    def __init__(self, setting: Setting) -> None:
         self.kind = KEEPERS[setting.view.name]
         self.view = setting.view
+        self.began = setting.began
         self._setting = setting
-        self._lane_of = getter(start, setting.view.lane)
+        self._lane_of = setting.lane_of
         self._keepers: dict[Any, Keeper] = {}
 
     def of(self, row: Row) -> Keeper:

@@ -12,9 +12,13 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from eventproc.query.errors import QueryLimitError
 from eventproc.query.expressions import start_of, width_of
 from eventproc.query.machine.context import Context, Timer
 from eventproc.query.plan import Part, Pattern, Row, as_lookup
+
+#: Of one EVERY's operand. There is only one, unless it can match more than once: then they keep doubling.
+_MOST_COPIES = 10_000
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +62,7 @@ class Matcher:
         self._awaited = {node: _Awaited(node, tags, context) for node in pattern.walk() if node.op == "event"}
         self._ranks = {"within": context.rank(), "interval": context.rank()}
         self._root: _Attempt | None = None
+        self._steps = 0
 
     def begin(self) -> None:
         self._start(self._pattern, None, 0, self._blank)
@@ -125,13 +130,18 @@ class Matcher:
         self._enlist(
             attempt, node.period.after(context.restart(node.period, f"timer:{node.op}")) if timed else None
         )
-        if not self.size % 1024:  # under nested `every`, each event can double the attempts
-            context.check_state()
+        self._step()
         for number, child in enumerate(node.children if node.op in ("and", "or") else node.children[:1]):
             if attempt.alive:
                 self._start(child, attempt, number, match)
         if node.op == "not":
             self._matched(attempt, match, done=False)
+
+    def _step(self) -> None:
+        """One event can start or complete any number of attempts, so the limit cannot wait for the next."""
+        self._steps += 1
+        if not self._steps % 1024:
+            self._context.check_state()
 
     def _enlist(self, attempt: _Attempt, due: int | None) -> None:
         self.size += 1
@@ -174,10 +184,16 @@ class Matcher:
         if done:
             self._end(attempt)
         if (parent := attempt.parent) is None:
+            self._step()
             return self._emit(match)
         operands = parent.node.children
         match parent.node.op:
             case "every":
+                if len(parent.children) >= _MOST_COPIES:
+                    raise QueryLimitError(
+                        f"an EVERY has started more than {_MOST_COPIES:,} copies of a pattern that repeats, "
+                        "as each match of each copy starts another; take out the inner or the outer EVERY"
+                    )
                 self._start(operands[0], parent, 0, parent.match)
                 self._matched(parent, match, done=False)
             case "then" if attempt.place + 1 < len(operands):

@@ -1,6 +1,6 @@
 """From the rows that come and go to a query's output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -35,13 +35,10 @@ class Select:
             self.projection.emit([(row, None) for row in rows], None)
 
     def joined(
-        self, new: Sequence[Row], old: Sequence[Row], force: bool, silent: bool, came: set[int]
+        self, new: Sequence[Row], old: Sequence[Row], force: bool, silent: bool, fresh: Container[Any]
     ) -> None:
-        """`came` has the numbers of the new events. A row without one is new as a partner has left."""
-        self.update([row for row in new if self.is_fresh(row, came)], old, force, silent)
-
-    def is_fresh(self, row: Row, came: set[int]) -> bool:
-        return not came.isdisjoint(self.id_of(row))
+        """`fresh` has the ids of the rows that new events made. Any other is new as a partner has left."""
+        self.update([row for row in new if self.id_of(row) in fresh], old, force, silent)
 
     def chosen(self, rows: Sequence[Row]) -> Sequence[Row]:
         if (where := self._where) is None:
@@ -87,9 +84,9 @@ class Aggregating(Select):
         self._update(new, old, force, silent, None)
 
     def joined(
-        self, new: Sequence[Row], old: Sequence[Row], force: bool, silent: bool, came: set[int]
+        self, new: Sequence[Row], old: Sequence[Row], force: bool, silent: bool, fresh: Container[Any]
     ) -> None:
-        self._update(new, old, force, silent, partial(self.is_fresh, came=came))
+        self._update(new, old, force, silent, lambda row: self.id_of(row) in fresh)
 
     def emit_groups(self, keys: dict[Any, None], force: bool, results_of: Callable[[Any], Any]) -> None:
         if force and not self.plan.keys:

@@ -1,11 +1,14 @@
 """A source's views, together: a row is in the window for as long as all of them keep it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from eventproc.query.expressions import start_of
 from eventproc.query.machine.batchers import BATCHERS, Batcher
 from eventproc.query.machine.context import Context, Emit
+from eventproc.query.machine.groups import as_key
 from eventproc.query.machine.keepers import Lanes, Setting, Unique
 from eventproc.query.plan import Row, Source, View
 
@@ -18,7 +21,7 @@ class Window:
         start = start_of(source.derived_part, [source.head, *source.events, source.derived_part])
         looks_back = any(each.in_views for each in source.earlier)
         views = [view for view in source.views if not view.batches and (view.name != "keepall" or looks_back)]
-        self.lanes = [Lanes(Setting(view, start, context, self._expire), start) for view in views]
+        self.lanes = [Lanes(Setting(view, start, context, self._expire)) for view in views]
         self.batcher: Batcher | None = None
         if batch := source.batch:
             self.batcher = BATCHERS[batch.name](batch, start, context, self._flushed)
@@ -27,11 +30,15 @@ class Window:
         self._rows: dict[int, Row] = {}
         #: Those that are held, and yet have been reported as gone.
         self._hidden: set[int] = set()
-        self._counted = any(view.name == "length" for view in views) and not batch
+        self._context, self._rank, self._force = context, context.rank(), bool(batch and batch.force)
+        #: Whether several timers can be due together, and what those of this moment have let in and out.
+        self._gathers = len(views) > 1 or any(view.lane for view in source.views)
+        self._due: tuple[list[Row], list[Row]] | None = None
 
     @property
     def size(self) -> int:
-        return len(self._rows) + (self.batcher.shown + len(self.batcher.batches) if self.batcher else 0)
+        batched = self.batcher.shown + len(self.batcher.batches) if self.batcher else 0
+        return len(self._rows) + batched + sum(len(lanes.began) for lanes in self.lanes)
 
     def push(self, row: Row) -> None:
         if not self.batcher:
@@ -51,7 +58,8 @@ class Window:
         return None
 
     def dump(self) -> list[Any]:
-        return [list(self._rows.values()), sorted(self._hidden), self.batcher and self.batcher.dump()]
+        began = [list(lanes.began.items()) for lanes in self.lanes]
+        return [list(self._rows.values()), sorted(self._hidden), self.batcher and self.batcher.dump(), began]
 
     def load(self, state: list[Any]) -> None:
         self._rows, self._hidden = {row[0]: tuple(row) for row in state[0]}, set(state[1])
@@ -60,6 +68,8 @@ class Window:
                 lanes.of(row).hold(row)
         if self.batcher:
             self.batcher.load(state[2], self._rows)
+        for lanes, began in zip(self.lanes, state[3], strict=True):
+            lanes.began.update((as_key(lane), time) for lane, time in began)
 
     def _keep(self, row: Row) -> tuple[bool, list[Row]]:
         """Return whether it came in, if only to go again, and the rows that went."""
@@ -78,10 +88,11 @@ class Window:
             self._rows[row[0]] = row
             return True, old + self._take_out(pushed) if pushed else old
         firsts = [each.by_key[each.setting.key_of(row)] for each in refusing if isinstance(each, Unique)]
+        full = any(each.view.name == "length" and each.of(row).overflow(row) for each in self.lanes)
         old += self._take_out([row, *pushed])
         # The language's recorded cases have this: a duplicate that pushes an event out of win:length also
         # takes its key's first event out of aggregates and joins. That one goes on keeping duplicates out.
-        for first in firsts if self._counted and pushed else ():
+        for first in firsts if full and not self.batcher else ():
             if first[0] in self._rows and first[0] not in self._hidden:
                 self._hidden.add(first[0])
                 old.append(first)
@@ -104,11 +115,29 @@ class Window:
 
     def _expire(self, rows: list[Row], silent: bool) -> None:
         if (gone := self._take_out(rows)) and not self.batcher:
-            self._emit((), gone, silent=silent)
+            if self._gathers and not silent:
+                self._gather([], gone)
+            else:
+                self._emit((), gone, silent=silent)
 
-    def _flushed(self, new: list[Row], old: list[Row], force: bool) -> None:
+    def _flushed(self, new: list[Row], old: list[Row], timed: bool) -> None:
         self._take_out(new)
-        self._emit(new, old, force)
+        if self._gathers and timed:
+            self._gather(new, old)
+        else:
+            self._emit(new, old, self._force)
+
+    def _gather(self, new: list[Row], old: list[Row]) -> None:
+        """One moment's timers make one change, so that no output depends on which of them went first."""
+        if self._due is None:
+            self._due = [], []
+            self._context.set((self._context.now, self._rank, 0), partial(self._emit_due, *self._due))
+        self._due[0].extend(new)
+        self._due[1].extend(old)
+
+    def _emit_due(self, new: list[Row], old: list[Row]) -> None:
+        self._due = None
+        self._emit(sorted(new, key=itemgetter(0)), old, self._force)
 
 
 def leaves_in_order(source: Source) -> bool:

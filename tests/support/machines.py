@@ -1,0 +1,52 @@
+"""Runs a query on a bare Machine, whose state can be stored and loaded."""
+
+import functools
+
+from eventproc.coordination.memory import InMemoryPartitionManager
+from eventproc.query.admission import Admission
+from eventproc.query.catalog import Catalog
+from eventproc.query.encoding import unpack
+from eventproc.query.epl.analyser import analyse
+from eventproc.query.fields import declared_fields
+from eventproc.query.machine.context import Tally
+from eventproc.query.machine.machine import Machine
+from eventproc.query.targets import Target
+from tests.naive.events import Wait
+
+#: Low, since a pattern with EVERY inside EVERY doubles its state until it meets the limit.
+MOST_STATE = 1000
+
+
+@functools.lru_cache(maxsize=1)
+def plan_of(text):
+    return analyse(text, {})
+
+
+class Running:
+    """A Machine, with what admits its events."""
+
+    def __init__(self, text, state=None, *, start=0, fields=None):
+        self.plan, tally, catalog = plan_of(text), Tally(), Catalog(InMemoryPartitionManager())
+        self.machine = Machine(self.plan, tally, MOST_STATE)
+        self.admissions, self.senders = {}, {}
+        for name, reading in self.plan.readings.items():
+            target = Target(catalog, name, None)
+            target.declare(declared_fields(fields))
+            self.admissions[name] = Admission(reading, target, tally, qualified=True)
+            self.senders[name] = self.machine.sender(self.admissions[name])
+        if state:
+            self.machine.load(unpack(state))
+        else:
+            self.machine.begin(start, start)
+
+    def step(self, step):
+        if isinstance(step, Wait):
+            self.machine.advance(self.machine.context.now + step.ms)
+        elif step.target in self.senders:
+            self.senders[step.target](step.events)
+        return self.take()
+
+    def take(self):
+        rows = [(at, list(row.values())) for at, row in self.machine.output]
+        self.machine.output.clear()
+        return rows
