@@ -234,8 +234,8 @@ async def test_a_join_may_give_more_rows_than_can_wait(cli, monkeypatch):
 
 async def test_field_declares_a_type(cli):
     text, name = "SELECT ms + 1 AS n FROM hits", written({"ms": "-"}, {"ms": "9"}, {"ms": 10})
-    result = await cli("query", text, name)
-    assert result.out == "" and "declare its type with --field" in result.err
+    result = await cli("query", "SELECT MAX(ms) FROM hits", name)
+    assert "warning (read as text: ms)" in result.err and "declare its type with --field" in result.err
     result = await cli("query", text, name, "--field=ms=integer", "--field=mss=float")
     assert column(result) == [10, 11] and counts(result).endswith("1 skipped (wrong type: ms)")
     assert "--field mss has no effect" in result.err and "did you mean 'ms'" in result.err

@@ -6,6 +6,7 @@ import time
 from contextlib import AsyncExitStack
 
 import pytest
+from aiokafka.admin import NewPartitions
 
 from eventproc import ConfigurationError, EventData, EventPosition, TopicNotFoundError
 from eventproc.query import Aggregate, QueryApp, QueryEngine, QueryError, QueryLimitError
@@ -106,12 +107,34 @@ async def test_a_batch_ends_by_the_clock_though_partitions_are_quiet(bench, mana
     assert rows(found) == [{"c": 1}, {"c": 0}] and found[0].timestamp % 200 == 0
 
 
+@on_logs("kafka")
+async def test_partitions_that_are_added_are_read(bench, manager, admin, errors):
+    await bench.create(1)
+    async with app_of(bench, COUNT, max_delay=0.2).running(manager, errors) as app:
+        await bench.send('{"k": "a"}')
+        await bench.output(1)
+        await admin.create_partitions({bench.source: NewPartitions(3)})
+        await until(lambda: len(app.status().tasks) == 3)
+        await bench.send('{"k": "a"}', partition=2)
+        assert rows(await bench.output(2)) == [{"k": "a", "c": 1}, {"k": "a", "c": 2}]
+    assert errors == []
+
+
 async def test_time_never_goes_back_within_a_partition(bench, manager):
     await bench.create(1)
     stamps = [now() - 5000, now() - 9000, now() - 4000]
     await bench.log.append(bench.source, {0: [EventData("{}", timestamp=each) for each in stamps]})
     async with app_of(bench, "SELECT CURRENT_TIMESTAMP() AS t FROM A").running(manager):
         assert [row["t"] for row in rows(await bench.output(3))] == [stamps[0], stamps[0], stamps[2]]
+
+
+async def test_a_timestamp_far_in_the_future_does_not_stop_time(bench, manager):
+    await bench.create(1)
+    stamps = [1000, now() + 3_600_000, 2000]
+    await bench.log.append(bench.source, {0: [EventData("{}", timestamp=each) for each in stamps]})
+    async with app_of(bench, "SELECT CURRENT_TIMESTAMP() AS t FROM A").running(manager) as app:
+        assert [row["t"] for row in rows(await bench.output(3))] == [1000, 1000, 2000]
+        assert list(app.status().causes) == [(bench.source, "stamped ahead")]
 
 
 async def test_an_event_that_time_has_passed_still_counts(bench, manager):
@@ -181,6 +204,33 @@ async def test_workers_and_engines_share_the_catalog(bench, manager):
         await app_of(bench, "SELECT k + 1 FROM A").start(manager)
 
 
+async def test_a_declaration_made_elsewhere_does_not_split_groups(bench, manager):
+    await bench.create(1)
+    for count in 1, 3:
+        async with app_of(bench, COUNT, max_delay=0).running(manager):
+            await bench.send('{"k": 7}')
+            await bench.output(count)
+            QueryEngine(partition_manager=manager).open_target("A", {"k": "string"})
+            await bench.send(json.dumps({"k": 7, f"new{count}": 1}))
+            found = await bench.output(count + 1)
+    assert rows(found) == [{"k": 7, "c": n} for n in (1, 2, 3, 4)]
+
+
+async def test_a_huge_integer_stops_nothing(bench, manager):
+    await bench.create(1)
+    await bench.send(f'{{"v": 1{"0" * 3000}}}')
+    async with app_of(bench, "SELECT v * v AS x FROM A").running(manager):
+        assert (await bench.output(1))[0].text() == f'{{"x":1{"0" * 6000}}}'
+
+
+async def test_a_run_with_no_manager_ends_at_a_limit(bench):
+    await bench.create(1)
+    await bench.send(*(json.dumps({"k": n}) for n in range(50)))
+    await (app := app_of(bench, COUNT, max_state=10)).start()
+    with pytest.raises(QueryLimitError):
+        await asyncio.wait_for(app.wait(), 30)
+
+
 async def test_a_users_aggregate_survives_a_restart(bench, manager, monkeypatch):
     monkeypatch.setattr(journal, "_LEAST_BETWEEN", 0)
     await bench.create(1)
@@ -217,6 +267,8 @@ async def test_another_query_is_refused_the_state(bench, manager):
     await (app := app_of(bench, "SELECT k FROM A")).delete(manager)
     async with app.running(manager):
         assert app.status().alive
+    with pytest.raises(ConfigurationError, match="another query"):
+        await app_of(bench, COUNT).start(manager)
 
 
 @pytest.mark.parametrize("label", QUERIES)
@@ -237,13 +289,15 @@ async def test_a_run_with_no_manager_gives_the_same_answer_and_ends(bench, label
         ({"on_failure": None}, "no on_failure"),
         ({"topics": {"a": "t"}}, "not a target"),
         ({"fields": {"A": {"k": "text"}}}, "unknown type"),
+        ({"fields": {"A": {"v": "string"}}, "text": "SELECT SUM(v) FROM A"}, "declared as a string"),
         ({"functions": {"sum": sum}}, "built in"),
         ({"max_delay": -1}, "max_delay"),
     ],
 )
 def test_wrong_settings_are_refused_at_once(options, message):
     with pytest.raises(ConfigurationError, match=message):
-        QueryApp(COUNT, "memory://log", "app", **{"output_topic": "out"} | options)
+        given = {"text": COUNT, "output_topic": "out"} | options
+        QueryApp(connection_string="memory://log", application_id="app", **given)
 
 
 async def test_a_mistyped_topic_does_not_get_into_the_catalog(bench, manager):

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from eventproc import ConfigurationError
+from eventproc import ConfigurationError, StoreError
 from eventproc.query import Aggregate, QueryEngine, QueryError, QueryLimitError
 from eventproc.query.machine import context, machine
 from tests.support.queries import rows_of, started
@@ -139,6 +139,51 @@ def test_a_type_is_that_of_the_first_value_that_is_not_null():
     engine.send("A", [{"a": {"b": None}, "user name": 1.5}, {"a": {"b": "x"}}, {"a": {"b": 1}}])
     assert [row["a.b"] for _, row in engine.fetch("q")] == [None, "x", "1"]
     assert engine.fields("A") == {"a": "hash", "user_name": "float", "a.b": "string"}
+
+
+def test_an_odd_first_value_does_not_hide_the_others():
+    found = rows_of("SELECT v FROM A WHERE v > 100", {"v": "-"}, {"v": 200}, {"v": "300"}, {"v": "0400"})
+    assert found == [{"v": 200}, {"v": 300}]
+
+
+def test_a_type_does_not_depend_on_how_events_are_grouped():
+    events = [{"v": None}] * 20 + [{"v": 1}] * 60 + [{"v": "n/a"}]
+    assert rows_of("SELECT v FROM A", *events)[-1] == {"v": 1}
+
+
+def test_a_store_that_fails_leaves_a_query_as_it_was(manager):
+    engine, _ = started("SELECT SUM(a.b) AS s FROM A", partition_manager=manager)
+    manager.down = True
+    with pytest.raises(StoreError):
+        engine.send("A", [{"a": {"b": 1}}])
+    manager.down = False
+    engine.send("A", [{"a": {"b": 1}}])
+    assert engine.fetch("q") == [(0, {"s": 1})]
+
+
+def test_a_float_field_keeps_an_integer_that_a_float_cannot_hold():
+    assert rows_of("SELECT v FROM A", {"v": 1.5}, {"v": 2**53 + 1})[1] == {"v": 2**53 + 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("SELECT MAX(v) FROM A", ("v", "read as text")),
+        ("SELECT 1 FROM A.win:keepall() JOIN B.win:keepall() ON A.w = B.w", ("A.w", "never equal")),
+        ("SELECT 1 FROM PATTERN [a=A -> B(w = a.w)]", ("B.w", "never equal")),
+    ],
+)
+def test_types_that_may_surprise_get_a_warning(text, key):
+    engine, _ = started(text)
+    engine.send("A", [{"v": "9", "w": 7}, {"v": 100, "w": 7}])
+    engine.send("B", [{"w": "7"}])
+    assert key in engine.status("q").causes
+
+
+def test_iso_8601_is_read_with_any_fraction_and_zone():
+    times = "1970-01-01T00:00:01Z", "1970-01-01T01:00:01.123456+01:00", "1970-01-01T00:00:01"
+    found = rows_of("SELECT Instant.parse(t).toEpochMilli() AS t FROM A", *({"t": each} for each in times))
+    assert found == [{"t": 1000}, {"t": 1123}]
 
 
 def with_functions(text, *events, **functions):

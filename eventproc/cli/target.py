@@ -106,5 +106,7 @@ def _users_code(failed: str) -> Iterator[None]:
         own = [each for each in frames if each.filename.startswith(os.path.join(os.getcwd(), ""))]
         own = [each for each in own if each.filename != __file__ and "site-packages" not in each.filename]
         where = f" ({os.path.relpath(own[-1].filename)}, line {own[-1].lineno})" if own else ""
+        if hasattr(error, "column"):  # an error in a query, which shows its own place
+            raise
         cause = error if isinstance(error, EventProcError) else summary(error)
         raise ConfigurationError(f"{failed}{where}: {cause}") from error

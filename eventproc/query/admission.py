@@ -3,13 +3,24 @@
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from eventproc.query.catalog import Field
 from eventproc.query.errors import FaultAt
 from eventproc.query.expressions import Code, in_tuple, indented
-from eventproc.query.fields import ABSENT, PYTHON_TYPES, converted, kind_of_type, name_of, reach, type_of
+from eventproc.query.fields import (
+    ABSENT,
+    PYTHON_TYPES,
+    FieldType,
+    converted,
+    kind_of_type,
+    name_of,
+    reach,
+    type_of,
+)
 from eventproc.query.machine.context import Tally
 from eventproc.query.plan import Reading, Row, Slot
+from eventproc.query.status import READ_AS_TEXT
 from eventproc.query.targets import Target
 from eventproc.query.values import a_kind, copied, described
 
@@ -17,6 +28,8 @@ from eventproc.query.values import a_kind, copied, described
 Body = Callable[[list[str], frozenset[str]], list[str]]
 #: Takes events. Returns how many were not admitted, with those that the body has added to `passed_over`.
 Loop = Callable[[Sequence[dict[str, Any]]], int]
+
+_SEEN_AS_TEXT = Field("string", declared=False)
 
 
 class Admission:
@@ -32,8 +45,18 @@ class Admission:
     def check(self) -> None:
         """Refuse a query that could see no event at all."""
         for slot, name in zip(self.reading.slots, self._names, strict=True):
-            if fault := self._misfit(slot, name):
-                raise FaultAt(slot.at, fault)
+            if (field := self._target.fields.get(name)) and field.declared and _misfits(slot, field):
+                raise FaultAt(slot.at, _misfit(slot, name, field))
+
+    def first_types(self, events: Sequence[Any]) -> dict[str, FieldType]:
+        """Of the fields that it reads, and that have no type yet."""
+        found = {}
+        for slot, name in zip(self.reading.slots, self._names, strict=True):
+            if slot.path and name not in self._target.fields:
+                types = (type_of(reach(event, slot.path)) for event in events)
+                if seen := next(filter(None, types), None):
+                    found[name] = seen
+        return found
 
     def loop(self, code: Code, body: Body) -> Loop:
         """The body is written twice: for an event with the usual type in each field, and for any other."""
@@ -91,7 +114,7 @@ class Admission:
         self._known = self._target.fields
         for place, (slot, name) in enumerate(zip(self.reading.slots, self._names, strict=True)):
             field = self._known.get(name)
-            plain = field and field.type not in ("hash", "array") and not self._misfit(slot, name)
+            plain = field and field.type not in ("hash", "array") and not _misfits(slot, field)
             self._usual[place] = PYTHON_TYPES[field.type] if field and plain else None
 
     def _value(self, slot: Slot, name: str, event: Mapping[str, Any]) -> Any:
@@ -106,28 +129,28 @@ class Admission:
         if slot.path:
             if field is None and (seen := type_of(value)):
                 field = target.learn({name: seen})[name]
-            if fault := self._misfit(slot, name):
-                return self._skip("wrong type", name, lambda: fault)
+            if field and _misfits(slot, field):
+                if field.declared:
+                    return self._skip("wrong type", name, partial(_misfit, slot, name, field))
+                # One odd first value must not hide all the others from a query that says what it needs.
+                field = Field("integer" if slot.need == "number" else cast(FieldType, slot.need), False)
             if field is None or (fitted := converted(value, field.type, field.declared)) is ABSENT:
-                wanted = a_kind(field.type) if field else "any of JSON's types"
+                needed = field and (field.type if field.declared else kind_of_type(field.type))
+                wanted = a_kind(needed) if needed else "any of JSON's types"
                 return self._skip(
                     "wrong type", name, lambda: f"an event has {described(value)}, and not {wanted}"
+                )
+            if slot.need == "any" and field == _SEEN_AS_TEXT and not isinstance(value, str):
+                self._tally.causes.setdefault(
+                    (self._prefix + name, READ_AS_TEXT),
+                    f"{name} was first seen as a string, so {described(value)} in it is compared as text; "
+                    "convert it with CAST, or declare its type",
                 )
             value = fitted
         try:
             return copied(value)
         except ValueError as error:
             return self._skip("too deep", name, partial(str, error))
-
-    def _misfit(self, slot: Slot, name: str) -> str | None:
-        field = self._target.fields.get(name)
-        if field is None or slot.presence or slot.need in ("any", kind_of_type(field.type)):
-            return None
-        how = "is declared as" if field.declared else "was first seen as"
-        return (
-            f"{name} {how} {a_kind(field.type)}, and the query needs {a_kind(slot.need)}; convert it with "
-            "CAST, or declare its type"
-        )
 
     def _absence(self, name: str) -> str:
         known, hint = self._target.fields, f"NULLABLE({name}) lets it through"
@@ -142,3 +165,12 @@ class Admission:
     def _skip(self, reason: str, name: str, cause: Callable[[], str]) -> Any:
         self._tally.skip(reason, self._prefix + name, cause)
         return ABSENT
+
+
+def _misfits(slot: Slot, field: Field) -> bool:
+    return not slot.presence and slot.need not in ("any", kind_of_type(field.type))
+
+
+def _misfit(slot: Slot, name: str, field: Field) -> str:
+    declared, needed = a_kind(field.type), a_kind(slot.need)
+    return f"{name} is declared as {declared}, and the query needs {needed}; convert it with CAST"

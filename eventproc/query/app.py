@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, final
 
+from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.reporting import ErrorHandler
 from eventproc.model.checks import nearest, whole_number
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError
+from eventproc.model.logger import Logger
 from eventproc.model.timing import Duration, seconds
+from eventproc.query.catalog import Catalog
 from eventproc.query.epl.analyser import analyse
 from eventproc.query.epl.resolver import BUILT_IN
 from eventproc.query.errors import located
@@ -54,6 +57,7 @@ class QueryApp(StreamsApp):
             Machine(plan, Tally(), 1)  # so that what cannot be compiled is refused here
         named = _by_target("topics", topics, plan.readings)
         self._deployment = Deployment(
+            logger=Logger({"query": application_id}),
             plan=plan,
             text=text,
             topics={check_target(name): check_topic(named.get(name, name)) for name in plan.readings},
@@ -67,6 +71,8 @@ class QueryApp(StreamsApp):
             if idle_timeout is None
             else round(seconds("idle_timeout", idle_timeout) * 1000),
         )
+        # On trial, since a declaration that is in the real catalog stays there.
+        self._deployment.open(Catalog(InMemoryPartitionManager()))
         #: For a run with no partition manager, the one that has the catalog.
         self._catalog_manager: PartitionManager | None = None
         if output_topic in self._deployment.topics.values():

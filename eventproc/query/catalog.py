@@ -50,6 +50,10 @@ class Index(Record, frozen=True, kw_only=True):
     versions: list[IndexEntry]
 
 
+class Pins(Record, frozen=True, kw_only=True):
+    fields: dict[str, Field]
+
+
 class Catalog:
     """Its calls block."""
 
@@ -93,6 +97,16 @@ class Catalog:
             if index and entry not in index.versions:
                 persist(self._manager.delete, key)
         raise StoreError(f"the schema of topic {topic!r} keeps changing; declare its fields")
+
+    def pin(self, key: str, fields: dict[str, Field], declared: dict[str, Field]) -> dict[str, Field]:
+        """Add the fields that the record lacks, and return all. Only `declared` replace any."""
+        while True:
+            pins, stored_as = self._read(Pins, key)
+            known = pins.fields if pins else {}
+            if (wanted := fields | known | declared) == known or self._write(
+                key, Pins(fields=wanted), stored_as
+            ):
+                return wanted
 
     def _schema(self, root: str, entry: IndexEntry) -> Schema:
         schema, _ = self._read(Schema, key := f"{root}/schema-{entry.id}")

@@ -30,7 +30,10 @@ def pack(value: Any) -> bytes:
 
 def as_json(row: dict[str, Any]) -> bytes:
     """JSON has no infinity and no NaN, so those are written as text."""
-    data = _to_json(row)
+    try:
+        data = _to_json(row)
+    except ValueError:  # Python does not print an integer of thousands of digits
+        data = _to_json(row := _mapped(row, lambda value: Decimal(value) if type(value) is int else value))
     return _to_json(_mapped(row, _endless_as_text)) if b"null" in data else data
 
 

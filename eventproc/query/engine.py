@@ -108,7 +108,10 @@ class QueryEngine:
         """They all arrive now."""
         listed = _listed(events)
         with self._lock:
-            self._target(target).survey(listed)
+            opened = self._target(target)
+            for query in self._queries.values():
+                query.learn(opened, listed)
+            opened.survey(listed)
             now = self._now()
             for query in list(self._queries.values()):
                 query.send(target, listed, now)

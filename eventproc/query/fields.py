@@ -28,6 +28,8 @@ PYTHON_TYPES: dict[FieldType, type] = {
 _LONGEST_NAME = 255
 _ODD = re.compile(r"[^_a-zA-Z0-9]")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
+#: Likely a code, such as a postcode or a telephone number, which a number would not give back.
+_PADDED = re.compile(r"\+|0[0-9]")
 _NUMBER = re.compile(r"[-+]?([0-9]{1,100}(\.[0-9]{0,100})?|\.[0-9]{1,100})([eE][-+]?[0-9]{1,3})?")
 
 
@@ -87,12 +89,12 @@ def converted(value: Any, to: FieldType, declared: bool) -> Any:
         return {"true": True, "false": False}.get(value.lower(), ABSENT)
     if to not in ("integer", "float"):
         return ABSENT
-    if found == "string" and _NUMBER.fullmatch(value):
+    if found == "string" and _NUMBER.fullmatch(value) and (declared or not _PADDED.match(value)):
         value = int(value) if _INTEGER.fullmatch(value) else float(value)
     elif found not in ("integer", "float"):
         return ABSENT
     if to == "float":
-        return float(value) if abs(value) < 1e308 else ABSENT
+        return float(value) if abs(value) < 1e308 and float(value) == value else value
     if isinstance(value, int):
         return value
     if not declared:  # many writers leave the fraction off 10.0, so the first value proves little

@@ -10,8 +10,9 @@ from eventproc.query.errors import QueryLimitError
 from eventproc.query.machine.context import Tally
 from eventproc.query.machine.machine import Machine
 from eventproc.query.machine.output import Output
+from eventproc.query.mismatches import mismatch_watcher
 from eventproc.query.plan import QueryPlan
-from eventproc.query.status import QueryStatus
+from eventproc.query.status import QueryStatus, log_causes
 from eventproc.query.targets import Target
 
 #: The limits are checked after this many events.
@@ -35,10 +36,12 @@ class RunningQuery:
         self.tally, self._logged = Tally(), 0
         self._machine: Machine | None = Machine(plan, self.tally, limits[0], self._check_output)
         self.waiting = self._machine.output
-        self._senders = {}
+        self._watch_mismatches = mismatch_watcher(plan, targets, self.tally.causes)
+        self._senders, self._admissions = {}, {}
         for target, reading in plan.readings.items():
             admission = Admission(reading, targets[target], self.tally, qualified=len(plan.readings) > 1)
             admission.check()
+            self._admissions[target] = admission
             self._senders[target] = self._machine.sender(admission)
 
     @property
@@ -53,6 +56,11 @@ class RunningQuery:
 
     def advance(self, now: int) -> None:
         self._work(lambda machine: machine.advance(now))
+
+    def learn(self, target: Target, events: Sequence[dict[str, Any]]) -> None:
+        """Before `send`, so that a store which fails leaves the query as it was."""
+        if (admission := self._admissions.get(target.name)) and (types := admission.first_types(events)):
+            target.learn(types)
 
     def send(self, target: str, events: Sequence[dict[str, Any]], now: int) -> None:
         def send(machine: Machine) -> None:
@@ -112,19 +120,12 @@ class RunningQuery:
         try:
             work(self._machine)
         except BaseException as error:
-            known = isinstance(error, EventProcError)
-            self.error = (
-                error
-                if isinstance(error, EventProcError)
-                else EventProcError(f"it was cut short by {error!r}")
-            )
+            self.error = EventProcError(f"it was cut short by {error!r}")
+            if isinstance(error, EventProcError):
+                self.error = error
             self._machine, self._senders = None, {}
             self._logger.error("the query has stopped", error=str(self.error))
-            if not known:
+            if self.error is not error:
                 raise
-        if len(self.tally.causes) > self._logged:
-            for (subject, reason), cause in list(self.tally.causes.items())[self._logged :]:
-                self._logger.warning(
-                    "events are skipped, and counted in status", reason=reason, field=subject, cause=cause
-                )
-            self._logged = len(self.tally.causes)
+        self._watch_mismatches()
+        self._logged = log_causes(self._logger, self.tally.causes, self._logged)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from eventproc.coordination.records import segment
 from eventproc.model.errors import ConfigurationError
 from eventproc.query.catalog import Catalog, Field
 from eventproc.query.fields import FieldType, escaped, name_of, type_of
@@ -23,9 +24,13 @@ def check_target(name: object) -> str:
 
 
 class Target:
-    def __init__(self, catalog: Catalog, name: str, topic: str | None) -> None:
+    """A type that it has once taken changes only in `declare`, or a query's groups would split."""
+
+    def __init__(self, catalog: Catalog, name: str, topic: str | None, pins: str | None = None) -> None:
+        """`pins` starts the key of a record that holds an app's types for all its workers and runs."""
         self.name, self.topic = name, catalog.open_target(name, topic)
         self._catalog = catalog
+        self._pins = pins and pins + segment("types", name)
         #: Replaced whole, so that a change is seen by its identity.
         self.fields: Mapping[str, Field] = {}
         self._keys: set[Any] = set()
@@ -33,17 +38,19 @@ class Target:
         self.declare({})
 
     def declare(self, types: Mapping[str, FieldType]) -> None:
-        """This also takes in what others have declared."""
-        self.fields = self._catalog.amend(
-            self.topic, {name: Field(kind, True) for name, kind in types.items()}
-        )
+        """Unless it is pinned, this also takes in what others have declared."""
+        self.fields = self._amended({name: Field(kind, True) for name, kind in types.items()})
 
     def learn(self, types: Mapping[str, FieldType]) -> Mapping[str, Field]:
         """Another worker may have been first, with other types."""
-        self.fields = self._catalog.amend(
-            self.topic, {name: Field(kind, False) for name, kind in types.items()}
-        )
+        found = self._amended({name: Field(kind, False) for name, kind in types.items()})
+        self.fields = {**found, **self.fields}
         return self.fields
+
+    def _amended(self, fields: dict[str, Field]) -> dict[str, Field]:
+        found = self._catalog.amend(self.topic, fields)
+        declared = {name: field for name, field in fields.items() if field.declared}
+        return self._catalog.pin(self._pins, found, declared) if self._pins else found
 
     def glance(self, event: dict[str, Any]) -> None:
         """`survey`, for events that come one by one."""

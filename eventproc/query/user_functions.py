@@ -152,6 +152,8 @@ def _as_value(value: Any, depth: int = DEEPEST_EVENT) -> Any:
         return [_as_value(each, depth - 1) for each in value]
     if depth and isinstance(value, dict) and all(isinstance(name, str) for name in value):
         return {_as_value(name): _as_value(each, depth - 1) for name, each in value.items()}
+    if isinstance(value, datetime):
+        raise TypeError("it returned a datetime with no time zone: give it one, such as UTC")
     raise TypeError(
         f"it returned a {type(value).__name__}: return JSON's types, a Decimal or an aware datetime"
     )

@@ -65,6 +65,7 @@ class _Feeder:
                 self.query.begin(time, 0)  # as over a log
             self.used += len(events)
             for target in self._targets.values():
+                self.query.learn(target, events)
                 target.survey(events)
             for some in ([event] for event in events) if self._singly else [events]:
                 for name in self._targets:

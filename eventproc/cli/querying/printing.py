@@ -10,7 +10,7 @@ from typing import Any
 from eventproc.cli.output import counted, in_flags, note, safe, show
 from eventproc.query.encoding import as_json
 from eventproc.query.machine.output import Output
-from eventproc.query.status import Counts
+from eventproc.query.status import WARNINGS, Counts
 
 _BEYOND_ASCII = re.compile(r"[^ -~]")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -47,7 +47,8 @@ class RowPrinter:
         """Each once, and at once, so that a misspelt field does not look like a quiet topic."""
         for key in [key for key in causes if key not in self._told]:
             self._told.add(key)
-            note(f"eventproc: skipping events ({key[1]}: {key[0]}): {in_flags(causes[key])}")
+            what = "warning" if key[1] in WARNINGS else "skipping events"
+            note(f"eventproc: {what} ({key[1]}: {key[0]}): {in_flags(causes[key])}")
 
     def summary(self, counts: Counts, delayed: int) -> None:
         self.causes(counts.causes)

@@ -13,7 +13,7 @@ RESERVED = {"select", "from", "where", "having", "and", "or", "not", "as", "when
 
 _ONLY_SELECT = "only SELECT can be run"
 _REFUSED = {
-    "@": "annotations are not supported; leave this one out",
+    "@": "annotations are not supported; if this is a field, write _ for its @",
     "insert": f"INSERT INTO is not supported: {_ONLY_SELECT}, and over a log it writes to its output topic",
     "update": f"UPDATE is not supported: {_ONLY_SELECT}",
     "delete": f"DELETE is not supported: {_ONLY_SELECT}",
@@ -85,12 +85,16 @@ def syntax_fault(text: str, error: UnexpectedInput, read: list[Token], accepts: 
     if before and text[before[-1].start_pos : at + 1] in _SIGNS:  # the first half of it was taken
         at = before[-1].start_pos or 0
     word = _WORD.findall(text, at, at + 40)[0] if not ended else ""
+    if word in ("'", '"') and word in text[at + 1 :]:
+        word = "a string"
+    if word == "-" and len(before) == 2 and before[0].lower() in ("from", "join"):
+        return FaultAt(at, "a target's name has letters, digits and _; its topic can be named apart from it")
     if word in _SIGNS:
         return FaultAt(at, _SIGNS[word])
     if before and before[-1] == "." and word[:1].isdigit():
         return FaultAt(at, f"write ${word} for a place in an array, or $${word} for a key of a hash")
     if len(before) == 2 and before[0] == "." and word == "(" and "COLON" in accepts:
-        return FaultAt(at, f"a view has a namespace, as in win:{before[1]} or std:{before[1]}")
+        return FaultAt(at, "a view has a namespace, as in win:time(1 min) or std:unique(id)")
     # A word that the grammar does not know is often taken for an alias, and the error comes one later.
     suspects = [
         (at, word),
@@ -102,7 +106,7 @@ def syntax_fault(text: str, error: UnexpectedInput, read: list[Token], accepts: 
     for place, suspect in reversed(suspects):
         if suspect.upper() not in _NEAR_MISSES and (hint := suggestion(suspect, _NEAR_MISSES, "")):
             return FaultAt(place, f"{suspect!r} is not understood here; {hint}")
-    found = "the query ends" if ended else f"there is {word!r}"
+    found = "the query ends" if ended else f"there is {word if ' ' in word else repr(word)}"
     return FaultAt(at, f"{found} where {_expected(accepts)} should follow")
 
 

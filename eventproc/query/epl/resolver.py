@@ -40,6 +40,11 @@ BUILT_IN = _AGGREGATES | _SPECIAL
 _CLASSES = {name.partition(".")[0] for name in (*STATICS, *CONSTANTS)}
 _PROPER_CLASSES = {SPELLINGS[name].removeprefix("new ").partition(".")[0] for name in (*STATICS, *CONSTANTS)}
 _IN_SQL = {"lower": "toLowerCase", "upper": "toUpperCase", "substr": "substring", "len": "length"}
+_OTHERWISE = {
+    "now": "write CURRENT_TIMESTAMP()",
+    "round": "write Math.round(x), or for two places Math.round(x * 100) / 100",
+    **dict.fromkeys(["any", "all", "some"], "use IN, or compare with a subquery's MIN or MAX"),
+}
 
 
 class Resolver:
@@ -146,12 +151,14 @@ class Resolver:
             )
         elif name in _SPECIAL:
             found = self._special(name, args, scope, at)
+        elif name in _OTHERWISE:
+            raise FaultAt(at, f"there is no function {written}; {_OTHERWISE[name]}")
+        elif (static := f"math.{name}") in STATICS:
+            raise FaultAt(at, f"there is no function {written}; write {SPELLINGS[static]}(...)")
         elif (method := _IN_SQL.get(name, name).lower()) in METHODS:
             raise FaultAt(
                 at, f"there is no function {written}; write it as a method: x.{SPELLINGS[method]}(...)"
             )
-        elif (static := f"math.{name}") in STATICS:
-            raise FaultAt(at, f"there is no function {written}; write {SPELLINGS[static]}(...)")
         else:
             known = [*map(str.upper, BUILT_IN), *self._functions, *self._makers]
             raise FaultAt(
@@ -283,7 +290,7 @@ def _now(scope: Scope, at: int) -> Term:
 
 
 def _class_named(path: Path, scope: Scope, at: int) -> str | None:
-    if len(path) == 3 and path[0] == "java" and path[1] in ("lang", "math", "util", "text"):
+    if len(path) == 3 and path[0] == "java" and path[1] in ("lang", "math", "util", "text", "time"):
         return str(path[2])
     named = len(path) == 1 and str(path[0]).lower() in _CLASSES and not scope.qualified(path[0], at)
     return str(path[0]) if named else None

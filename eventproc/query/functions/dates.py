@@ -2,9 +2,11 @@
 
 import operator
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from eventproc.model.events import epoch_ms
 from eventproc.query.functions.numerals import whole
 from eventproc.query.functions.signature import Function
 from eventproc.query.functions.text import DAYS, MONTHS, shown
@@ -67,7 +69,7 @@ def minutes_east(zone: re.Match[str]) -> int:
 def _parse(text: str) -> datetime:
     """The forms of mail and HTTP headers, of Date.toString, and with slashes."""
     unreadable = ValueError(
-        f"cannot read {shown(text)} as a date: give its pattern to new SimpleDateFormat(...)"
+        f"cannot read {shown(text)} as a date: use new SimpleDateFormat(...), or for ISO 8601 Instant.parse"
     )
     if len(text) > _LONGEST_DATE:
         raise unreadable
@@ -116,7 +118,15 @@ def _new(first: Any, *rest: float) -> datetime:
     return _parse(first) if isinstance(first, str) else from_millis(first)
 
 
+def _instant(text: str) -> datetime:
+    with suppress(ValueError, OverflowError):
+        if (moment := datetime.fromisoformat(text)).tzinfo:
+            return from_millis(epoch_ms(moment))
+    raise ValueError(f"{shown(text)} is not ISO 8601 with a zone, such as 2025-01-31T09:00:00Z")
+
+
 METHODS = {
+    "toEpochMilli": Function(to_millis, ("date",), "number"),
     "getTime": Function(to_millis, ("date",), "number"),
     "before": Function(operator.lt, ("date", "date"), "boolean"),
     "after": Function(operator.gt, ("date", "date"), "boolean"),
@@ -133,5 +143,6 @@ METHODS = {
 STATICS = {
     "Date.new": Function(_new, ("any", "number", "number", "number", "number", "number"), "date", 5),
     "Date.parse": Function(lambda text: to_millis(_parse(text)), ("string",), "number"),
+    "Instant.parse": Function(_instant, ("string",), "date"),
     "Date.UTC": Function(lambda *fields: to_millis(_from_fields(*fields)), ("number",) * 6, "number"),
 }

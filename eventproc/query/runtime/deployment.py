@@ -6,10 +6,15 @@ from typing import Any
 
 import msgspec
 
+from eventproc.model.logger import Logger
 from eventproc.query.admission import Admission
+from eventproc.query.catalog import Catalog
+from eventproc.query.errors import located
 from eventproc.query.fields import FieldType
 from eventproc.query.machine.context import Tally
+from eventproc.query.mismatches import mismatch_watcher
 from eventproc.query.plan import QueryPlan
+from eventproc.query.status import log_causes
 from eventproc.query.targets import Target
 from eventproc.streams.step import Step
 
@@ -20,6 +25,7 @@ _decode = msgspec.json.Decoder(dict).decode
 
 @dataclass(kw_only=True)
 class Deployment:
+    logger: Logger
     plan: QueryPlan
     text: str
     #: Both by target.
@@ -32,16 +38,32 @@ class Deployment:
     #: Set as a run starts.
     targets: dict[str, Target] = field(default_factory=dict)
     causes: dict[tuple[str, str], str] = field(default_factory=dict)
+    logged: int = 0
+
+    def open(self, catalog: Catalog, pins: str | None = None) -> None:
+        """It blocks, and refuses a query that the declared types do not suit."""
+        self.causes.clear()
+        self.logged = 0
+        for name, topic in self.topics.items():
+            self.targets[name] = Target(catalog, name, topic, pins)
+            if declared := self.fields.get(name):
+                self.targets[name].declare(declared)
+        with located(self.text):
+            for admission in self.admissions(Tally()):
+                admission.check()
 
     def tally(self, step: Step) -> Tally:
         """What it counts goes with the task's next commit."""
         tally, scope = Tally(causes=self.causes), step.scope
+        watch_mismatches = mismatch_watcher(self.plan, self.targets, self.causes)
 
         def hand_over() -> None:
             scope.skipped.update(tally.skipped)
             scope.counted.update({EVENTS_IN: tally.events_in, ROWS_OUT: tally.rows_out})
             tally.events_in = tally.rows_out = 0
             tally.skipped.clear()
+            watch_mismatches()
+            self.logged = log_causes(self.logger, self.causes, self.logged)
 
         scope.before_commit.append(hand_over)
         return tally

@@ -11,7 +11,7 @@ _MOST_AHEAD = 100_000
 
 
 class Pacer:
-    """Every task has a shard, if only an empty one, and so hears how far all the partitions have come."""
+    """It hears from its task's shard, even an empty one. A partition that was added later has none."""
 
     def __init__(self, scope: Scope, sources: Collection[str]) -> None:
         self._scope, self._sources = scope, sources

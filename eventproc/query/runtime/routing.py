@@ -18,6 +18,7 @@ from eventproc.query.expressions import Code, in_tuple
 from eventproc.query.plan import Row
 from eventproc.query.runtime.deployment import Deployment
 from eventproc.query.splitting import split
+from eventproc.query.status import STAMPED_AHEAD
 from eventproc.streams.inputs import Input
 from eventproc.streams.records import Forward
 from eventproc.streams.step import Step
@@ -29,6 +30,8 @@ _LARGEST_PARCEL = 400_000
 _MOST_GATHERED = 10_000
 #: In milliseconds, how often a partition with nothing new says so: at most, and at least.
 _HEARTBEATS = 100, 500
+#: Beyond max_delay, how far a timestamp may be ahead of the clock.
+_MOST_AHEAD = 60_000
 
 
 class Parcel(msgspec.Struct, array_like=True):
@@ -68,7 +71,7 @@ class Router:
         self._deployment, self._scope, self._forward = deployment, step.scope, forward
         self._count_shards, self._shards = shards, 0
         self._senders: defaultdict[Place, _Sender] = defaultdict(lambda: _Sender(step.scope.now_ms()))
-        self._in_hand = _Sender(0)
+        self._in_hand, self._believed = _Sender(0), 0
         self._keys, self._code = split(deployment.plan).keys, Code()
         # First, so that what it counts is handed over with it.
         step.scope.before_commit.append(self._send_all)
@@ -80,12 +83,22 @@ class Router:
         assert event is not None
         sender = self._in_hand = self._senders[place := (event.topic, int(event.partition_id))]
         if timestamp > sender.latest:
-            sender.latest = timestamp
+            sender.latest = self._arrival(timestamp, sender, place[0])
         self._shards = self._shards or (self._count_shards() if self._keys else 1)
         self._read(place[0], body)
         sender.count += 1
         if sender.count >= _MOST_GATHERED:
             self._send(next(each for each in self._inputs() if (each.topic, each.partition) == place))
+
+    def _arrival(self, timestamp: int, sender: _Sender, topic: str) -> int:
+        """One producer's wrong clock must not stop the query's time until the world has caught up."""
+        if timestamp > self._believed:
+            self._believed = self._scope.now_ms() + self._deployment.max_delay + _MOST_AHEAD
+        if timestamp > self._believed:
+            cause = "an event's timestamp is over a minute in the future, and was ignored; check its producer"
+            self._deployment.causes.setdefault((topic, STAMPED_AHEAD), cause)
+            timestamp = 0
+        return max(sender.latest, timestamp)
 
     def _loop_of(self, admission: Admission) -> Callable[[Any], Any]:
         target, plan = admission.reading.target, self._deployment.plan
@@ -119,7 +132,7 @@ class Router:
         for source in self._inputs():
             sender = self._senders[source.topic, source.partition]
             if source.events:  # the others need not wait for a time that it has no events in
-                due = source.events[0].timestamp > sender.latest
+                due = self._arrival(source.events[0].timestamp, sender, source.topic) > sender.latest
             elif source.ended:
                 due = not sender.told_of_end
             else:
@@ -134,7 +147,7 @@ class Router:
             sender.read_at = now
         mark = Parcel(*place, sender.latest, sender.count)
         if source.events:  # in the midst of a turn, that is one which has been read
-            mark.latest = sender.latest = max(sender.latest, source.events[0].timestamp)
+            mark.latest = sender.latest = self._arrival(source.events[0].timestamp, sender, source.topic)
         elif not source.awaited:
             if source.ended:
                 mark.clear, sender.told_of_end = END, True

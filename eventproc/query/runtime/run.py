@@ -1,15 +1,14 @@
 """One run of a QueryApp."""
 
+import asyncio
 from typing import Any
 
 from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.coordination.store import PartitionManager
 from eventproc.model.errors import ConfigurationError
 from eventproc.query.catalog import Catalog
-from eventproc.query.errors import located
-from eventproc.query.machine.context import Tally
+from eventproc.query.errors import QueryLimitError
 from eventproc.query.runtime.deployment import Deployment
-from eventproc.query.targets import Target
 from eventproc.streams.runtime.run import StreamsRun
 from eventproc.streams.runtime.topics import internal_topics
 
@@ -24,22 +23,23 @@ class QueryRun(StreamsRun):
         shared = self.shared
         manifest = (await shared.records.manifest())[0] if shared.records else None
         layouts = {topic: layout for topic, (_, layout) in internal_topics(shared.plan).items()}
-        if manifest and any(layouts.get(topic) != known.layout for topic, known in manifest.topics.items()):
+        if manifest and layouts != {topic: known.layout for topic, known in manifest.topics.items()}:
             raise ConfigurationError(
                 f"the application {shared.settings.consumer_group!r} holds the state of another query, or "
                 "of a newer release. Run this one under a new application id, or call `await "
                 "app.delete(manager)` first"
             )
         await shared.topics.look()  # so that a mistyped topic does not get into the catalog
-        await shared.thread.run(self._open_targets)
+        pins = shared.records.keys.root if shared.records else None
+        await shared.thread.run(self._deployment.open, self._catalog, pins)
         await super()._open()
+        if shared.plan.transient:
+            self._spawn(self._end_at_a_limit())
 
-    def _open_targets(self) -> None:
-        deployment = self._deployment
-        deployment.causes.clear()
-        for name, topic in deployment.topics.items():
-            deployment.targets[name] = Target(self._catalog, name, topic)
-            deployment.targets[name].declare(deployment.fields.get(name, {}))
-        with located(deployment.text):
-            for admission in deployment.admissions(Tally()):
-                admission.check()
+    async def _end_at_a_limit(self) -> None:
+        """It has no state to keep for a run with a higher one."""
+        while True:
+            await asyncio.sleep(0.1)
+            for task in self.status().tasks.values():
+                if isinstance(task.error, QueryLimitError):
+                    raise task.error

@@ -4,7 +4,6 @@ import itertools
 import math
 import time
 
-from eventproc.query.machine.context import Tally
 from eventproc.query.machine.machine import Machine
 from eventproc.query.plan import QueryPlan
 from eventproc.query.runtime.deployment import DELAYED, Deployment
@@ -36,7 +35,7 @@ class Shard:
         self._self_starting = step.scope.partition == 0 and _starts_by_itself(deployment.plan)
         self._key = str(step.scope.partition)
         self._pacer = Pacer(step.scope, deployment.topics.values())
-        self._restore(self._tally)
+        self._restore()
         step.ticks.append(self._tick)
 
     def __call__(self, _: int, parcel: Parcel, __: int) -> None:
@@ -48,7 +47,7 @@ class Shard:
         self._pacer.note(parcel)
         self._scope.behind = True
 
-    def _restore(self, tally: Tally) -> None:
+    def _restore(self) -> None:
         state, entries = self._journal.restore()
         if state:
             self._merger.load(state[0])
@@ -63,7 +62,7 @@ class Shard:
                 self._move_on(entry[2])
                 self._journal.worked_through(0)
                 self._machine.output.clear()
-        tally.skipped.clear()  # all of this was counted the first time
+        self._tally.skipped.clear()  # all of this was counted the first time
         self._scope.counted.pop(DELAYED, None)
 
     def _tick(self, *_: int) -> None:

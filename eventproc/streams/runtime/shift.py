@@ -209,7 +209,7 @@ class Shift:
             raise error
         if failure.input is None or failure.event is None:
             trouble = troubles.ticks = troubles.ticks or Trouble(error)
-            what, topic = "a timer failed", None
+            what, topic = "a timer or other due work failed", None
         else:
             topic, offset = failure.input.topic, failure.event.offset
             trouble = troubles[topic, failure.input.partition].setdefault(offset, Trouble(error))
