@@ -52,8 +52,6 @@ def within(p, ms):
     def search(history, start, tags):
         found, failed = p.search(history, start, tags)
         end = (start[0] + ms, -1)
-        if any(moment == end for moment, _ in found):
-            raise UnsettledError
         found = [match for match in found if match[0] < end]
         return found, NEVER if found else min(failed, end if end[0] <= history.end else NEVER)
 
