@@ -21,3 +21,5 @@ DEFAULT_WAITING = 1_000_000
 MOST_WORK = 10_000_000
 #: Periods with no event that are gone through one by one, when time jumps.
 MOST_EMPTY_PERIODS = 100_000
+#: Of one EVERY's operand. There is only one, unless it can match more than once: then they keep doubling.
+MOST_COPIES = 10_000

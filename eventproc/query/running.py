@@ -66,7 +66,7 @@ class RunningQuery:
         def send(machine: Machine) -> None:
             machine.advance(now)
             for start in range(0, len(events), _SLICE):
-                some = events[start : start + _SLICE]
+                some = events[start : start + _SLICE] if len(events) > _SLICE else events
                 self.tally.events_in += len(some)
                 self._senders[target](some)
                 self._check_output()

@@ -11,8 +11,9 @@ from eventproc.query.fields import FieldType, escaped, name_of, type_of
 from eventproc.query.limits import MOST_FIELDS
 
 _NAME = re.compile(r"[a-zA-Z][_a-zA-Z0-9]{0,199}")
-#: Of a long run of events, the first few and then one in so many are looked through for new fields.
-_FIRST, _EVERY = 16, 64
+#: The first few events, and then one in so many, are looked through for new fields.
+_FIRST, _EVERY = 16, 256
+_MAPPINGS = dict, Mapping  # the first is much quicker to check
 
 
 def check_target(name: object) -> str:
@@ -34,7 +35,7 @@ class Target:
         #: Replaced whole, so that a change is seen by its identity.
         self.fields: Mapping[str, Field] = {}
         self._keys: set[Any] = set()
-        self._glances = 0
+        self._glances = self._surveyed = 0
         self.declare({})
 
     def declare(self, types: Mapping[str, FieldType]) -> None:
@@ -61,9 +62,10 @@ class Target:
     def survey(self, events: Sequence[dict[str, Any]]) -> None:
         """Note the fields that no query uses yet. Going through every event would cost more than a query."""
         found: dict[str, FieldType] = {}
-        for event in (*events[:_FIRST], *events[_FIRST::_EVERY]):
+        first, self._surveyed = events[: max(1, _FIRST - self._surveyed)], self._surveyed + 1
+        for event in (*first, *events[_EVERY::_EVERY]):
             if (
-                isinstance(event, Mapping)
+                isinstance(event, _MAPPINGS)
                 and not self._keys.issuperset(event)
                 and len(self.fields) < MOST_FIELDS
             ):

@@ -27,7 +27,7 @@ class Groups:
         self.makers = [_maker(each.value, leaves, in_order, report) for each in aggregates]
         #: Where rows can leave: by their ids, what each brought and the number that it got. So its
         #: expressions are not worked out again, perhaps differently.
-        self._shares: dict[Any, tuple[Share, int]] | None = {} if leaves else None
+        self._shares: dict[Any, tuple[Sequence[Any], Sequence[Any], int]] | None = {} if leaves else None
         self._number = 0
         #: Where they cannot: the values that aggregates hold.
         self._values = 0
@@ -39,7 +39,7 @@ class Groups:
     def add(self, row_id: Any, share: Share) -> None:
         number = self._number = self._number + 1
         if self._shares is not None:
-            self._shares[row_id] = share, number
+            self._shares[row_id] = *share, number
         for key in share[0]:
             group = self.groups.get(key) or self._new(key)
             group.rows += 1
@@ -63,7 +63,7 @@ class Groups:
         """Return the keys of the groups that it was in."""
         if not self._shares or (found := self._shares.pop(row_id, None)) is None:
             return ()
-        (keys, values), number = found
+        keys, values, number = found
         for key in keys:
             group = self.groups[key]
             group.rows -= 1
@@ -84,7 +84,7 @@ class Groups:
 
     def dump(self) -> list[Any]:
         if self._shares is not None:
-            return [[row_id, *share] for row_id, (share, _) in self._shares.items()]
+            return [[row_id, keys, values] for row_id, (keys, values, _) in self._shares.items()]
         return [[key, [each.dump() for each in group.accumulators]] for key, group in self.groups.items()]
 
     def load(self, state: list[Any]) -> None:

@@ -14,11 +14,9 @@ from typing import Any
 
 from eventproc.query.errors import QueryLimitError
 from eventproc.query.expressions import start_of, width_of
+from eventproc.query.limits import MOST_COPIES
 from eventproc.query.machine.context import Context, Timer
 from eventproc.query.plan import Part, Pattern, Row, as_lookup
-
-#: Of one EVERY's operand. There is only one, unless it can match more than once: then they keep doubling.
-_MOST_COPIES = 10_000
 
 
 @dataclass(eq=False, slots=True)
@@ -189,9 +187,9 @@ class Matcher:
         operands = parent.node.children
         match parent.node.op:
             case "every":
-                if len(parent.children) >= _MOST_COPIES:
+                if len(parent.children) >= MOST_COPIES:
                     raise QueryLimitError(
-                        f"an EVERY has started more than {_MOST_COPIES:,} copies of a pattern that repeats, "
+                        f"an EVERY has started more than {MOST_COPIES:,} copies of a pattern that repeats, "
                         "as each match of each copy starts another; take out the inner or the outer EVERY"
                     )
                 self._start(operands[0], parent, 0, parent.match)
