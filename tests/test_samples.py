@@ -194,6 +194,14 @@ def test_the_benchmark_runs(broker, tmp_path):
     assert re.findall(r">(met|missed)</text>", chart.read_text()) == verdicts
 
 
+def test_the_query_benchmark_runs(tmp_path):
+    small = ["--scale=0.002", "--rounds=1", "--skip=10,000 groups|100,000", f"--output={tmp_path / 'out'}"]
+    tables = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", "query", *small], cwd=ROOT, text=True
+    )
+    assert len(re.findall(r"^\| eventproc ", tables, re.M)) == 3
+
+
 def test_the_streams_benchmarks_run(broker, tmp_path):
     skip = "--skip=Quix|Kafka Streams|map, exactly|count, exactly|sum, at least"
     small = ["--scale=0.002", "--rounds=1", skip, f"--broker={broker.address}"]

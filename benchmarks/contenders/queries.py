@@ -69,15 +69,15 @@ def _decoded(bodies: list[list[bytes]]) -> Iterator[list[dict[str, Any]]]:
     return (list(map(_decode, chunk)) for chunk in bodies)
 
 
-def run(job: str, by_hand: bool, events: int, keys: int, size: int) -> Figures:
-    """`size` is a batch's. The span is one pass, and another is then checked against the other contender."""
+def run(job: str, by_hand: bool, events: int, keys: int, size: int, passes: int) -> Figures:
+    """`size` is a batch's. After the passes, one more is checked against the other contender."""
     bodies, meter, loop = (
         _bodies(events, keys),
         Meter(),
         _filter_by_hand if job == "filter" else _batch_by_hand,
     )
     text = _FILTER if job == "filter" else _BATCH.format(f"{size // CHUNK} msec")
-    chunks = list(_decoded(bodies))
+    chunks = list(_decoded(bodies)) * passes
     outputs = loop(chunks, size) if by_hand else _querying(text)(chunks)
     meter.start()
     count = sum(map(len, outputs))
@@ -87,8 +87,8 @@ def run(job: str, by_hand: bool, events: int, keys: int, size: int) -> Figures:
         for each in (_querying(text)(_decoded(bodies)), loop(_decoded(bodies), size))
     )
     verify("whether the query and the loop give the same rows", ours == theirs, True)
-    verify("rows", count, len(theirs))
-    return meter.rates(events)
+    verify("rows", count, len(theirs) * passes)
+    return meter.rates(events * passes)
 
 
 def sliding(events: int, size: int) -> Figures:

@@ -14,8 +14,9 @@ _JOBS = {
 def query(stage: Stage) -> Plan:
     """A filter and a grouped batch beside hand-written loops, and sliding aggregates as their window grows"""
     events, contenders, checks = -(-stage.scaled(500_000) // 100_000) * 100_000, [], []
+    passes = stage.scaled(10)  # one takes a twentieth of a second, which is too short to time
     for title, (job, keys, size, target) in _JOBS.items():
-        given = {"job": job, "events": events, "keys": keys, "size": size}
+        given = {"job": job, "events": events, "keys": keys, "size": size, "passes": passes}
         ours, theirs = f"eventproc {title}", f"a loop for the {title}"
         contenders += [
             Contender(ours, "queries:run", given | {"by_hand": False}),
@@ -23,11 +24,14 @@ def query(stage: Stage) -> Plan:
         ]
         checks.append(Check(f"{title} / hand-written loop", ours, theirs, target))
     small, large = (
-        Contender(
-            f"eventproc query, window of {size:,}", "queries:sliding", {"events": events // 2, "size": size}
-        )
+        Contender(f"eventproc query, window of {size:,}", "queries:sliding", {"events": events, "size": size})
         for size in (1000, 100_000)
     )
     label = "sliding SUM, MIN and MAX, 100,000 events / 1,000"
     checks.append(Check(label, large.name, small.name, 0.85))
-    return Plan([*contenders, small, large], checks, f"{events:,} orders in lists of 1,000", rounds=5)
+    return Plan(
+        [*contenders, small, large],
+        checks,
+        f"{passes} passes over {events:,} orders, in lists of 1,000",
+        rounds=5,
+    )
