@@ -1,0 +1,1 @@
+"""The dialect's scalar functions, operators and casts."""

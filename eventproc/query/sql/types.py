@@ -1,0 +1,112 @@
+"""The types of columns and expressions.
+
+In a row, an INTEGER or BIGINT is an int within its range, a DOUBLE a float, and a DECIMAL a Decimal with just
+its type's scale. An ARRAY is a list. A MAP is a dict with string keys, and a STRUCT one with all its fields in
+order. Any value can be None, and none is ever changed in place.
+"""
+
+from typing import Literal
+
+import msgspec
+
+Base = Literal["NULL", "STRING", "INTEGER", "BIGINT", "DOUBLE", "BOOLEAN", "DECIMAL", "ARRAY", "MAP", "STRUCT"]
+
+MOST_DIGITS = 100
+RANGES = {"INTEGER": range(-(1 << 31), 1 << 31), "BIGINT": range(-(1 << 63), 1 << 63)}
+#: Each can stand in for those after it.
+_NUMBERS = "INTEGER", "BIGINT", "DECIMAL", "DOUBLE"
+_DIGITS = {"INTEGER": 10, "BIGINT": 19}
+
+
+class Misfit(ValueError):
+    """Types or values do not suit their use. The message never has a value in it, which may be a secret."""
+
+
+class SqlType(msgspec.Struct, frozen=True, omit_defaults=True):
+    base: Base
+    precision: int = 0
+    scale: int = 0
+    #: Of an ARRAY's elements, or a MAP's values.
+    member: "SqlType | None" = None
+    fields: "tuple[tuple[str, SqlType], ...]" = ()
+
+    def __str__(self) -> str:
+        match self.base:
+            case "DECIMAL":
+                return f"DECIMAL({self.precision}, {self.scale})"
+            case "ARRAY":
+                return f"ARRAY<{self.member}>"
+            case "MAP":
+                return f"MAP<STRING, {self.member}>"
+            case "STRUCT":
+                return f"STRUCT<{', '.join(f'{quoted(name)} {kind}' for name, kind in self.fields)}>"
+        return self.base
+
+    @property
+    def numeric(self) -> bool:
+        return self.base in _NUMBERS
+
+    @property
+    def nested(self) -> bool:
+        return self.base in ("ARRAY", "MAP", "STRUCT")
+
+    @property
+    def settled(self) -> bool:
+        """Whether a column can have it. A bare NULL, or an array of those, does not say what it is."""
+        inner = [*filter(None, [self.member]), *(kind for _, kind in self.fields)]
+        return self.base != "NULL" and all(each.settled for each in inner)
+
+
+#: That of a bare NULL, which can stand in for any other.
+NULL = SqlType("NULL")
+STRING, INTEGER, BIGINT = SqlType("STRING"), SqlType("INTEGER"), SqlType("BIGINT")
+DOUBLE, BOOLEAN = SqlType("DOUBLE"), SqlType("BOOLEAN")
+
+
+def quoted(name: str) -> str:
+    return f"`{name.replace('`', '``')}`"
+
+
+def array_of(member: SqlType) -> SqlType:
+    return SqlType("ARRAY", member=member)
+
+
+def map_of(member: SqlType) -> SqlType:
+    return SqlType("MAP", member=member)
+
+
+def decimal(precision: int, scale: int) -> SqlType:
+    if not (0 <= scale <= precision <= MOST_DIGITS and precision):
+        raise Misfit(
+            f"DECIMAL({precision}, {scale}) cannot be: the precision is 1 to {MOST_DIGITS}, and the scale "
+            "at most that. CAST to a smaller DECIMAL first"
+        )
+    return SqlType("DECIMAL", precision, scale)
+
+
+def as_decimal(kind: SqlType) -> SqlType:
+    """The DECIMAL that holds every value of an INTEGER, a BIGINT or a DECIMAL."""
+    return kind if kind.base == "DECIMAL" else decimal(_DIGITS[kind.base], 0)
+
+
+def common(one: SqlType, other: SqlType) -> SqlType | None:
+    """The narrowest type that both widen to, if there is one."""
+    if one == other or NULL in (one, other):
+        return other if one == NULL else one
+    if one.numeric and other.numeric:
+        widest = max(one, other, key=lambda each: _NUMBERS.index(each.base))
+        if widest.base != "DECIMAL":
+            return widest
+        one, other = as_decimal(one), as_decimal(other)
+        scale = max(one.scale, other.scale)
+        return decimal(max(one.precision - one.scale, other.precision - other.scale) + scale, scale)
+    if one.base != other.base:
+        return None
+    if one.member and other.member:
+        member = common(one.member, other.member)
+        return member and SqlType(one.base, member=member)
+    if [name for name, _ in one.fields] != [name for name, _ in other.fields]:
+        return None
+    pairs = zip(one.fields, other.fields, strict=True)
+    fields = tuple((name, kind) for (name, a), (_, b) in pairs if (kind := common(a, b)))
+    return SqlType("STRUCT", fields=fields) if len(fields) == len(one.fields) else None
