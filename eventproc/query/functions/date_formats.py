@@ -41,7 +41,7 @@ _TIMES = ("h:mm:ss a z", "h:mm:ss a z", "h:mm:ss a", "h:mm a")
 _MEDIUM, _SHORT = 2, 3
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     letter: str
     width: int
 
@@ -59,12 +59,12 @@ class _Field(NamedTuple):
             return str(number % 100 if self == ("y", 2) else number).zfill(self.width)
         return _NAMES[self.letter][number - 1][: 3 if self.width < 4 else None]
 
-    def reader(self, following: "_Field | str") -> re.Pattern[str]:
+    def reader(self, following: "Field | str") -> re.Pattern[str]:
         if self.letter in _UTC:
             source = ZONE
         elif not self.is_number:
             source = "|".join(f"{name}|{name[:3]}" for name in _NAMES[self.letter])
-        elif isinstance(following, _Field) and following.is_number:
+        elif isinstance(following, Field) and following.is_number:
             source = f"[0-9]{{1,{self.width}}}"  # Only its width says where it ends, as in yyyyMMdd.
         else:
             source = f"[0-9]{{1,{max(self.width, 18)}}}(?![0-9])"
@@ -81,17 +81,17 @@ class _Field(NamedTuple):
         return 0 if (self.letter, number) in (("h", 12), ("k", 24)) else number
 
 
-def _pieces(pattern: str) -> list[_Field | str]:
+def _pieces(pattern: str) -> list[Field | str]:
     if len(pattern) > LONGEST_PATTERN:
         raise ValueError(f"{shown(pattern)} is longer than the limit of {LONGEST_PATTERN:,} characters")
-    pieces: list[_Field | str] = []
+    pieces: list[Field | str] = []
     for found in _PIECE.finditer(pattern):
         if found[0] == "'":
             raise ValueError(f"the date pattern {shown(pattern)} has a quote that is never closed")
         if not (letter := found[1]):
             pieces.append((found[2] or found[0]).replace("''", "'"))
         elif letter in _NUMBERS or letter in _UTC:
-            pieces.append(_Field(letter, len(found[0])))
+            pieces.append(Field(letter, len(found[0])))
         else:
             raise ValueError(
                 f"the date pattern {shown(pattern)} has the letter {letter}. Put plain text in quotes, "
@@ -108,7 +108,7 @@ _SLOTS = {"k": "H", "K": "h", "z": "Z", "X": "Z"}
 class DateFormat:
     pattern: str
     #: Each field or literal, with what reads it.
-    steps: tuple[tuple[_Field | str, re.Pattern[str]], ...]
+    steps: tuple[tuple[Field | str, re.Pattern[str]], ...]
 
     def format(self, date: Any) -> str:
         date = date if isinstance(date, datetime) else from_millis(date)
@@ -121,7 +121,7 @@ class DateFormat:
             if not (found := reader.match(text, position)):
                 raise ValueError(f"{shown(text)} does not fit {shown(self.pattern)} at position {position}")
             position = found.end()
-            if isinstance(piece, _Field):
+            if isinstance(piece, Field):
                 read[_SLOTS.get(piece.letter, piece.letter)] = piece.value(found)
         get = read.get
         month, day = (1, read["D"]) if "D" in read and "d" not in read else (get("M", 1), get("d", 1))
@@ -129,7 +129,7 @@ class DateFormat:
         return assemble(get("y", 1970), month, day, hour, get("m", 0) - get("Z", 0), get("s", 0), get("S", 0))
 
 
-def _steps(pattern: str) -> tuple[tuple[_Field | str, re.Pattern[str]], ...]:
+def steps_of(pattern: str) -> tuple[tuple[Field | str, re.Pattern[str]], ...]:
     pieces = _pieces(pattern)
     return tuple(
         (piece, re.compile(re.escape(piece)) if isinstance(piece, str) else piece.reader(following))
@@ -140,7 +140,7 @@ def _steps(pattern: str) -> tuple[tuple[_Field | str, re.Pattern[str]], ...]:
 @lru_cache(maxsize=128)
 def _new(pattern: str, locale: str = "") -> DateFormat:
     check_locale(locale)
-    return DateFormat(pattern, _steps(pattern))
+    return DateFormat(pattern, steps_of(pattern))
 
 
 def _styled(patterns: tuple[str, ...], style: float) -> str:
@@ -162,7 +162,7 @@ def _date_and_time(date_style: float = _MEDIUM, time_style: float = _MEDIUM, loc
     date, time = _styled(_DATES, date_style), _styled(_TIMES, time_style)
     # Java 8 put a space between the two. Later versions put a comma or "at".
     between = " ", re.compile("(?:,| at)? ")
-    return DateFormat(f"{date} {time}", (*_steps(date), between, *_steps(time)))
+    return DateFormat(f"{date} {time}", (*steps_of(date), between, *steps_of(time)))
 
 
 METHODS = {

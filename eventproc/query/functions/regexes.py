@@ -70,7 +70,7 @@ def _build(source: str, pattern: str, captures: bool = False) -> _Program:
 
 
 @lru_cache(maxsize=128)
-def _compile(pattern: str, captures: bool = False) -> _Program:
+def compile_pattern(pattern: str, captures: bool = False) -> _Program:
     _check_size(pattern)
     return _build(translate(pattern), pattern, captures)
 
@@ -90,10 +90,10 @@ def _matches_whole(program: _Program, pattern: str, text: str) -> bool:
 
 
 def _regexp(value: Any, pattern: str) -> bool:
-    return _matches_whole(_compile(pattern), pattern, as_text(value))
+    return _matches_whole(compile_pattern(pattern), pattern, as_text(value))
 
 
-def _search(program: _Program, pattern: str, data: bytes, match_work: int = _MATCH_WORK) -> Iterator[Any]:
+def search(program: _Program, pattern: str, data: bytes, match_work: int = _MATCH_WORK) -> Iterator[Any]:
     """The matches that Java's find would give."""
     position = work = 0
     while position <= len(data):
@@ -118,7 +118,7 @@ def _split(text: str, pattern: str, limit: float = 0) -> list[str]:
     else:
         data, pieces, position = _encode(text), [], 0
         # An empty match at the very start cuts nothing off.
-        matches = (found for found in _search(_compile(pattern), pattern, data) if found.end())
+        matches = (found for found in search(compile_pattern(pattern), pattern, data) if found.end())
         for found in islice(matches, cuts if limit > 0 else None):
             pieces.append(_decode(data[position : found.start()]))
             position = found.end()
@@ -129,10 +129,10 @@ def _split(text: str, pattern: str, limit: float = 0) -> list[str]:
 
 
 @lru_cache(maxsize=128)
-def _template(pattern: str, replacement: str) -> tuple[_Program, list[str | int]]:
+def template(pattern: str, replacement: str) -> tuple[_Program, list[str | int]]:
     """The replacement, as literal text and the numbers of groups."""
     _check_size(replacement)
-    program = _compile(pattern, "$" in replacement)
+    program = compile_pattern(pattern, "$" in replacement)
     groups, names = program.regex.groups, program.regex.groupindex
     parts: list[str | int] = []
     for escaped, digits, name, literal in _REPLACEMENT.findall(replacement):
@@ -152,9 +152,9 @@ def _template(pattern: str, replacement: str) -> tuple[_Program, list[str | int]
 
 
 def _replace(text: str, pattern: str, replacement: str, most: int | None = None) -> str:
-    program, parts = _template(pattern, replacement)
+    program, parts = template(pattern, replacement)
     data, pieces, position, length = _encode(text), [], 0, 0
-    for found in islice(_search(program, pattern, data, _MATCH_WORK + _PIECE_WORK * len(parts)), most):
+    for found in islice(search(program, pattern, data, _MATCH_WORK + _PIECE_WORK * len(parts)), most):
         for part in (_decode(data[position : found.start()]), *parts):
             pieces.append(part if isinstance(part, str) else _decode(found[part] or b""))
             length += len(pieces[-1])
@@ -171,7 +171,7 @@ def _check_escape(escape: str) -> None:
 
 
 @lru_cache(maxsize=128)
-def _like_test(pattern: str, escape: str) -> Callable[[str], bool]:
+def like_test(pattern: str, escape: str) -> Callable[[str], bool]:
     _check_size(pattern)
     _check_escape(escape)
     runs: list[list[str | None]] = [[]]  # What lies between the % signs, with None for an underscore.
@@ -199,15 +199,17 @@ def _like_test(pattern: str, escape: str) -> Callable[[str], bool]:
 
 
 def _like(value: Any, pattern: str, escape: str = "\\") -> bool:
-    return _like_test(pattern, escape)(value if type(value) is str else as_text(value))
+    return like_test(pattern, escape)(value if type(value) is str else as_text(value))
 
 
-REGEXP = Function(_regexp, ("any", "string"), "boolean", checks={1: _compile})
+REGEXP = Function(_regexp, ("any", "string"), "boolean", checks={1: compile_pattern})
 LIKE = Function(_like, ("any", "string", "string"), "boolean", 1, checks={1: _check_size, 2: _check_escape})
 
 METHODS = {
-    "matches": Function(_regexp, ("string", "string"), "boolean", checks={1: _compile}),
-    "split": Function(_split, ("string", "string", "number"), "array", 1, checks={1: _compile}),
-    "replaceAll": Function(_replace, ("string", "string", "string"), "string", checks={1: _compile}),
-    "replaceFirst": Function(partial(_replace, most=1), ("string",) * 3, "string", checks={1: _compile}),
+    "matches": Function(_regexp, ("string", "string"), "boolean", checks={1: compile_pattern}),
+    "split": Function(_split, ("string", "string", "number"), "array", 1, checks={1: compile_pattern}),
+    "replaceAll": Function(_replace, ("string", "string", "string"), "string", checks={1: compile_pattern}),
+    "replaceFirst": Function(
+        partial(_replace, most=1), ("string",) * 3, "string", checks={1: compile_pattern}
+    ),
 }

@@ -1,0 +1,139 @@
+"""Functions of strings that hold JSON."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from decimal import Decimal
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NoReturn
+
+from eventproc.query.functions.decimals import to_decimal
+from eventproc.query.functions.text import as_text
+from eventproc.query.sql.functions.binding import Binder
+from eventproc.query.sql.functions.limits import bounded, check_count, joined
+from eventproc.query.sql.functions.signatures import function
+from eventproc.query.sql.types import BOOLEAN, INTEGER, STRING, array_of
+
+DEEPEST = 100
+LONGEST_PATH = 1_000
+
+_ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
+_STEP = re.compile(r'\.([^.\[\]*"]+)|\.?\[([0-9]{1,18})\]|\.?\["([^"]*)"\]')
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_INVALID = object()
+
+
+class _Numeral(str):
+    """A number as it was written, which loses no digit and takes no time to convert."""
+
+
+def _refuse(_: str) -> NoReturn:
+    raise ValueError("JSON has no NaN or Infinity")
+
+
+_decode = json.JSONDecoder(parse_float=_Numeral, parse_int=_Numeral, parse_constant=_refuse).decode
+_quote = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def _read(text: str) -> Any:
+    # Where the parser itself gives up depends on the caller's stack, so a replay could differ.
+    if text.count("[") + text.count("{") > DEEPEST:
+        depths = accumulate(1 if each in "[{" else -1 for each in _ALL_BUT_BRACKETS.sub("", text))
+        if max(depths, default=0) > DEEPEST:
+            raise ValueError(f"the JSON is nested deeper than the limit of {DEEPEST}")
+    try:
+        return _decode(text)
+    except ValueError:
+        return _INVALID
+
+
+def _parse(text: str) -> Any:
+    if (value := _read(text)) is _INVALID:
+        raise ValueError("the text is not JSON. Test it with IS_JSON_STRING first")
+    return value
+
+
+def _encodable(text: str) -> str:
+    """An escape in JSON can name half a surrogate pair, which UTF-8 cannot hold."""
+    return str(text) if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _write(value: Any) -> str:
+    match value:
+        case _Numeral():
+            return str(value)
+        case str():
+            return bounded(_quote(value))
+        case list():
+            return bounded(f"[{joined(',', map(_write, value))}]")
+        case dict():
+            return bounded("{" + joined(",", (f"{_quote(k)}:{_write(v)}" for k, v in value.items())) + "}")
+        case Decimal():
+            return format(value, "f")
+        case float() if not math.isfinite(value):
+            return f'"{as_text(value)}"'
+    return as_text(value)
+
+
+@lru_cache(maxsize=128)
+def _steps(path: str) -> tuple[str | int, ...]:
+    if len(path) > LONGEST_PATH:
+        raise ValueError(f"the path is longer than the limit of {LONGEST_PATH:,} characters")
+    steps: list[str | int] = []
+    position = 1
+    while found := _STEP.match(path, position):
+        steps.append(int(found[2]) if found[2] else found[1] or found[3])
+        position = found.end()
+    if not path.startswith("$") or position < len(path):
+        raise ValueError("a path is $ and then names and indexes, as in $.items[0].name, with no wildcard")
+    return tuple(steps)
+
+
+def _extract(text: str, path: str) -> str | None:
+    value = _parse(text)
+    for step in _steps(path):
+        if isinstance(step, int):
+            value = value[step] if isinstance(value, list) and step < len(value) else None
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
+    return None if value is None else _encodable(value if isinstance(value, str) else _write(value))
+
+
+def _equal(element: Any, sought: Any) -> bool:
+    if not isinstance(element, _Numeral):
+        return type(element) is type(sought) and element == sought
+    if isinstance(sought, float):
+        return float(element) == sought
+    with suppress(ValueError):
+        return type(sought) in (int, Decimal) and to_decimal(element) == sought
+    return False
+
+
+def _contains(text: str | None, sought: Any) -> bool:
+    array = None if text is None else _read(text)
+    return isinstance(array, list) and any(_equal(each, sought) for each in array)
+
+
+def _length(text: str) -> int | None:
+    return len(value) if isinstance(value := _parse(text), list) else None
+
+
+def _keys(text: str) -> list[str] | None:
+    if not isinstance(value := _parse(text), dict):
+        return None
+    check_count(len(value))
+    return [*map(_encodable, value)]
+
+
+FUNCTIONS: dict[str, Binder] = {
+    "EXTRACTJSONFIELD": function(_extract, "STRING, STRING", STRING, checks={1: _steps}),
+    "IS_JSON_STRING": function(
+        lambda text: text is not None and _read(text) is not _INVALID, "STRING", BOOLEAN, sees_null=True
+    ),
+    "JSON_ARRAY_CONTAINS": function(_contains, "STRING, scalar", BOOLEAN, sees_null=True),
+    "JSON_ARRAY_LENGTH": function(_length, "STRING", INTEGER),
+    "JSON_KEYS": function(_keys, "STRING", array_of(STRING)),
+    "TO_JSON_STRING": function(_write, "any", STRING, sees_null=True),
+}

@@ -1,0 +1,30 @@
+"""Bounds on what a call makes, without which nested calls could each multiply a size."""
+
+from collections.abc import Iterable
+
+from eventproc.query.functions.signature import LONGEST_STRING
+from eventproc.query.functions.text import check_length
+
+MOST_ELEMENTS = 100_000
+
+
+def check_count(count: int) -> None:
+    if count > MOST_ELEMENTS:
+        raise ValueError(f"the result would have more than the limit of {MOST_ELEMENTS:,} elements")
+
+
+def bounded(text: str) -> str:
+    """For a result that is at most a few times as long as its argument."""
+    check_length(len(text))
+    return text
+
+
+def joined(separator: str, pieces: Iterable[str]) -> str:
+    """Stops asking for pieces once there is too much."""
+    kept, length = [], -len(separator)
+    for piece in pieces:
+        length += len(separator) + len(piece)
+        if length > LONGEST_STRING:
+            check_length(length)
+        kept.append(piece)
+    return separator.join(kept)

@@ -1,0 +1,136 @@
+"""Functions of numbers. As in Java, a DOUBLE outside a function's domain gives NaN or an infinity."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from decimal import ROUND_CEILING, ROUND_DOWN, ROUND_FLOOR, ROUND_HALF_DOWN, ROUND_HALF_UP, Context, Decimal
+from functools import partial
+from typing import Any
+
+from eventproc.query.functions.maths import STATICS
+from eventproc.query.sql.functions.binding import Argument, Binder, Bound
+from eventproc.query.sql.functions.casts import caster, fitter, widening, widest
+from eventproc.query.sql.functions.operators import arithmetic, negation
+from eventproc.query.sql.functions.signatures import check, function
+from eventproc.query.sql.types import BIGINT, DOUBLE, INTEGER, MOST_DIGITS, SqlType, decimal
+
+#: Rounding further from the point than this changes no DOUBLE or DECIMAL any more.
+_MOST_PLACES = 400
+_ROOMY = Context(2 * _MOST_PLACES, ROUND_DOWN, -9999, 9999, 1, 0, [], [])
+_RADII = dict.fromkeys(("km", "kilometer", "kilometers", "kilometre", "kilometres"), 6371)
+_RADII |= dict.fromkeys(("mi", "mile", "miles"), 3959)
+
+
+def _java(name: str) -> Callable[..., float]:
+    return STATICS[f"Math.{name}"].call
+
+
+_ln, _log10, _tan, _divide = _java("log"), _java("log10"), _java("tan"), arithmetic("/", DOUBLE, DOUBLE).call
+
+
+def _abs(arguments: Sequence[Argument]) -> Bound:
+    (kind,) = check("number", arguments)
+    negate = negation(kind).call
+    return Bound(abs if kind == DOUBLE else lambda value: negate(value) if value < 0 else value, kind)
+
+
+def _rounded(value: Decimal, places: int, mode: str) -> Decimal:
+    if mode == ROUND_HALF_UP and value < 0:
+        mode = ROUND_HALF_DOWN  # A half goes towards plus infinity.
+    return value.quantize(Decimal((0, (1,), -max(-_MOST_PLACES, min(places, _MOST_PLACES)))), mode, _ROOMY)
+
+
+def _of_decimal(kind: SqlType, scale: int, mode: str) -> Bound:
+    # 9.5 can round to 10, which has one more digit.
+    digits = kind.precision - kind.scale + (mode != ROUND_DOWN) + scale
+    gives = decimal(max(1, min(digits, MOST_DIGITS)), scale)
+    fit = fitter(gives)
+    return Bound(lambda value, places=0: fit(_rounded(value, places, mode)), gives)
+
+
+def _to_whole(name: str, mode: str, arguments: Sequence[Argument]) -> Bound:
+    (kind,) = check("number", arguments)
+    if kind.base == "DECIMAL":
+        return _of_decimal(kind, kind.scale, mode)
+    return Bound(_java(name) if kind == DOUBLE else int, kind)
+
+
+def _to_places(mode: str, arguments: Sequence[Argument]) -> Bound:
+    kind, *places = check("number, [integer]", arguments)
+    if kind.base == "DECIMAL":
+        return _of_decimal(kind, kind.scale if places else 0, mode)
+
+    def of_double(value: float, places: int = 0) -> float:
+        return float(_rounded(Decimal(repr(value)), places, mode)) + 0.0 if math.isfinite(value) else value
+
+    if places:
+        return Bound(of_double, DOUBLE)
+    whole = caster(DOUBLE, BIGINT)
+    if kind != DOUBLE or mode == ROUND_DOWN:
+        return Bound(whole, BIGINT)
+    return Bound(lambda value: whole(of_double(value)), BIGINT)
+
+
+def _log(first: Any, second: Any = None) -> float:
+    if second is None:
+        return _log10(first)
+    base = float(first)
+    return math.nan if base <= 0 or base == 1 else _ln(second) / _ln(base)
+
+
+def order(value: Any) -> tuple[bool, Any]:
+    """A key for sorting. Java puts NaN after every other number."""
+    return value != value, value
+
+
+def extreme(pick: Callable[..., Any], values: Sequence[Any]) -> Any:
+    return pick((each for each in values if each is not None), key=order, default=None)
+
+
+def _extreme(pick: Callable[..., Any], arguments: Sequence[Argument]) -> Bound:
+    kinds = check("scalar...", arguments)
+    gives = widest(kinds)
+    return Bound(widening(lambda *values: extreme(pick, values), kinds, [gives] * len(kinds)), gives, True)
+
+
+def _radius(unit: str) -> int:
+    if unit.lower() not in _RADII:
+        raise ValueError("the unit is KM or MILES")
+    return _RADII[unit.lower()]
+
+
+def _distance(lat1: Any, lon1: Any, lat2: Any, lon2: Any, unit: str = "km") -> float:
+    lat1, lon1, lat2, lon2 = map(float, (lat1, lon1, lat2, lon2))
+    if not (abs(lat1) <= 90 and abs(lat2) <= 90 and abs(lon1) <= 180 and abs(lon2) <= 180):
+        raise ValueError("a latitude is from -90 to 90, and a longitude from -180 to 180")
+    north, east = math.sin(math.radians(lat2 - lat1) / 2), math.sin(math.radians(lon2 - lon1) / 2)
+    haversine = north**2 + east**2 * math.cos(math.radians(lat1)) * math.cos(math.radians(lat2))
+    return 2 * _radius(unit) * math.asin(min(1, math.sqrt(haversine)))
+
+
+_UNARY = {
+    **{name.upper(): name for name in ("sqrt", "cbrt", "exp", "sin", "cos", "tan", "asin", "acos", "atan")},
+    **{name.upper(): name for name in ("sinh", "cosh", "tanh")},
+    **{"LN": "log", "DEGREES": "toDegrees", "RADIANS": "toRadians"},
+}
+
+FUNCTIONS: dict[str, Binder] = {
+    **{name: function(_java(java), "number", DOUBLE) for name, java in _UNARY.items()},
+    "ABS": _abs,
+    "CEIL": partial(_to_whole, "ceil", ROUND_CEILING),
+    "FLOOR": partial(_to_whole, "floor", ROUND_FLOOR),
+    "ROUND": partial(_to_places, ROUND_HALF_UP),
+    "TRUNC": partial(_to_places, ROUND_DOWN),
+    "SIGN": function(lambda value: (value > 0) - (value < 0), "number", INTEGER),
+    "COT": function(lambda value: _divide(1.0, _tan(value)), "number", DOUBLE),
+    "ATAN2": function(_java("atan2"), "number, number", DOUBLE),
+    "POWER": function(_java("pow"), "number, number", DOUBLE),
+    "LOG": function(_log, "number, [number]", DOUBLE),
+    "PI": function(lambda: math.pi, "", DOUBLE),
+    "RANDOM": function(random.random, "", DOUBLE, steady=False),
+    "GREATEST": partial(_extreme, max),
+    "LEAST": partial(_extreme, min),
+    "GEO_DISTANCE": function(
+        _distance, "number, number, number, number, [STRING]", DOUBLE, checks={4: _radius}
+    ),
+}

@@ -1,0 +1,28 @@
+"""Every scalar function, by its name in upper case."""
+
+from eventproc.query.sql.functions import containers, json_text, maths, regexes, strings, timestamps, urls
+from eventproc.query.sql.functions.binding import Binder
+from eventproc.query.sql.functions.signatures import function
+
+SCALARS: dict[str, Binder] = {
+    **maths.FUNCTIONS,
+    **strings.FUNCTIONS,
+    **regexes.FUNCTIONS,
+    **json_text.FUNCTIONS,
+    **containers.FUNCTIONS,
+    **timestamps.FUNCTIONS,
+    **urls.FUNCTIONS,
+    "AS_VALUE": function(lambda value: value, "any", lambda kind: kind),
+}
+
+#: ksqlDB's scalar and table functions that are not here.
+UNSUPPORTED = frozenset(
+    {
+        *("EXPLODE", "CUBE_EXPLODE", "TRANSFORM", "FILTER", "REDUCE"),
+        *("CONVERT_TZ", "FROM_DAYS", "FROM_UNIXTIME", "UNIX_DATE", "DATETOSTRING", "STRINGTODATE"),
+        *("DATEADD", "DATESUB", "TIMEADD", "TIMESUB", "TIMESTAMPADD", "TIMESTAMPSUB"),
+        *("FORMAT_DATE", "FORMAT_TIME", "FORMAT_TIMESTAMP", "PARSE_DATE", "PARSE_TIME", "PARSE_TIMESTAMP"),
+        *("TO_BYTES", "FROM_BYTES", "INT_FROM_BYTES", "BIGINT_FROM_BYTES", "DOUBLE_FROM_BYTES"),
+        *("ENCODE", "MD5", "JSON_CONCAT", "JSON_ITEMS", "JSON_RECORDS"),
+    }
+)
