@@ -9,11 +9,23 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib import metadata
 
-from eventproc.cli import checkpoints, dead_letters, output, query, run, send, status, tail, topics
+from eventproc.cli import (
+    checkpoints,
+    dead_letters,
+    output,
+    query,
+    run,
+    send,
+    serve,
+    status,
+    tail,
+    topics,
+    users,
+)
 from eventproc.cli.arguments import Parser, UsageError, without_urls
 from eventproc.model.errors import EventProcError
 
-_COMMANDS = run, status, checkpoints, topics, send, tail, query, dead_letters
+_COMMANDS = run, status, checkpoints, topics, send, tail, query, dead_letters, serve, users
 _FAILED, _MISUSED = 1, 2
 #: A shell reports death by a signal as this plus its number.
 _SIGNALLED = 128
