@@ -1,0 +1,181 @@
+"""The client for code without an event loop. It runs a `Client` on a thread of its own."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self
+
+from eventproc.ksql.bridge import LoopThread, lines_from_thread
+from eventproc.ksql.client import Client, Settings, check_rows, require_extra
+from eventproc.ksql.columns import ColumnType
+from eventproc.ksql.options import ClientOptions
+from eventproc.ksql.replies import InsertAck, QueryInfo, StatementResult, StreamInfo, TableInfo, TopicInfo
+from eventproc.ksql.rows import Row
+from eventproc.ksql.streamed import ITERATION, POLLING, StreamedQueryResult
+from eventproc.model.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    import httpx
+
+
+class BlockingQueryResult:
+    """A StreamedQueryResult for `for` and a blocking `poll`. One thread reads it, and any may close it."""
+
+    def __init__(self, result: StreamedQueryResult, loop: LoopThread) -> None:
+        self._result, self._loop = result, loop
+        # Rows are taken from it directly, so the threads meet once a batch.
+        self._ready = result._ready
+
+    @property
+    def column_names(self) -> list[str]:
+        return self._result.column_names
+
+    @property
+    def column_types(self) -> list[ColumnType]:
+        return self._result.column_types
+
+    @property
+    def query_id(self) -> str | None:
+        return self._result.query_id
+
+    @property
+    def is_complete(self) -> bool:
+        return self._result.is_complete
+
+    @property
+    def is_failed(self) -> bool:
+        return self._result.is_failed
+
+    def poll(self, timeout: float | None = None) -> Row | None:
+        self._result._choose(POLLING)
+        if not self._ready:
+            self._refill(timeout)
+        return self._ready.popleft() if self._ready else None
+
+    def __iter__(self) -> Self:
+        self._result._choose(ITERATION)
+        return self
+
+    def __next__(self) -> Row:
+        if not self._ready and not self._has_more():
+            raise StopIteration
+        return self._ready.popleft()
+
+    def batches(self) -> Iterator[list[Row]]:
+        while self._has_more():
+            yield self._result._take()
+
+    def close(self) -> None:
+        with suppress(ConfigurationError):  # the client is closed, which has ended the query
+            self._loop.run(self._result.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _has_more(self) -> bool:
+        self._result._choose(ITERATION)
+        self._refill(None)
+        self._result._raise_failure()
+        return bool(self._ready)
+
+    def _refill(self, timeout: float | None) -> None:
+        if self._result._ended:  # nothing is left to wait for, and the loop may be gone
+            self._result._raise_failure()
+            self._result._move_rows()
+        else:
+            self._loop.run(self._result._refill(timeout))
+
+
+class BlockingClient:
+    """`Client`'s twin, which any number of threads may share."""
+
+    def __init__(self, options: ClientOptions, session: "httpx.Client | None" = None) -> None:
+        require_extra()
+        from eventproc.ksql.blocking_session import adapted
+
+        self._client = Client(options, None if session is None else adapted(session))
+        self._loop = LoopThread()
+
+    def stream_query(
+        self, sql: str, properties: Settings = None, *, variables: Settings = None
+    ) -> BlockingQueryResult:
+        result = self._loop.run(self._client.stream_query(sql, properties, variables=variables))
+        return BlockingQueryResult(result, self._loop)
+
+    def execute_query(
+        self, sql: str, properties: Settings = None, *, variables: Settings = None
+    ) -> list[Row]:
+        async def rows() -> list[Row]:
+            return await self._client.execute_query(sql, properties, variables=variables)
+
+        return self._loop.run(rows())
+
+    def insert_into(self, stream: str, row: Mapping[str, Any]) -> None:
+        self._loop.run(self._client.insert_into(stream, row))
+
+    def stream_inserts(
+        self, stream: str, rows: Iterable[Mapping[str, Any]]
+    ) -> Generator[InsertAck, None, None]:
+        """Sends for as long as it is iterated. `rows` is read on another thread."""
+        from eventproc.ksql.inserts import insert_many, lines_of
+
+        check_rows("rows", rows)
+        lines = lines_of(rows) if isinstance(rows, list | tuple) else lines_from_thread(rows)
+        batches = insert_many(self._client._transport, stream, lines)
+        # If the caller leaves early, the loop closes `batches` as soon as this frame lets go of it.
+        while batch := self._loop.run(_next_of(batches)):
+            yield from batch
+
+    def execute_statement(
+        self,
+        sql: str,
+        properties: Settings = None,
+        command_sequence_number: int | None = None,
+        *,
+        variables: Settings = None,
+    ) -> StatementResult:
+        work = self._client.execute_statement(sql, properties, command_sequence_number, variables=variables)
+        return self._loop.run(work)
+
+    def drop_stream(self, name: str, delete_topic: bool = False) -> StatementResult:
+        return self._loop.run(self._client.drop_stream(name, delete_topic))
+
+    def drop_table(self, name: str, delete_topic: bool = False) -> StatementResult:
+        return self._loop.run(self._client.drop_table(name, delete_topic))
+
+    def terminate_persistent_query(self, id: str) -> StatementResult:
+        return self._loop.run(self._client.terminate_persistent_query(id))
+
+    def terminate_push_query(self, id: str) -> None:
+        self._loop.run(self._client.terminate_push_query(id))
+
+    def list_topics(self) -> list[TopicInfo]:
+        return self._loop.run(self._client.list_topics())
+
+    def list_streams(self) -> list[StreamInfo]:
+        return self._loop.run(self._client.list_streams())
+
+    def list_tables(self) -> list[TableInfo]:
+        return self._loop.run(self._client.list_tables())
+
+    def list_queries(self) -> list[QueryInfo]:
+        return self._loop.run(self._client.list_queries())
+
+    def close(self) -> None:
+        try:
+            with suppress(ConfigurationError):  # closed already
+                self._loop.run(self._client.close())
+        finally:
+            self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+async def _next_of(batches: AsyncGenerator[list[InsertAck], None]) -> list[InsertAck] | None:
+    return await anext(batches, None)

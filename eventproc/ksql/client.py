@@ -1,0 +1,167 @@
+"""The asynchronous client."""
+
+import importlib
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import msgspec
+
+from eventproc.ksql import replies, text
+from eventproc.ksql.batched import BatchedQueryResult
+from eventproc.ksql.errors import understood
+from eventproc.ksql.options import ClientOptions
+from eventproc.ksql.replies import InsertAck, QueryInfo, StatementResult, StreamInfo, TableInfo, TopicInfo
+from eventproc.ksql.streamed import StreamedQueryResult
+from eventproc.ksql.wire import encoded
+from eventproc.model.checks import kind, whole_number
+from eventproc.model.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    import httpx
+
+_T = TypeVar("_T")
+Settings = Mapping[str, Any] | None
+
+_OPTIONS = kind("a ClientOptions", lambda it: isinstance(it, ClientOptions))
+_SETTINGS = kind("a dict", lambda it: isinstance(it, Mapping | None))
+check_rows = kind(
+    "an iterable of rows",
+    lambda it: isinstance(it, Iterable | AsyncIterable) and not isinstance(it, Mapping | str | bytes),
+)
+
+
+def require_extra() -> None:
+    try:
+        for module in "httpx", "h2":
+            importlib.import_module(module)
+    except ImportError:
+        raise ConfigurationError(
+            "the SQL client needs the client extra, as in pip install '.[client]'"
+        ) from None
+
+
+class Client:
+    """It connects on first use, and belongs to that event loop. A `session` stays open when it closes."""
+
+    def __init__(self, options: ClientOptions, session: "httpx.AsyncClient | None" = None) -> None:
+        _OPTIONS("options", options)
+        require_extra()
+        from eventproc.ksql.transport import Transport
+
+        self._transport = Transport(options.copy(), session)
+
+    async def stream_query(
+        self, sql: str, properties: Settings = None, *, variables: Settings = None
+    ) -> StreamedQueryResult:
+        """Returns once the query has started."""
+        result = self._query(sql, properties, variables)
+        try:
+            await result._started()
+        except BaseException:
+            await result.close()
+            raise
+        return result
+
+    def execute_query(
+        self, sql: str, properties: Settings = None, *, variables: Settings = None
+    ) -> BatchedQueryResult:
+        """For a query that ends: a pull query, or a push query with a LIMIT."""
+        limit = self._transport.options.execute_query_max_result_rows
+        return BatchedQueryResult(self._query(sql, properties, variables), limit)
+
+    async def insert_into(self, stream: str, row: Mapping[str, Any]) -> None:
+        """Returns once the row is durable."""
+        from eventproc.ksql.inserts import insert_one
+
+        await insert_one(self._transport, stream, row)
+
+    async def stream_inserts(
+        self, stream: str, rows: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]]
+    ) -> AsyncGenerator[InsertAck, None]:
+        """Sends for as long as it is iterated. The first row that the server refuses ends it."""
+        from eventproc.ksql.inserts import insert_many, lines_of
+
+        check_rows("rows", rows)
+        async with aclosing(insert_many(self._transport, stream, lines_of(rows))) as batches:
+            async for batch in batches:
+                for ack in batch:
+                    yield ack
+
+    async def execute_statement(
+        self,
+        sql: str,
+        properties: Settings = None,
+        command_sequence_number: int | None = None,
+        *,
+        variables: Settings = None,
+    ) -> StatementResult:
+        """With `command_sequence_number`, the server first waits until it has applied that command."""
+        request = _request("ksql", sql, "streamsProperties", properties, variables)
+        if command_sequence_number is not None:
+            number = whole_number("command_sequence_number", command_sequence_number, 0)
+            request["commandSequenceNumber"] = number
+        reply = await self._transport.post("/ksql", encoded(request))
+        with understood():
+            return replies.statement_result(msgspec.json.decode(reply, type=list[dict[str, Any]]))
+
+    async def drop_stream(self, name: str, delete_topic: bool = False) -> StatementResult:
+        return await self._drop("STREAM", name, delete_topic)
+
+    async def drop_table(self, name: str, delete_topic: bool = False) -> StatementResult:
+        return await self._drop("TABLE", name, delete_topic)
+
+    async def terminate_persistent_query(self, id: str) -> StatementResult:
+        return await self.execute_statement(f"TERMINATE {text.quoted(text.checked('id', id))};")
+
+    async def terminate_push_query(self, id: str) -> None:
+        await self._transport.post("/close-query", encoded({"queryId": text.checked("id", id)}))
+
+    async def list_topics(self) -> list[TopicInfo]:
+        return await self._list("topics", replies.topic_info)
+
+    async def list_streams(self) -> list[StreamInfo]:
+        return await self._list("streams", replies.stream_info)
+
+    async def list_tables(self) -> list[TableInfo]:
+        return await self._list("tables", replies.table_info)
+
+    async def list_queries(self) -> list[QueryInfo]:
+        return await self._list("queries", replies.query_info)
+
+    async def close(self) -> None:
+        """The queries and inserts that are still open fail."""
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _query(self, sql: str, properties: Settings, variables: Settings) -> StreamedQueryResult:
+        request = encoded(_request("sql", sql, "properties", properties, variables))
+        return StreamedQueryResult(self._transport, request, text.is_push_query(sql))
+
+    async def _drop(self, what: str, name: str, delete_topic: bool) -> StatementResult:
+        # "false" is true, and would delete the data.
+        kind("True or False", lambda it: isinstance(it, bool))("delete_topic", delete_topic)
+        ending = " DELETE TOPIC;" if delete_topic else ";"
+        return await self.execute_statement(f"DROP {what} {text.source_name(name)}{ending}")
+
+    async def _list(self, what: str, read: Callable[[replies.Entity], _T]) -> list[_T]:
+        result = await self.execute_statement(f"SHOW {what.upper()};")
+        with understood():
+            return list(map(read, result.entities[0][what]))
+
+
+def _request(
+    sql_key: str, sql: str, properties_key: str, properties: Settings, variables: Settings
+) -> dict[str, object]:
+    _SETTINGS("properties", properties)
+    _SETTINGS("variables", variables)
+    return {
+        sql_key: text.terminated(sql),
+        properties_key: properties or {},
+        "sessionVariables": variables or {},
+    }

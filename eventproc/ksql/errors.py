@@ -1,0 +1,79 @@
+"""What the client raises when a request fails. A mistaken call raises ConfigurationError instead."""
+
+import ssl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from eventproc.model.errors import EventProcError
+
+NEEDS_HTTP2 = 40004
+
+
+class KsqlError(EventProcError):
+    """The server refused a request, or the exchange with it failed."""
+
+    def __init__(self, message: str, error_code: int | None = None) -> None:
+        super().__init__(message)
+        #: The server's code, such as 40001. None if the server did not report this error.
+        self.error_code = error_code
+
+
+def reported(error: Mapping[str, Any]) -> KsqlError:
+    return KsqlError(str(error.get("message") or "the server gave no reason"), error.get("error_code"))
+
+
+def refusal(status: int, body: bytes) -> KsqlError:
+    try:
+        error = msgspec.json.decode(body)
+    except ValueError:
+        error = None
+    if isinstance(error, dict) and "error_code" in error:
+        return reported(error)
+    # The body is left out: a proxy's page may repeat the request's headers.
+    advice = "check the user name and password" if status in (401, 403) else "check its host and port"
+    return KsqlError(f"the server answered with HTTP status {status}: {advice}", status * 100)
+
+
+def unreachable(address: str, error: BaseException) -> KsqlError:
+    cause = _root(error)
+    advice = "check that the server is running there"
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        advice = "use a host name that is on its certificate, and name the issuer in trust_store"
+    elif isinstance(cause, ssl.SSLError):
+        advice = "check that the server uses TLS, and whether it wants a client certificate"
+    return KsqlError(f"cannot connect to {address} ({_told(cause)}): {advice}")
+
+
+def broken(address: str, error: BaseException, consequence: str) -> KsqlError:
+    return KsqlError(f"the connection to {address} broke ({_told(_root(error))}): {consequence}")
+
+
+@contextmanager
+def understood() -> Iterator[None]:
+    """Around the code that takes a reply apart."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise KsqlError(
+            f"the server's reply does not follow ksqlDB's protocol ({type(error).__name__}: {error}): "
+            "check the host and port"
+        ) from error
+
+
+def _root(error: BaseException) -> BaseException:
+    """The operating system's or OpenSSL's own error, which httpx wraps in vaguer ones."""
+    cause: BaseException | None = error
+    for _ in range(10):
+        if isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ssl.SSLWantReadError):
+            return cause
+        cause = cause and (cause.__cause__ or cause.__context__)
+    return error
+
+
+def _told(error: BaseException) -> str:
+    return str(error) or type(error).__name__

@@ -1,0 +1,68 @@
+"""Where the server is, and how to sign in to it."""
+
+import os
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from eventproc.model.checks import Faults, kind, whole_number
+from eventproc.model.errors import ConfigurationError
+
+_HOST = re.compile(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", re.ASCII | re.IGNORECASE)
+_FLAG = kind("True or False", lambda it: isinstance(it, bool))
+_PATH = kind("a file's path", lambda it: it is None or isinstance(it, str | os.PathLike))
+_PASSWORD = kind("a string", lambda it: it is None or isinstance(it, str))
+_PAIR = kind(
+    "a pair of strings, (user, password)",
+    lambda it: (
+        it is None or (isinstance(it, tuple | list) and [isinstance(x, str) for x in it] == [True] * 2)
+    ),
+)
+
+
+@dataclass(kw_only=True, slots=True)
+class ClientOptions:
+    """A client takes a copy, so later changes do not reach it."""
+
+    host: str = "localhost"
+    port: int = 8088
+    use_tls: bool = False
+    #: Whether the server's certificate must name `host`. Its issuer is checked either way.
+    verify_host: bool = True
+    #: Whether the TLS connection of `stream_inserts` announces HTTP/2 in its handshake.
+    use_alpn: bool = True
+    #: The authorities to trust in place of the system's, in PEM or PKCS#12.
+    trust_store: str | os.PathLike[str] | None = None
+    trust_store_password: str | None = field(default=None, repr=False)
+    #: The client's certificate and its key, in one PEM or PKCS#12 file.
+    key_store: str | os.PathLike[str] | None = None
+    key_store_password: str | None = field(default=None, repr=False)
+    basic_auth: tuple[str, str] | None = field(default=None, repr=False)
+    execute_query_max_result_rows: int = 10_000
+
+    def __post_init__(self) -> None:
+        faults = Faults()
+        checks = dict.fromkeys(("use_tls", "verify_host", "use_alpn"), _FLAG) | {"basic_auth": _PAIR}
+        for store in "trust_store", "key_store":
+            checks |= {store: _PATH, f"{store}_password": _PASSWORD}
+            if getattr(self, store) is not None and not self.use_tls:
+                faults.found.append(f"{store} has no effect without TLS: set use_tls=True")
+        for name, check in checks.items():
+            with faults.noted():
+                check(name, getattr(self, name))
+        if not isinstance(self.host, str) or not _HOST.fullmatch(self.host):
+            faults.found.append("host must be a name or an IP address alone, with no scheme, user or port")
+        with faults.noted():
+            whole_number("port", self.port, 1, 65535)
+        with faults.noted():
+            whole_number("execute_query_max_result_rows", self.execute_query_max_result_rows, 1)
+        faults.raise_any()
+        if self.basic_auth and ":" in self.basic_auth[0]:
+            raise ConfigurationError("basic_auth's user name cannot hold a colon")
+
+    def copy(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+
+def address_of(options: ClientOptions) -> str:
+    return f"[{options.host}]:{options.port}" if ":" in options.host else f"{options.host}:{options.port}"

@@ -1,0 +1,147 @@
+"""A client's connections and tasks. No request is repeated: one without an answer may have been applied."""
+
+import asyncio
+import base64
+import socket
+import ssl
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property
+from typing import Any, TypeVar
+
+import httpx
+
+from eventproc.ksql.errors import KsqlError, broken, refusal, unreachable
+from eventproc.ksql.options import ClientOptions, address_of
+from eventproc.ksql.tasks import stop
+from eventproc.ksql.tls import context_for
+from eventproc.ksql.wire import encoded
+from eventproc.model.checks import kind
+from eventproc.model.errors import ConfigurationError, EventProcError
+
+_T = TypeVar("_T")
+
+CONNECT_TIMEOUT = 10.0
+DELIMITED = "application/vnd.ksqlapi.delimited.v1"
+#: A push query may be silent for days, so only TCP's probes can tell that its server has vanished.
+KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}.items()
+    if hasattr(socket, name)
+]
+_ANSWER_TIMEOUT = 120.0
+_POOL_TIMEOUT = 30.0
+_FAREWELL_TIMEOUT = 1.0
+_CALLS_AT_ONCE = 32
+#: Servers drop an idle connection after about 5 s, and a request that met that moment would fail.
+_IDLE_LIFE = 2.0
+
+
+class Transport:
+    def __init__(self, options: ClientOptions, session: httpx.AsyncClient | None) -> None:
+        kind("an httpx.AsyncClient", lambda it: isinstance(it, httpx.AsyncClient | None))("session", session)
+        self.options = options
+        self.address = address_of(options)
+        self.scheme = "https" if options.use_tls else "http"
+        self.headers = {"content-type": "application/json", "eventproc-batching": "rows"}
+        if options.basic_auth:
+            pair = ":".join(options.basic_auth).encode(errors="surrogateescape")
+            self.headers["authorization"] = "Basic " + base64.b64encode(pair).decode()
+        self.closed = False
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._own: list[httpx.AsyncClient] = []
+        if session is None:
+            # Push queries get a pool apart, because httpx looks at every connection for every request.
+            context = context_for(options)
+            self._own = [_pool(context, idle=_CALLS_AT_ONCE), _pool(context, idle=0)]
+        self._brief, self._lasting = self._own if session is None else (session, session)
+
+    @cached_property
+    def http2_context(self) -> ssl.SSLContext:
+        """Not the pools' context, in which httpx announces HTTP/1.1."""
+        context = context_for(self.options)
+        if self.options.use_alpn:
+            context.set_alpn_protocols(["h2"])
+        return context
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ConfigurationError("the client is closed: make a new one")
+
+    def start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        """A task that `close` cancels and awaits."""
+        try:
+            self.check_open()
+            task = asyncio.create_task(work, name="eventproc-ksql")
+        except BaseException:
+            work.close()
+            raise
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def post(self, path: str, body: bytes, accept: str = "application/json") -> bytes:
+        async with self._turns:
+            self.check_open()
+            unknown = "the request may or may not have been applied, so check before you repeat it"
+            async with self._exchange(self._brief, path, body, accept, _ANSWER_TIMEOUT, unknown) as response:
+                return await response.aread()
+
+    @asynccontextmanager
+    async def query(self, body: bytes, *, lasting: bool) -> AsyncIterator[httpx.Response]:
+        session, cut_short = self._lasting if lasting else self._brief, "the query's result is incomplete"
+        async with self._exchange(session, "/query-stream", body, DELIMITED, None, cut_short) as response:
+            yield response
+
+    async def abandon(self, query_id: str) -> None:
+        """Ask the server to end a query, briefly, and even while closing."""
+        body = encoded({"queryId": query_id})
+        with suppress(EventProcError):
+            async with self._exchange(self._brief, "/close-query", body, "*/*", _FAREWELL_TIMEOUT, ""):
+                pass
+
+    async def close(self) -> None:
+        self.closed = True
+        await stop(*self._tasks)
+        for session in self._own:
+            await session.aclose()
+
+    @asynccontextmanager
+    async def _exchange(
+        self, session: httpx.AsyncClient, path: str, body: bytes, accept: str, wait: float | None, risk: str
+    ) -> AsyncIterator[httpx.Response]:
+        if session.is_closed:
+            raise ConfigurationError("the session is closed: close it only after the client")
+        request = session.build_request(
+            "POST",
+            f"{self.scheme}://{self.address}{path}",
+            content=body,
+            headers=self.headers | {"accept": accept, "accept-encoding": "identity"},
+            timeout=httpx.Timeout(_ANSWER_TIMEOUT, connect=CONNECT_TIMEOUT, read=wait, pool=_POOL_TIMEOUT),
+        )
+        # An empty Auth keeps a session's own from replacing basic_auth.
+        auth = httpx.Auth() if self.options.basic_auth else httpx.USE_CLIENT_DEFAULT
+        try:
+            response = await session.send(request, stream=True, auth=auth, follow_redirects=False)
+            try:
+                if response.status_code != 200:
+                    raise refusal(response.status_code, await response.aread())
+                yield response
+            finally:
+                await response.aclose()
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise unreachable(self.address, error) from None
+        except httpx.PoolTimeout:
+            raise KsqlError(
+                "the session has no free connection, and each open query holds one: raise its max_connections"
+            ) from None
+        except (httpx.HTTPError, OSError) as error:
+            raise broken(self.address, error, risk) from None
+
+
+def _pool(context: ssl.SSLContext, idle: int) -> httpx.AsyncClient:
+    """HTTP/1.1: with a connection each, a query that is not read holds up no other."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=idle, keepalive_expiry=_IDLE_LIFE)
+    transport = httpx.AsyncHTTPTransport(verify=context, limits=limits, socket_options=KEEPALIVE)
+    return httpx.AsyncClient(transport=transport, trust_env=False)

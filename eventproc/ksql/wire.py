@@ -1,0 +1,72 @@
+"""JSON as it travels."""
+
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+
+import msgspec
+
+from eventproc.ksql.errors import KsqlError
+from eventproc.model.errors import ConfigurationError
+
+_LONGEST_LINE = 64 << 20
+
+
+def _as_dict(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"JSON has no {type(value).__name__}")
+
+
+_encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_as_dict).encode
+
+
+def encoded(value: object) -> bytes:
+    """Decimals keep every digit, and a number that is not finite becomes its name."""
+    try:
+        data = _encode(value)
+        # msgspec writes null for such a float, and a bare word for such a Decimal.
+        if b"null" in data or b"NaN" in data or b"Infinity" in data:
+            return _encode(spelled_out(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigurationError(
+            f"cannot write a value as JSON ({error}): use strings, numbers, booleans, None, lists and dicts"
+        ) from None
+    return data
+
+
+def spelled_out(value: object) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(Decimal(value))
+    if isinstance(value, Decimal) and not value.is_finite():
+        return "NaN" if value.is_nan() else str(value)
+    if isinstance(value, Mapping):
+        return {key: spelled_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [spelled_out(item) for item in value]
+    return value
+
+
+def row_line(row: Mapping[str, object]) -> bytes:
+    if not isinstance(row, dict | Mapping):
+        raise ConfigurationError(f"a row must be a dict of columns and values, not {type(row).__name__}")
+    return encoded(row) + b"\n"
+
+
+class Lines:
+    """Cuts a body's chunks at line ends."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def whole(self, chunk: bytes) -> bytes:
+        """The lines that this chunk completes, in one piece. An empty chunk is the end of the body."""
+        end = chunk.rfind(b"\n") + 1
+        if chunk and not end:
+            self._rest += chunk
+            if len(self._rest) > _LONGEST_LINE:
+                raise KsqlError(f"the server sent a line of over {_LONGEST_LINE >> 20} MiB: select less")
+            return b""
+        lines = b"".join((self._rest, chunk[:end]))
+        self._rest[:] = chunk[end:]
+        return lines
