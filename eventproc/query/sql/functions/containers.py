@@ -1,7 +1,6 @@
 """Functions of arrays and maps."""
 
 from collections.abc import Callable, Hashable, Sequence
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from eventproc.query.sql.functions.casts import element_text, widening, widest
 from eventproc.query.sql.functions.limits import check_count, joined
 from eventproc.query.sql.functions.maths import extreme, order
 from eventproc.query.sql.functions.signatures import check, function, member
-from eventproc.query.sql.types import BIGINT, BOOLEAN, INTEGER, STRING, SqlType, array_of, map_of
+from eventproc.query.sql.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, STRING, SqlType, array_of, map_of
 
 Array = list[Any]
 
@@ -23,8 +22,8 @@ def _identity(value: Any) -> Hashable:
         return tuple(map(_identity, value))
     if isinstance(value, dict):
         return frozenset((key, _identity(each)) for key, each in value.items())
-    # Decimals that share a hash are easy to make, and would make a set quadratic.
-    return repr(value) if isinstance(value, float | Decimal) else value
+    # Unlike strings, numbers that share a hash are easy to make, and would make a set quadratic.
+    return value if value is None or isinstance(value, str) else repr(value)
 
 
 def _distinct(array: Array) -> Array:
@@ -65,12 +64,14 @@ def _of_two(call: Callable[..., Any], takes: str, sees_null: bool = False) -> Bi
 
 
 def _contains(arguments: Sequence[Argument]) -> Bound:
-    def call(array: Array | None, sought: Any) -> bool:
-        return _identity(sought) in map(_identity, array or ())
+    kind, other = check("ARRAY, any", arguments)
+    both = widest([member(kind), other])
+    plain = not both.nested and both != DOUBLE
 
-    array, sought = check("ARRAY, any", arguments)
-    both = widest([member(array), sought])
-    return Bound(widening(call, [array, sought], [array_of(both), both]), BOOLEAN, True)
+    def call(array: Array | None, sought: Any) -> bool:
+        return sought in (array or ()) if plain else _identity(sought) in map(_identity, array or ())
+
+    return Bound(widening(call, [kind, other], [array_of(both), both]), BOOLEAN, True)
 
 
 def _remove(arguments: Sequence[Argument]) -> Bound:

@@ -78,13 +78,12 @@ def _write(value: Any) -> str:
 
 
 @lru_cache(maxsize=128)
-def _steps(path: str) -> tuple[str | int, ...]:
+def _steps(path: str) -> tuple[str, ...]:
     if len(path) > LONGEST_PATH:
         raise ValueError(f"the path is longer than the limit of {LONGEST_PATH:,} characters")
-    steps: list[str | int] = []
-    position = 1
+    steps, position = [], 1
     while found := _STEP.match(path, position):
-        steps.append(int(found[2]) if found[2] else found[1] or found[3])
+        steps.append(found[1] or found[2] or found[3])
         position = found.end()
     if not path.startswith("$") or position < len(path):
         raise ValueError("a path is $ and then names and indexes, as in $.items[0].name, with no wildcard")
@@ -94,11 +93,13 @@ def _steps(path: str) -> tuple[str | int, ...]:
 def _extract(text: str, path: str) -> str | None:
     value = _parse(text)
     for step in _steps(path):
-        if isinstance(step, int):
-            value = value[step] if isinstance(value, list) and step < len(value) else None
+        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        elif isinstance(value, dict) and step in value:
+            value = value[step]
         else:
-            value = value.get(step) if isinstance(value, dict) else None
-    return None if value is None else _encodable(value if isinstance(value, str) else _write(value))
+            return None
+    return _encodable(value if isinstance(value, str) else _write(value))
 
 
 def _equal(element: Any, sought: Any) -> bool:

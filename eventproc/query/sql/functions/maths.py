@@ -111,7 +111,9 @@ def _distance(lat1: Any, lon1: Any, lat2: Any, lon2: Any, unit: str = "km") -> f
 _UNARY = {
     **{name.upper(): name for name in ("sqrt", "cbrt", "exp", "sin", "cos", "tan", "asin", "acos", "atan")},
     **{name.upper(): name for name in ("sinh", "cosh", "tanh")},
-    **{"LN": "log", "DEGREES": "toDegrees", "RADIANS": "toRadians"},
+    "LN": "log",
+    "DEGREES": "toDegrees",
+    "RADIANS": "toRadians",
 }
 
 FUNCTIONS: dict[str, Binder] = {

@@ -27,7 +27,7 @@ def member(kind: SqlType) -> SqlType:
 
 
 def check(takes: str, arguments: Sequence[Argument]) -> list[SqlType]:
-    """The arguments' types, if they suit `takes`: as in "STRING, [integer]", or "STRING..." for one or more."""
+    """The arguments' types, if they suit `takes`. [STRING] is optional, and STRING... is one or more."""
     words, kinds = takes.split(", ") if takes else [], [each.type for each in arguments]
     least = sum(not word.startswith("[") for word in words)
     if takes.endswith("..."):

@@ -2,7 +2,6 @@
 
 from eventproc.query.sql.functions import containers, json_text, maths, regexes, strings, timestamps, urls
 from eventproc.query.sql.functions.binding import Binder
-from eventproc.query.sql.functions.signatures import function
 
 SCALARS: dict[str, Binder] = {
     **maths.FUNCTIONS,
@@ -12,7 +11,6 @@ SCALARS: dict[str, Binder] = {
     **containers.FUNCTIONS,
     **timestamps.FUNCTIONS,
     **urls.FUNCTIONS,
-    "AS_VALUE": function(lambda value: value, "any", lambda kind: kind),
 }
 
 #: ksqlDB's scalar and table functions that are not here.
