@@ -1,0 +1,68 @@
+"""Prints rows as they arrive. All of it goes through `output`, which disarms control characters."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from decimal import Decimal
+
+from eventproc.cli import output
+from eventproc.ksql import BlockingQueryResult
+from eventproc.ksql.wire import encoded, spelled_out
+
+#: A longer value is shown whole, but does not widen its column for the rows after it.
+_WIDEST = 48
+_NOT_ASCII = re.compile(r"[^ -~]")
+
+
+def show_rows(result: BlockingQueryResult) -> int:
+    """The heading waits for the first rows, which set the widths. Later rows can only add to them."""
+    names = [output.safe(name) for name in result.column_names]
+    widths, count = [_width(name) for name in names], 0
+    for rows in result.batches():
+        cells = [[output.safe(cell(value)) for value in row.values] for row in rows]
+        widths = [
+            max(width, min(_WIDEST, max(map(_width, column))))
+            for width, column in zip(widths, zip(*cells, strict=True), strict=True)
+        ]
+        output.show(*(_line(row, widths) for row in (cells if count else [names, *cells])))
+        count += len(rows)
+    if not count:
+        output.show(_line(names, widths))
+    return count
+
+
+def show_objects(result: BlockingQueryResult) -> int:
+    count = 0
+    for rows in result.batches():
+        output.show(*(json_line(row.as_object()) for row in rows))
+        count += len(rows)
+    return count
+
+
+def json_line(value: object) -> str:
+    """In ASCII, so that JSON's own escapes hide every control character; and with decimals exact."""
+    return _NOT_ASCII.sub(lambda char: json.dumps(char[0])[1:-1], encoded(value).decode())
+
+
+def cell(value: object) -> str:
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    value = spelled_out(value)
+    return value if isinstance(value, str) else encoded(value).decode()
+
+
+def show_error(error: BaseException, prefix: str) -> None:
+    output.note(*f"{prefix}{error}".replace("in trust_store", "with --ca").split("\n"))
+
+
+def _line(cells: Sequence[str], widths: Sequence[int]) -> str:
+    padded = (text + " " * (width - _width(text)) for text, width in zip(cells, widths, strict=True))
+    return "  ".join(padded).rstrip()
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = (char for char in text if not unicodedata.combining(char))
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in spacing)
