@@ -17,6 +17,7 @@ from eventproc.cli import (
     run,
     send,
     serve,
+    sql,
     status,
     tail,
     topics,
@@ -25,7 +26,7 @@ from eventproc.cli import (
 from eventproc.cli.arguments import Parser, UsageError, without_urls
 from eventproc.model.errors import EventProcError
 
-_COMMANDS = run, status, checkpoints, topics, send, tail, query, dead_letters, serve, users
+_COMMANDS = run, status, checkpoints, topics, send, tail, query, dead_letters, serve, sql, users
 _FAILED, _MISUSED = 1, 2
 #: A shell reports death by a signal as this plus its number.
 _SIGNALLED = 128

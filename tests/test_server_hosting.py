@@ -1,0 +1,299 @@
+"""What the routes rely on, on both versions of HTTP."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+
+import httpx
+import pytest
+import structlog
+import trustme
+
+from eventproc.server import connection
+from eventproc.server.hosting import tls_context
+from tests.support.helpers import until
+from tests.support.raw_http import Http1, Http2, connected, hosting
+
+START = {"type": "http.response.start", "status": 200, "headers": []}
+END = {"type": "http.response.body"}
+BLOCK = b"x" * 16384
+#: More than the sockets' buffers hold.
+TOO_MUCH = 64 << 20
+ROWS = [b"%d" % n * 300 for n in range(500)]
+
+
+def part(body):
+    return {"type": "http.response.body", "body": body, "more_body": True}
+
+
+class App:
+    """Each method is a route."""
+
+    def __init__(self):
+        self.go = asyncio.Event()
+        self.seen, self.sent, self.open = [], 0, 0
+
+    async def __call__(self, scope, receive, send):
+        self.open += 1
+        try:
+            if scope["path"] == "/early_failure":
+                raise ValueError("s3cret")
+            await send(START)
+            await getattr(self, scope["path"][1:] or "hello")(receive, send)
+        finally:
+            self.open -= 1
+
+    async def hello(self, receive, send):
+        await send(END | {"body": b"hello"})
+
+    async def large(self, receive, send):
+        await send(END | {"body": b"".join(ROWS)})
+
+    async def rows(self, receive, send):
+        for row in ROWS:
+            await send(part(row))
+        await send(END)
+
+    async def flood(self, receive, send):
+        with contextlib.suppress(TimeoutError):
+            while self.sent < TOO_MUCH:
+                async with asyncio.timeout(0.2):
+                    await send(part(BLOCK))
+                self.sent += len(BLOCK)
+        self.seen.append("gave up")
+
+    async def fail(self, receive, send):
+        await send(part(b"half"))
+        raise ValueError("broken")
+
+    async def wait(self, receive, send):
+        await self.go.wait()
+        await self.hello(receive, send)
+
+    async def echo(self, receive, send):
+        while (message := await receive()).get("more_body"):
+            await send(part(message["body"]))
+        await send(END | {"body": message.get("body", b"")})
+
+    async def count(self, receive, send):
+        await self.go.wait()
+        total, message = 0, {"more_body": True}
+        while message.get("more_body"):
+            total += len((message := await receive()).get("body", b""))
+        await send(END | {"body": b"%d" % total})
+
+    async def watch(self, receive, send):
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.seen.append("disconnect")
+
+    async def push(self, receive, send):
+        watching = asyncio.create_task(self.watch(receive, send))
+        while not watching.done():
+            await send(part(BLOCK))
+
+
+@pytest.fixture
+def app():
+    return App()
+
+
+@pytest.fixture(params=[Http1, Http2])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+async def port(app, caplog):
+    async with hosting(app) as port:
+        yield port
+    assert not caplog.get_records("call")
+
+
+@pytest.fixture
+async def client(kind, port):
+    async with connected(kind, port) as client:
+        yield client
+
+
+async def test_each_send_is_one_piece_even_when_the_client_lags(client):
+    assert (await client.get("/rows")).pieces == ROWS
+
+
+async def test_a_body_larger_than_a_frame_and_a_window_arrives_whole(client):
+    assert b"".join((await client.get("/large")).pieces) == b"".join(ROWS)
+
+
+async def test_a_tiny_window_still_gets_everything(port):
+    async with connected(Http2, port, window=2) as client:
+        reply = client.request()
+        for count in 1, 2:
+            await client.read_until(lambda count=count: len(reply.pieces) == count)
+            client.grant(reply, 2)
+        await client.read_until(lambda: reply.ended)
+    assert reply.pieces == [b"he", b"ll", b"o"]
+
+
+async def test_headers_come_first_and_then_both_sides_talk(client):
+    reply = client.request("/echo", body_follows=True)
+    await client.read_until(lambda: reply.status)
+    for word in b"one", b"two":
+        await client.write(reply, word)
+        await client.read_until(lambda word=word: word in reply.pieces)
+    client.end(reply)
+    await client.read_until(lambda: reply.ended)
+    assert reply.pieces == [b"one", b"two"]
+
+
+@pytest.mark.parametrize(("kind", "options"), [(Http1, {}), (Http2, {"window": 1 << 30})])
+async def test_a_client_that_does_not_read_holds_send_back_and_is_cut_off(app, port, kind, options):
+    async with connected(kind, port, **options) as client:
+        reply = client.request("/flood")
+        await until(lambda: app.seen)
+        assert app.sent < TOO_MUCH
+        await client.read_until(lambda: reply.cut)
+
+
+async def test_a_shut_window_takes_nothing_and_stalls_only_its_stream(app, port):
+    async with connected(Http2, port, window=0) as client:
+        stalled, other = client.request("/flood"), client.request("/wait")
+        await client.read_until(lambda: stalled.cut)
+        app.go.set()
+        client.grant(other, 5)
+        await client.read_until(lambda: other.ended)
+    assert (app.sent, stalled.pieces, other.pieces) == (0, [], [b"hello"])
+
+
+async def test_a_failure_is_logged_and_never_looks_like_an_end(client):
+    with structlog.testing.capture_logs() as logs:
+        early = await client.get("/early_failure")
+        late = await client.get("/fail")
+    assert early.status == 500 and b"50000" in early.pieces[0] and b"s3cret" not in early.pieces[0]
+    assert (late.pieces, late.cut, late.ended) == ([b"half"], True, False)
+    assert [each["path"] for each in logs] == ["/early_failure", "/fail"]
+
+
+@pytest.mark.parametrize("path", ["/watch", "/push"])
+@pytest.mark.parametrize(("kind", "how"), [(Http1, "vanish"), (Http2, "vanish"), (Http2, "reset")])
+async def test_the_app_hears_that_its_client_has_gone(app, client, path, how):
+    reply = client.request(path)
+    await client.read_until(lambda: reply.status)
+    client.reset(reply) if how == "reset" else client.writer.transport.abort()
+    await until(lambda: not app.open)
+    assert app.seen == ["disconnect"]
+
+
+async def test_a_body_that_is_not_read_holds_its_client_back(app, kind, client):
+    reply, written = client.request("/count", body_follows=True), 0
+    with contextlib.suppress(TimeoutError):
+        while written < TOO_MUCH:
+            async with asyncio.timeout(0.2):
+                await client.write(reply, BLOCK)
+            written += len(BLOCK)
+    assert written < (65536 if kind is Http2 else TOO_MUCH)
+    if kind is Http2:
+        other = client.request("/echo", body_follows=True)
+        for _ in range(10):
+            await client.write(other, BLOCK)
+    app.go.set()
+    await client.write(reply, BLOCK)
+    client.end(reply)
+    await client.read_until(lambda: reply.ended)
+    # Over HTTP/1.1 the write that timed out was buffered.
+    assert int(reply.pieces[0]) == written + len(BLOCK) * (1 if kind is Http2 else 2)
+
+
+async def test_a_connection_takes_any_number_of_requests(client):
+    assert {(await client.get()).status for _ in range(1100)} == {200}
+
+
+async def test_a_thousand_streams_are_open_at_once(app, port):
+    async with connected(Http2, port) as client:
+        replies = [client.request("/wait") for _ in range(1100)]
+        await until(lambda: app.open == 1100)
+        app.go.set()
+        await client.read_until(lambda: all(reply.ended for reply in replies))
+    assert {reply.pieces[0] for reply in replies} == {b"hello"}
+
+
+async def test_streams_that_are_reset_at_once_do_not_pile_up(app):
+    async with hosting(app, max_streams=5) as port, connected(Http2, port) as client:
+        for _ in range(50):
+            client.reset(client.request("/wait"))
+        assert (await client.get()).cut and app.open == 10
+
+
+@pytest.mark.parametrize("slow", [b"", b"PRI * ", b"GET / HTTP/1.1\r\nHost: ", "a frame"])
+async def test_slow_headers_are_cut_off_and_a_quiet_response_is_not(app, kind, slow):
+    async with hosting(app, header_timeout=0.3) as port, connected(kind, port) as patient:
+        reply = patient.request("/wait")
+        await patient.read_until(lambda: reply.status)
+        async with connected(Http2 if slow == "a frame" else Http1, port) as client:
+            if slow == "a frame":
+                await client.read_until(lambda: client.h2.remote_settings.max_concurrent_streams == 2000)
+                await asyncio.sleep(0.05)  # so that it does not arrive together with a whole frame
+            client.writer.write(b"\0\0\x40\x01" if slow == "a frame" else slow)
+            await client.read_until(lambda: client.closed)
+        app.go.set()
+        await patient.read_until(lambda: reply.ended)
+
+
+async def test_an_idle_http2_connection_is_kept(app):
+    async with hosting(app, header_timeout=0.3) as port, connected(Http2, port) as client:
+        await client.get()
+        client.writer.write(b"\0\0\x04\x03\0\0\0\0\x01\0\0\0\x08")  # a late reset of that stream
+        for _ in range(2):
+            async with connected(Http1, port) as silent:
+                await silent.read_until(lambda: silent.closed)
+        assert (await client.get()).status == 200
+
+
+async def test_sockets_are_probed_and_not_delayed(monkeypatch, port, kind):
+    sockets, tune = [], connection._tune
+    monkeypatch.setattr(connection, "_tune", lambda sock: (sockets.append(sock), tune(sock)))
+    async with connected(kind, port) as client:
+        await client.get()
+        assert sockets[-1].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert sockets[-1].getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+async def test_a_broken_frame_ends_only_its_connection(port):
+    async with connected(Http2, port) as client, connected(Http2, port) as other:
+        client.writer.write(b"\0\0\x01\0\0\0\0\0\0x")  # DATA, on stream 0
+        await client.read_until(lambda: client.closed)
+        assert (await other.get()).status == 200
+
+
+@pytest.mark.parametrize("ends", [True, False])
+async def test_a_stop_waits_for_requests_until_its_deadline(app, kind, ends, caplog):
+    async with contextlib.AsyncExitStack() as clients:
+        async with hosting(app, grace=60 if ends else 0.05) as port:
+            client, idle = [await clients.enter_async_context(connected(kind, port)) for _ in range(2)]
+            await idle.get()
+            reply = client.request("/wait")
+            await client.read_until(lambda: reply.status)
+            if ends:
+                asyncio.get_running_loop().call_soon(app.go.set)
+        await client.read_until(lambda: client.closed)
+    assert (reply.ended, app.open, caplog.records) == (ends, 0, [])
+
+
+@pytest.mark.parametrize(("http2", "version"), [(False, "HTTP/1.1"), (True, "HTTP/2")])
+async def test_tls_offers_both_versions_and_can_demand_a_certificate(app, tmp_path, http2, version):
+    authority, trusting = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.configure_trust(trusting)
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own := tmp_path / "own")
+
+    async def get(port):
+        async with httpx.AsyncClient(verify=trusting, http2=http2, trust_env=False) as client:
+            return await client.get(f"https://127.0.0.1:{port}/large")
+
+    async with hosting(app, tls_context(own, own)) as port:
+        assert (await get(port)).http_version == version
+    async with hosting(app, tls_context(own, own, ca)) as port:
+        with pytest.raises((httpx.TransportError, ssl.SSLError)):
+            await get(port)
+        authority.issue_cert("client").configure_cert(trusting)
+        assert (await get(port)).content == b"".join(ROWS)
