@@ -15,6 +15,7 @@ import pytest
 
 from tests.conftest import on_clouds, on_logs
 from tests.support.helpers import until
+from tests.support.query_server import running_server
 from tests.support.servers import free_ports
 
 ROOT = Path(__file__).parents[1]
@@ -158,9 +159,21 @@ def test_the_demo_loses_nothing(sample):
     assert output.count("owns partitions") == 3 + 4 + 3
 
 
+@pytest.fixture
+def examples(page, tmp_path):
+    """Those for a query server get one of their own, in place of the default port."""
+    found = EXAMPLE.findall(page.read_text())
+    if not any("eventproc.ksql" in code for code, _ in found):
+        yield found
+        return
+    assert all("port=8088" in code for code, _ in found if "eventproc.ksql" in code)
+    with running_server(tmp_path / "server") as server:
+        yield [(code.replace("port=8088", f"port={server.port}"), shown) for code, shown in found]
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.name)
-def test_a_pages_examples_run_in_order_and_print_what_it_shows(page, tmp_path):
-    for code, shown in EXAMPLE.findall(page.read_text()):
+def test_a_pages_examples_run_in_order_and_print_what_it_shows(examples, tmp_path):
+    for code, shown in examples:
         result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
         assert (result.returncode, result.stderr) == (0, "")
         printed = [line for line in result.stdout.splitlines() if not re.match(r"\d{4}-\d\d-\d\d ", line)]

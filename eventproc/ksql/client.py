@@ -112,7 +112,9 @@ class Client:
         return await self._drop("TABLE", name, delete_topic)
 
     async def terminate_persistent_query(self, id: str) -> StatementResult:
-        return await self.execute_statement(f"TERMINATE {text.quoted(text.checked('id', id))};")
+        if text.checked("id", id).strip("`").upper() == "ALL":
+            raise ConfigurationError("ALL is no query's id: to end every query, execute TERMINATE ALL;")
+        return await self.execute_statement(f"TERMINATE {text.quoted(id)};")
 
     async def terminate_push_query(self, id: str) -> None:
         await self._transport.post("/close-query", encoded({"queryId": text.checked("id", id)}))

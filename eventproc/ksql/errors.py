@@ -51,6 +51,15 @@ def broken(address: str, error: BaseException, consequence: str) -> KsqlError:
     return KsqlError(f"the connection to {address} broke ({_told(_root(error))}): {consequence}")
 
 
+def unanswered(address: str, error: BaseException, consequence: str, *, use_tls: bool) -> KsqlError:
+    """A server that turns down a handshake may just hang up, after the client thinks it is connected."""
+    if use_tls:
+        doubt = "whether the server wants a client certificate, in key_store"
+    else:
+        doubt = "whether the server wants TLS"
+    return broken(address, error, f"{consequence}. If no request gets through, check {doubt}")
+
+
 @contextmanager
 def understood() -> Iterator[None]:
     """Around the code that takes a reply apart."""

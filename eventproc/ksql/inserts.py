@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from eventproc.ksql.duplex import Duplex
-from eventproc.ksql.errors import NEEDS_HTTP2, KsqlError, broken, refusal, understood
+from eventproc.ksql.errors import NEEDS_HTTP2, KsqlError, broken, refusal, unanswered, understood
 from eventproc.ksql.replies import InsertAck, insert_ack
 from eventproc.ksql.tasks import stop
 from eventproc.ksql.text import checked
@@ -63,6 +63,7 @@ async def insert_many(
         duplex.write(target)
         sender = _Sender(duplex, lines)
         task = transport.start(sender.run())
+        task.add_done_callback(lambda _: duplex.abort())
         acknowledged, refused, cut = 0, False, Lines()
         try:
             while True:
@@ -83,6 +84,10 @@ async def insert_many(
         except OSError as error:
             if transport.closed:
                 raise KsqlError(f"the client was closed while it sent rows: {_UNKNOWN}") from None
+            if duplex.status is None:
+                raise unanswered(
+                    transport.address, error, _UNKNOWN, use_tls=transport.options.use_tls
+                ) from None
             if not refused:
                 raise broken(transport.address, error, _UNKNOWN) from None
         finally:
@@ -105,16 +110,13 @@ class _Sender:
 
     async def run(self) -> None:
         try:
-            try:
-                await self._send()
-            except Exception as error:
-                self.error = error
-            self.finished = True
-            self._duplex.end()
-            # It stays, so that closing the client closes this connection by cancelling it.
-            await asyncio.Event().wait()
-        finally:
-            self._duplex.abort()
+            await self._send()
+        except Exception as error:
+            self.error = error
+        self.finished = True
+        self._duplex.end()
+        # It stays, so that closing the client closes this connection by cancelling it.
+        await asyncio.Event().wait()
 
     async def _send(self) -> None:
         turn_ends = clock() + _LONGEST_TURN

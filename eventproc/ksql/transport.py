@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from eventproc.ksql.errors import KsqlError, broken, refusal, unreachable
+from eventproc.ksql.errors import KsqlError, broken, refusal, unanswered, unreachable
 from eventproc.ksql.options import ClientOptions, address_of
 from eventproc.ksql.tasks import stop
 from eventproc.ksql.tls import context_for
@@ -122,6 +122,7 @@ class Transport:
         )
         # An empty Auth keeps a session's own from replacing basic_auth.
         auth = httpx.Auth() if self.options.basic_auth else httpx.USE_CLIENT_DEFAULT
+        response = None
         try:
             response = await session.send(request, stream=True, auth=auth, follow_redirects=False)
             try:
@@ -137,6 +138,8 @@ class Transport:
                 "the session has no free connection, and each open query holds one: raise its max_connections"
             ) from None
         except (httpx.HTTPError, OSError) as error:
+            if response is None and not isinstance(error, httpx.TimeoutException):
+                raise unanswered(self.address, error, risk, use_tls=self.options.use_tls) from None
             raise broken(self.address, error, risk) from None
 
 

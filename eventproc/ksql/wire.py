@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 
 import msgspec
@@ -24,15 +25,16 @@ _encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_as_dict).encod
 def encoded(value: object) -> bytes:
     """Decimals keep every digit, and a number that is not finite becomes its name."""
     try:
-        data = _encode(value)
-        # msgspec writes null for such a float, and a bare word for such a Decimal.
-        if b"null" in data or b"NaN" in data or b"Infinity" in data:
-            return _encode(spelled_out(value))
+        # msgspec writes null for such a float. For such a Decimal it raises, or writes a bare word.
+        with suppress(ValueError):
+            data = _encode(value)
+            if b"null" not in data and b"NaN" not in data and b"Infinity" not in data:
+                return data
+        return _encode(spelled_out(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigurationError(
             f"cannot write a value as JSON ({error}): use strings, numbers, booleans, None, lists and dicts"
         ) from None
-    return data
 
 
 def spelled_out(value: object) -> object:
