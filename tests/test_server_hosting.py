@@ -204,6 +204,35 @@ async def test_a_body_that_is_not_read_holds_its_client_back(app, kind, client):
     assert int(reply.pieces[0]) == written + len(BLOCK) * (1 if kind is Http2 else 2)
 
 
+async def test_a_body_can_be_finished_after_its_answer(port):
+    async with connected(Http2, port) as client:
+        reply = client.request(body_follows=True)
+        await client.read_until(lambda: reply.ended)
+        for _ in range(10):
+            await client.write(reply, BLOCK)
+        client.end(reply)
+        assert (await client.get()).status == 200 and not reply.cut
+
+
+async def test_busy_streams_share_the_connections_window(port):
+    async with connected(Http2, port) as client:
+        replies = [client.request("/push") for _ in range(8)]
+        await client.read_until(lambda: all(len(reply.pieces) > 5 for reply in replies))
+
+
+async def test_a_path_that_is_not_ascii_ends_only_its_stream(port):
+    async with connected(Http2, port) as client:
+        assert (await client.get("/é")).cut
+        assert (await client.get()).status == 200
+
+
+async def test_priorities_are_ignored(port):
+    async with connected(Http2, port) as client:
+        for stream_id in range(1, 2200, 2):
+            client.h2.prioritize(stream_id, depends_on=stream_id + 2)
+        assert (await client.get()).status == 200
+
+
 async def test_a_connection_takes_any_number_of_requests(client):
     assert {(await client.get()).status for _ in range(1100)} == {200}
 

@@ -91,7 +91,9 @@ class Connection(asyncio.Protocol):
                 return
             site, self._first = self._site, b""
             if data.startswith(_PREFACE):
-                self._http = Http2(self.answer, site.state.tasks, site.max_streams, self._heard)
+                self._http = Http2(
+                    self.answer, self._transport, site.state.tasks, site.max_streams, self._heard
+                )
             else:
                 self._http = H11Protocol(site.config, site.state, {_KEY: self})
             self._http.connection_made(self._transport)
