@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from contextlib import ExitStack
 
@@ -19,6 +20,8 @@ from tests.support.writing import opened
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_"))]:
     del os.environ[name]
 os.environ.update(object_stores.ENVIRONMENT)
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def missing(reason):
