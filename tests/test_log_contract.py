@@ -192,6 +192,15 @@ async def test_two_readers_of_one_partition_each_get_everything(client, log, top
     assert [(await drain(reader, 60))[-1].offset for reader in readers] == [59, 99]
 
 
+async def test_a_crowd_that_waits_at_a_partitions_end_starves_no_reader_of_its_start(client, log, topic):
+    await fill(client, 100)
+    crowd = [log.read(topic, 0, 100, asyncio.Event()) for _ in range(50)]
+    await until(lambda: all(reader.end == 100 for reader in crowd))
+    assert len(await drain(log.read(topic, 0, 0, asyncio.Event()), 100)) == 100
+    await client.send(EventData(b"news"))
+    assert [(await drain(reader, 1))[0].offset for reader in crowd] == [100] * 50
+
+
 @pytest.mark.parametrize("size", [1000, 150_000], ids=["small events", "events over a share"])
 async def test_paused_partitions_stay_in_budget_and_starve_nobody(client, log, topic, size):
     count = 1_500_000 // size

@@ -47,6 +47,14 @@ class Log(ABC):
     async def topics(self) -> dict[str, int]:
         """The partition count of every topic, apart from the broker's own."""
 
+    async def establish(self) -> None:
+        """Check that the log is there. An embedded one is made, as otherwise only its first topic does."""
+        await self.topics()
+
+    async def replicas(self) -> dict[str, list[int]]:
+        """For each of those topics, how many copies there are of each partition."""
+        return {topic: [1] * count for topic, count in (await self.topics()).items()}
+
     @abstractmethod
     async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         """Returns once the topic can be written. Raises TopicExistsError."""

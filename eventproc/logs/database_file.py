@@ -29,6 +29,10 @@ class DatabaseFile:
                 self._connection.close()
                 self._connection = None
 
+    def establish(self) -> None:
+        with self._transaction(create=True):
+            pass
+
     @contextmanager
     def _transaction(
         self, topic: str = "", *, write: bool = False, create: bool = False

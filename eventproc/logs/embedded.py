@@ -55,6 +55,9 @@ class EmbeddedLog(Log):
     async def topics(self) -> dict[str, int]:
         return await self._read(self._reads.topics)
 
+    async def establish(self) -> None:
+        await self._write(self._writes.establish)
+
     async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         await self._write(self._writes.create_topic, topic, partitions, keeping == "compacted")
 

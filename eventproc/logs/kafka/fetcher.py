@@ -30,8 +30,8 @@ _REPLY_BYTES = 4 << 20
 _QUIET_FAILURES = 2
 
 OffsetsAt = Callable[[str, Collection[int], int], Awaitable[dict[int, int]]]
-#: For each topic and partition in a request, its reader and the offset asked for.
-Asked = dict[tuple[str, int], tuple[PartitionReader, int]]
+#: For each topic and partition in a request, the readers that share the answer, and the offset asked for.
+Asked = dict[tuple[str, int], tuple[list[PartitionReader], int]]
 
 
 class Fetcher:
@@ -76,23 +76,30 @@ class Fetcher:
             tail = self._in_flight.get((leader, "tail"), ())
             behind = [reader for reader in readers if reader.behind][: self._widths.get(leader)]
             quiet = [reader for reader in readers if not (reader in tail or reader.behind)]
+            if behind and quiet:  # or a quiet reader, which is never filled, would always be asked for
+                wanted = {(reader.topic, reader.partition) for reader in behind}
+                quiet = [reader for reader in quiet if (reader.topic, reader.partition) not in wanted]
             self._start(requests, leader, "catch-up", sorted(behind + quiet, key=attrgetter("filled_at")))
 
     def _start(
         self, requests: asyncio.TaskGroup, leader: Address, lane: str, readers: list[PartitionReader]
     ) -> None:
-        # A request names a partition once, so a second reader of it waits for the next.
+        # A request names a partition once, so a reader that is elsewhere in it waits for the next.
         asked: Asked = {}
         if readers and (leader, lane) not in self._in_flight:
             for reader in readers:
-                asked.setdefault((reader.topic, reader.partition), (reader, reader.fetch_offset))
-            self._in_flight[leader, lane] = {reader for reader, _ in asked.values()}
+                sharing, at = asked.setdefault((reader.topic, reader.partition), ([], reader.fetch_offset))
+                if not sharing or (
+                    reader.fetch_offset == at and reader.epoch_before(at) == sharing[0].epoch_before(at)
+                ):
+                    sharing.append(reader)
+            self._in_flight[leader, lane] = {reader for sharing, _ in asked.values() for reader in sharing}
             # Made here, so that it has the topic ids against which the readers were just checked.
             requests.create_task(self._fetch(leader, lane, asked, self._request(lane, asked)))
 
     def _request(self, lane: str, asked: Asked) -> Fetch:
         topics: defaultdict[str, list[Wanted]] = defaultdict(list)
-        for reader, offset in asked.values():
+        for (reader, *_), offset in asked.values():
             # The broker sends the first partition's first batch whatever its size. Readers take turns at
             # being first, so one whose batches exceed this still moves.
             size = max(1, min(int(reader.room / reader.inflation), _PARTITION_BYTES))
@@ -125,7 +132,7 @@ class Fetcher:
             code, answers = Fetch.understood(await self._cluster.send(leader, request, lane))
             check(code, "fetch")
         except EventProcError as error:
-            for reader, _ in asked.values():
+            for reader in self._in_flight[leader, lane]:
                 self._failed(reader, error)
                 self._cluster.forget(reader.topic)
         else:
@@ -133,13 +140,14 @@ class Fetcher:
             # Not just the time of its arrival: this process may have been frozen with the reply waiting.
             at = sent if sizes else min(clock(), sent + self._wait_ms(lane) / 1000)
             for answer in answers:
-                reader, offset = asked[answer.topic, answer.partition]
-                if reader.fetch_offset != offset or reader.failure:
-                    continue
-                if answer.data or answer.code or answer.epoch_ends_at is not None:
-                    await self._accept(leader, reader, answer, at)
-                else:
-                    self._answered(reader, answer, at)
+                sharing, offset = asked[answer.topic, answer.partition]
+                for reader in sharing:
+                    if reader.fetch_offset != offset or reader.failure:
+                        continue
+                    if answer.data or answer.code or answer.epoch_ends_at is not None:
+                        await self._accept(leader, reader, answer, at)
+                    else:
+                        self._answered(reader, answer, at)
             self._widths[leader] = 2 * len(sizes) if sum(sizes) > _REPLY_BYTES // 2 else None
             # A throttled fetch comes back empty and at once. Asking again at once would prolong that.
             if not sizes:

@@ -49,9 +49,16 @@ class KafkaLog(Log):
         return await self._cluster.retrying(lambda: self._cluster.refresh(topic))
 
     async def topics(self) -> dict[str, int]:
+        return {topic: len(replicas) for topic, replicas in (await self.replicas()).items()}
+
+    async def replicas(self) -> dict[str, list[int]]:
         request = MetadataRequest(None, allow_auto_topic_creation=False)
         reply = await self._cluster.retrying(lambda: self._cluster.send_to_any(request))
-        return {name: len(partitions) for _, name, internal, partitions in reply.topics if not internal}
+        return {
+            name: [len(replicas) for _, _, _, replicas, *_ in sorted(partitions, key=lambda each: each[1])]
+            for _, name, internal, partitions in reply.topics
+            if not internal
+        }
 
     async def create_topic(self, topic: str, partitions: int, keeping: Keeping = "default") -> None:
         async def create() -> int:
