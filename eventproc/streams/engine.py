@@ -144,6 +144,9 @@ class Engine:
                 entries = [_entry(node, made[node]) for node in nodes]
                 is_table = any(isinstance(node, Source) and node.is_table for node in nodes)
                 working.inputs.append(Input(topic, partition, entries, is_table))
+        if any(each.is_table for each in working.inputs):
+            for each in working.inputs:
+                each.meets_table = not each.is_table
         return working
 
     def _sink(self, node: Sink | Repartition, topic: str) -> Forward:

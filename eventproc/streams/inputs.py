@@ -35,6 +35,8 @@ class Input:
     partition: int
     entries: Sequence[Entry]
     is_table: bool
+    #: Whether it is a stream, and its stage also reads a table.
+    meets_table: bool = False
     events: list[EventData] = field(default_factory=list)
     #: Whether more events are known to follow these, so that the stage's other inputs have to wait.
     awaited: bool = False

@@ -2,12 +2,15 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
 from eventproc.coordination.records import Checkpoint
+from eventproc.logs.base import Log
 from eventproc.logs.buffers import PartitionReader
 from eventproc.model.events import EventData
+from eventproc.model.positions import EventPosition
 from eventproc.streams.inputs import Input
 from eventproc.streams.runtime.shared import wall_ms
 from eventproc.streams.runtime.troubles import Trouble
@@ -30,6 +33,8 @@ class Intake:
         #: Taken from the reader, and not yet given to the engine.
         self._backlog: list[EventData] = []
         self._drained = False
+        #: For a table, an end that it is known to have. For a stream, where it ended as that was asked.
+        self.known_end = 0
 
     @property
     def position(self) -> int:
@@ -66,7 +71,8 @@ class Intake:
                 break
             source.events, self._backlog = self._backlog[:count], self._backlog[count:]
         self._drained = not (source.events or self._backlog)
-        unread = reader.end is None or reader.position < reader.end or reader.trouble or reader.failure
+        behind = reader.end is None or reader.position < max(reader.end, self.known_end)
+        unread = behind or reader.trouble or reader.failure
         source.awaited = bool(self._backlog or (unread and reader.position < self.stop_at))
         source.ended = reader.position >= self.stop_at and not self._backlog
         source.known_until = wall_ms() - (now - reader.known_at) * 1000
@@ -83,3 +89,20 @@ class Intake:
             if reader.position > self.stop_at:
                 del self._backlog[bisect_left(self._backlog, self.stop_at, key=_OFFSET) :]
         return bool(self._backlog)
+
+
+async def look_at_tables(log: Log, intakes: Sequence[Intake]) -> bool:
+    """A stream's record must meet the rows that were written before it, although a table's news can come
+    later. So for new records, ask where the tables end. Return whether the inputs have to be filled again."""
+    streams = [each for each in intakes if each.input.meets_table]
+    if not any(each.input.events and each.input.events[-1].offset >= each.known_end for each in streams):
+        return False
+    ends = [max(each.reader.end or 0, each.reader.position) for each in streams]
+    tables = [each for each in intakes if each.input.is_table]
+    for topic in {each.input.topic for each in tables}:
+        of_topic = {each.input.partition: each for each in tables if each.input.topic == topic}
+        for partition, end in (await log.resolve(topic, of_topic, EventPosition.latest())).items():
+            of_topic[partition].known_end = end
+    for stream, end in zip(streams, ends, strict=True):
+        stream.known_end = end
+    return True

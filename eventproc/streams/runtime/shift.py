@@ -20,7 +20,7 @@ from eventproc.streams.errors import LocalStateError
 from eventproc.streams.graph import Node
 from eventproc.streams.inputs import Failure
 from eventproc.streams.runtime.committer import Committer
-from eventproc.streams.runtime.intake import Intake
+from eventproc.streams.runtime.intake import Intake, look_at_tables
 from eventproc.streams.runtime.positions import Positions
 from eventproc.streams.runtime.shared import Shared, wall_ms
 from eventproc.streams.runtime.task_state import TaskState
@@ -134,6 +134,8 @@ class Shift:
             if self._writing and self._writing.done():
                 await self._settle()
             self._fill()
+            if await look_at_tables(self._shared.log, self.intakes):
+                continue
             self._grant()
             if self._at_stop() and not told_of_stop:
                 engine.scope.behind, told_of_stop = engine.has_ticks, True

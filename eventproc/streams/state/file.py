@@ -41,12 +41,15 @@ class Progress(msgspec.Struct):
 class StateFile:
     """Any thread may use it."""
 
-    def __init__(self, directory: Path | None = None, name: str = "") -> None:
+    def __init__(self, directory: Path | None = None, name: str = "", *, spills: bool = False) -> None:
+        """With no directory it is in memory, or if it `spills`, in a nameless temporary file."""
         self.lock = threading.RLock()
         self._tables: list[Table] = []
         self._damaged = False
         self._path: Path | None = None
-        self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(
+            "" if spills else ":memory:", isolation_level=None, check_same_thread=False
+        )
         with self._explained():
             if directory is None:
                 self._prepare()
