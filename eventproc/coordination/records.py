@@ -88,6 +88,10 @@ class PartitionRecord(Record, frozen=True, kw_only=True):
 R = TypeVar("R", bound=Record)
 
 
+class NewerRecordError(DamagedRecordError):
+    """It may well be whole, so nothing may replace it."""
+
+
 class _Envelope(msgspec.Struct):
     format: int
 
@@ -106,7 +110,7 @@ def decode(kind: type[R], key: str, data: bytes) -> R:
             f"the store's record {key!r} is damaged ({error}); stop the group's workers, "
             "then mend it or restore it from a backup"
         ) from error
-    raise DamagedRecordError(
+    raise NewerRecordError(
         f"the store's record {key!r} has format {version}, and this release reads format {FORMAT}; "
         "upgrade eventproc"
     )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
-from eventproc.query.catalog import Field
 from eventproc.query.errors import FaultAt
 from eventproc.query.expressions import Code, in_tuple, indented
 from eventproc.query.fields import (
@@ -20,6 +19,7 @@ from eventproc.query.fields import (
 )
 from eventproc.query.machine.context import Tally
 from eventproc.query.plan import Reading, Row, Slot
+from eventproc.query.schemas import Field
 from eventproc.query.status import READ_AS_TEXT
 from eventproc.query.targets import Target
 from eventproc.query.values import a_kind, copied, described

@@ -9,7 +9,7 @@ import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from decimal import MAX_PREC, Context, Decimal
-from typing import Any
+from typing import Any, Self
 
 from sortedcontainers import SortedList
 
@@ -38,6 +38,10 @@ class Accumulator:
         for value in values:
             self.add(value, 0)
 
+    def merge(self, later: Self) -> None:
+        """Take in another's values, as when two sessions become one. Not for those whose values leave."""
+        raise NotImplementedError
+
     def result(self) -> Any:
         raise NotImplementedError
 
@@ -60,6 +64,9 @@ class _Count(Accumulator):
 
     def extend(self, values: Sequence[Any]) -> None:
         self.count += len(values)
+
+    def merge(self, later: Self) -> None:
+        self.count += later.count
 
     def result(self) -> Any:
         return self.count
@@ -86,6 +93,10 @@ class _Sum(Accumulator):
     def extend(self, values: Sequence[Any]) -> None:
         self.count += len(values)
         self.sum.extend(values)
+
+    def merge(self, later: Self) -> None:
+        self.count += later.count
+        self.sum.merge(later.sum)
 
     def result(self) -> Any:
         return self.sum.total() if self.count else None
@@ -120,6 +131,10 @@ class _Deviation(_Sum):
         super().remove(value, number)
         self.squares.add_product(value, value, -1)
 
+    def merge(self, later: Self) -> None:
+        super().merge(later)
+        self.squares.merge(later.squares)
+
     def result(self) -> Any:
         if self.count < 2:
             return None
@@ -142,6 +157,9 @@ class _DecimalSum(Accumulator):
 
     def remove(self, value: Any, number: int) -> None:
         self._count, self._sum = self._count - 1, _EXACT.subtract(self._sum, value)
+
+    def merge(self, later: Self) -> None:
+        self._count, self._sum = self._count + later._count, _EXACT.add(self._sum, later._sum)
 
     def result(self) -> Any:
         if not self._count:
@@ -198,6 +216,10 @@ class _Best(Accumulator):
     def extend(self, values: Sequence[Any]) -> None:
         plain = not self.paired and set(map(type, values)) in ({int}, {str})
         super().extend([(max if self.greatest else min)(values)] if plain else values)
+
+    def merge(self, later: Self) -> None:
+        if later._best is not None:
+            self.add(later._best, 0)
 
     def result(self) -> Any:
         best = self.best()
@@ -259,6 +281,9 @@ class _End(Accumulator):
 
     def remove(self, value: Any, number: int) -> None:
         del self._values[number]
+
+    def merge(self, later: Self) -> None:
+        self.extend(later.dump())
 
     def result(self) -> Any:
         values = self._values.values()

@@ -28,7 +28,7 @@ def pack(value: Any) -> bytes:
         return _pack(_mapped(value, _long_as_extension))
 
 
-def as_json(row: dict[str, Any]) -> bytes:
+def as_json(row: Any) -> bytes:
     """JSON has no infinity and no NaN, so those are written as text."""
     try:
         data = _to_json(row)

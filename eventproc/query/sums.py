@@ -52,6 +52,12 @@ class ExactSum:
         for value in values:
             self.add(value)
 
+    def merge(self, other: "ExactSum") -> None:
+        self._whole, self._floats = self._whole + other._whole, self._floats + other._floats
+        self._add_ratio(other._above, other._below)
+        for name, count in other._endless.items():
+            self._endless[name] = self._endless.get(name, 0) + count
+
     def exact(self) -> Fraction | float:
         """A float only if it is not finite."""
         if self._endless:

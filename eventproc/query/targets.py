@@ -6,9 +6,10 @@ from typing import Any
 
 from eventproc.coordination.records import segment
 from eventproc.model.errors import ConfigurationError
-from eventproc.query.catalog import Catalog, Field
+from eventproc.query.catalog import Catalog
 from eventproc.query.fields import FieldType, escaped, name_of, type_of
 from eventproc.query.limits import MOST_FIELDS
+from eventproc.query.schemas import Field
 
 _NAME = re.compile(r"[a-zA-Z][_a-zA-Z0-9]{0,199}")
 #: The first few events, and then one in so many, are looked through for new fields.

@@ -19,7 +19,7 @@ from eventproc.query.terms import too_deep
 
 def parse(text: str) -> tuple[Select, str]:
     """Also returns a digest of the text that ignores its layout, its comments and the case of keywords."""
-    _check_text(text)
+    check_text(text)
     parser: Any = _lark().parse_interactive(text)
     tokens, depth = list[Token](), 0
     try:
@@ -42,7 +42,7 @@ def parse(text: str) -> tuple[Select, str]:
     return select, hashlib.sha256("\0".join(words).removesuffix("\0;").encode()).hexdigest()[:16]
 
 
-def _check_text(text: str) -> None:
+def check_text(text: str) -> None:
     if len(text) > LONGEST_QUERY:
         raise FaultAt(LONGEST_QUERY, f"a query can have at most {LONGEST_QUERY:,} characters; shorten it")
     try:
@@ -54,10 +54,10 @@ def _check_text(text: str) -> None:
 @cache
 def _lark() -> Lark:
     grammar = files(__package__).joinpath("grammar.lark").read_text("utf-8")
-    return Lark(grammar, parser="lalr", propagate_positions=True, edit_terminals=_as_whole_word)
+    return Lark(grammar, parser="lalr", propagate_positions=True, edit_terminals=as_whole_word)
 
 
-def _as_whole_word(terminal: Any) -> None:
+def as_whole_word(terminal: Any) -> None:
     """Or `fromage` could be read as FROM and a name."""
     if terminal.pattern.type == "str" and terminal.pattern.value.isalpha():
         terminal.pattern, terminal.priority = PatternRE(rf"{terminal.pattern.value}\b", ("i",)), 2

@@ -1,17 +1,20 @@
 """The types of columns and expressions.
 
 In a row, an INTEGER or BIGINT is an int within its range, a DOUBLE a float, and a DECIMAL a Decimal with just
-its type's scale. An ARRAY is a list. A MAP is a dict with string keys, and a STRUCT one with all its fields in
-order. Any value can be None, and none is ever changed in place.
+its type's scale. An ARRAY is a list. A MAP is a dict with string keys, and a STRUCT one with all its fields
+in order. Any value can be None, and none is ever changed in place.
 """
 
 from typing import Literal
 
 import msgspec
 
-Base = Literal["NULL", "STRING", "INTEGER", "BIGINT", "DOUBLE", "BOOLEAN", "DECIMAL", "ARRAY", "MAP", "STRUCT"]
+Base = Literal[
+    "NULL", "STRING", "INTEGER", "BIGINT", "DOUBLE", "BOOLEAN", "DECIMAL", "ARRAY", "MAP", "STRUCT"
+]
 
 MOST_DIGITS = 100
+DEEPEST_TYPE, LARGEST_TYPE = 16, 1000
 RANGES = {"INTEGER": range(-(1 << 31), 1 << 31), "BIGINT": range(-(1 << 63), 1 << 63)}
 #: Each can stand in for those after it.
 _NUMBERS = "INTEGER", "BIGINT", "DECIMAL", "DOUBLE"
@@ -53,8 +56,14 @@ class SqlType(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def settled(self) -> bool:
         """Whether a column can have it. A bare NULL, or an array of those, does not say what it is."""
-        inner = [*filter(None, [self.member]), *(kind for _, kind in self.fields)]
-        return self.base != "NULL" and all(each.settled for each in inner)
+        return not self.holds("NULL")
+
+    @property
+    def inner(self) -> "list[SqlType]":
+        return [self.member] if self.member else [kind for _, kind in self.fields]
+
+    def holds(self, base: Base) -> bool:
+        return self.base == base or any(each.holds(base) for each in self.inner)
 
 
 #: That of a bare NULL, which can stand in for any other.

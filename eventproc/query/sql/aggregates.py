@@ -1,0 +1,117 @@
+"""The dialect's aggregates: what each takes and gives, and which accumulator does its work."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from eventproc.query.aggregates import MAKERS, Accumulator
+from eventproc.query.sql import types
+from eventproc.query.sql.coercion import coercer
+from eventproc.query.sql.collecting import MOST_GATHERED, Collected, DistinctCount, Histogram, Top
+from eventproc.query.sql.functions.binding import Argument
+from eventproc.query.sql.types import BIGINT, BOOLEAN, DOUBLE, INTEGER, MOST_DIGITS, STRING, Misfit, SqlType
+
+#: A sum has room for this many more digits than its values.
+_HEADROOM = 19
+
+
+@dataclass(frozen=True, eq=False)
+class SqlAggregate:
+    """The value of an "aggregate" term."""
+
+    name: str
+    make: Callable[[], Accumulator]
+    gives: SqlType
+    #: Turns the accumulator's result into a value of `gives`, or raises.
+    finish: Callable[[Any], Any] | None = None
+    #: Whether its accumulator takes each value in a list, and whether a null counts then.
+    wraps: bool = False
+    sees_null: bool = False
+
+    @property
+    def reversible(self) -> bool:
+        """Whether a value can be taken out again, as it must when a table's row changes."""
+        return self.name in ("COUNT", "SUM", "AVG", "STDDEV_SAMPLE", "COLLECT_LIST", "HISTOGRAM")
+
+
+def _shared(name: str) -> Callable[[], Accumulator]:
+    return partial(MAKERS[name], False, True, lambda _: None)
+
+
+def _only(name: str, args: Sequence[Argument], takes: str, fits: Callable[[SqlType], bool]) -> SqlType:
+    if len(args) != 1 or not (args[0].type.settled and fits(args[0].type)):
+        raise Misfit(f"{name} takes {takes}, and has ({', '.join(str(each.type) for each in args)})")
+    return args[0].type
+
+
+def _count(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    if args or name != "COUNT":
+        _only(name, args, "one value", lambda _: True)
+    return SqlAggregate(name, _shared("count") if name == "COUNT" else DistinctCount, BIGINT)
+
+
+def _sum(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    kind = _only(name, args, "a number", lambda it: it.numeric)
+    exact = kind.base == "DECIMAL"
+    if exact:
+        kind = types.decimal(min(kind.precision + _HEADROOM, MOST_DIGITS), kind.scale)
+    fitted = coercer(gives := BIGINT if kind == INTEGER else kind)
+    return SqlAggregate(name, _shared("decimal sum" if exact else "sum"), gives, lambda it: fitted(it or 0))
+
+
+def _mean(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    exact = _only(name, args, "a number", lambda it: it.numeric).base == "DECIMAL"
+    if exact and name != "AVG":
+        raise Misfit(f"{name} takes no DECIMAL; CAST it to DOUBLE")
+    maker = "decimal avg" if exact else "avg" if name == "AVG" else "stddev"
+    return SqlAggregate(name, _shared(maker), DOUBLE, coercer(DOUBLE))
+
+
+def _best(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    kind = _only(name, args, "a number, a STRING or a BOOLEAN", lambda it: not it.nested)
+    return SqlAggregate(name, _shared(name.lower()), kind)
+
+
+def _by_offset(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    if len(args) > 1 and args[1].type == INTEGER:
+        raise Misfit(f"{name} of several values is not supported; use COLLECT_LIST")
+    flagged = len(args) == 2 and args[1].type == BOOLEAN and args[1].constant is not None
+    kind = _only(name, args[:1] if flagged else args, "a value, and perhaps TRUE or FALSE", lambda _: True)
+    maker = _shared("first" if name.startswith("EARLIEST") else "last")
+    return SqlAggregate(name, maker, kind, wraps=True, sees_null=flagged and not args[1].constant)
+
+
+def _collect(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    gives = types.array_of(_only(name, args, "one value", lambda _: True))
+    return SqlAggregate(name, partial(Collected, name == "COLLECT_SET"), gives, wraps=True, sees_null=True)
+
+
+def _top(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    count = args[1].constant if len(args) == 2 and args[1].type == INTEGER else None
+    takes = f"a number or a STRING, and a count of 1 to {MOST_GATHERED}"
+    _only(name, args[:1], takes, lambda it: not it.nested and 0 < (count or 0) <= MOST_GATHERED)
+    return SqlAggregate(name, partial(Top, count or 0, name != "TOPK"), types.array_of(args[0].type))
+
+
+def _histogram(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    _only(name, args, "a STRING", lambda it: it == STRING)
+    return SqlAggregate(name, Histogram, types.map_of(BIGINT))
+
+
+AGGREGATES: dict[str, Callable[[str, Sequence[Argument]], SqlAggregate]] = {
+    "COUNT": _count,
+    "COUNT_DISTINCT": _count,
+    "SUM": _sum,
+    "AVG": _mean,
+    "STDDEV_SAMPLE": _mean,
+    "MIN": _best,
+    "MAX": _best,
+    "EARLIEST_BY_OFFSET": _by_offset,
+    "LATEST_BY_OFFSET": _by_offset,
+    "COLLECT_LIST": _collect,
+    "COLLECT_SET": _collect,
+    "TOPK": _top,
+    "TOPKDISTINCT": _top,
+    "HISTOGRAM": _histogram,
+}

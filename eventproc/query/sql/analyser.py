@@ -1,0 +1,141 @@
+"""Checks a SELECT against the catalog, and makes its plan."""
+
+import itertools
+from collections.abc import Callable
+
+from eventproc.query.errors import FaultAt
+from eventproc.query.limits import MOST_FIELDS, MOST_PARTS, MOST_SOURCES
+from eventproc.query.plan import Column, aggregates_in, ungrouped
+from eventproc.query.sql.expression_tree import distinct_names
+from eventproc.query.sql.formats import KeyCodec, key_format_for
+from eventproc.query.sql.joining import keying_of, plan_join
+from eventproc.query.sql.names import Input, Scope, Typed
+from eventproc.query.sql.plan import WINDOW_PART, Grouping, Keying, SelectPlan
+from eventproc.query.sql.relations import BOUNDS, Relation
+from eventproc.query.sql.resolver import Resolver
+from eventproc.query.sql.syntax import Name, Select
+from eventproc.query.sql.types import INTEGER, NULL
+from eventproc.query.terms import Term, literal
+
+#: Raises FaultAt if there is no such stream or table.
+Finder = Callable[[Name], Relation]
+
+
+def analyse(select: Select, find: Finder) -> SelectPlan:
+    inputs = _inputs(select, find)
+    resolver = Resolver(scope := Scope(inputs[:1]))
+    keying, joins = keying_of(inputs[0]), []
+    for written, new in zip(select.sources[1:], inputs[1:], strict=True):
+        scope.inputs.append(new)
+        join, keying = plan_join(resolver, written, new, keying)
+        joins.append(join)
+    where = select.where and resolver.condition(select.where, "WHERE")
+    clause, written_keys = (
+        ("GROUP BY", select.group_by) if select.group_by else ("PARTITION BY", select.partition_by)
+    )
+    keys = _keys(resolver, clause, written_keys)
+    bounds = [Term("column", value=Column(WINDOW_PART, place)) for place in range(len(BOUNDS))]
+    if select.window:
+        scope.made |= {each.name: Typed(term, each.type) for each, term in zip(BOUNDS, bounds, strict=True)}
+    columns = _columns(resolver, select)
+    having = select.having and resolver.condition(select.having)
+    results = [*(each.term for _, each in columns), *filter(None, [having])]
+    aggregates, grouping = aggregates_in(results), None
+    _check_clauses(select, inputs, aggregates)
+    if aggregates and not keys:
+        keys = [Typed(literal(1), INTEGER)]
+    if written_keys or aggregates:
+        in_place = keying.is_by(*keys) and inputs[0].relation.kind == "STREAM"
+        kinds = tuple(each.type for each in keys)
+        names = tuple(f"K{place}" for place in range(len(keys))) if keys[1:] else ()
+        codec = (
+            keying.codec if in_place else KeyCodec(key_format_for(kinds, keying.codec.format), kinds, names)
+        )
+        keying = Keying([[each] for each in keys], codec, None)
+        if aggregates:
+            terms = [each.term for each in keys]
+            _check_grouped(results, [*terms, *bounds])
+            final = select.emit is not None and select.emit.text == "FINAL"
+            grouping = Grouping(terms, codec, in_place, select.window, final, having)
+    return SelectPlan(
+        inputs=inputs,
+        joins=joins,
+        where=where,
+        grouping=grouping,
+        columns=columns,
+        keying=keying,
+        rekeyed=bool(select.partition_by),
+        limit=select.limit,
+    )
+
+
+def _inputs(select: Select, find: Finder) -> list[Input]:
+    if len(select.sources) > MOST_SOURCES:
+        raise FaultAt(select.sources[MOST_SOURCES].name.at, f"a query joins at most {MOST_SOURCES}; split it")
+    aliases = distinct_names([each.alias or each.name for each in select.sources])
+    return [Input(find(each.name), alias) for each, alias in zip(select.sources, aliases, strict=True)]
+
+
+def _keys(resolver: Resolver, clause: str, written: list[Term]) -> list[Typed]:
+    if len(written) > MOST_PARTS:
+        raise FaultAt(written[MOST_PARTS].at, f"{clause} takes at most {MOST_PARTS} expressions")
+    keys = [resolver.value(each, clause) for each in written]
+    if clause == "PARTITION BY" and [each.type for each in keys] == [NULL]:
+        return []
+    for place, (key, term) in enumerate(zip(keys, written, strict=True)):
+        if key.type.holds("MAP") or not key.type.settled:
+            raise FaultAt(term.at, f"{key.type} cannot be a key; use one of its values, or CAST it")
+        if key in keys[:place]:
+            raise FaultAt(term.at, f"this is in {clause} twice; leave one out")
+    return keys
+
+
+def _columns(resolver: Resolver, select: Select) -> list[tuple[str, Typed]]:
+    scope, found = resolver.scope, list[tuple[Name, Typed]]()
+    taken = {name for each in scope.inputs for name in each.places} | {a.text for _, a in select.columns if a}
+    unnamed = (name for n in itertools.count() if (name := f"KSQL_COL_{n}") not in taken)
+    for term, alias in select.columns:
+        if term.op == "all":
+            found += [(Name(name, term.at), value) for name, value in scope.starred(term.value, term.at)]
+        else:
+            value = resolver.value(term)
+            if not value.type.settled:
+                raise FaultAt(term.at, "the type of this is not known; write CAST(NULL AS STRING), say")
+            if term.op == "name":
+                alias = alias or Name(scope.heading(term.value[0], term.value[1], term.at), term.at)
+            elif term.op == "field" and all(term.value != name.text for name, _ in found):
+                alias = alias or Name(term.value, term.at)
+            found.append((alias or Name(next(unnamed), term.at), value))
+        if len(found) > MOST_FIELDS:
+            raise FaultAt(term.at, f"a result has at most {MOST_FIELDS:,} columns; select fewer")
+    distinct_names([name for name, _ in found])
+    return [(name.text, value) for name, value in found]
+
+
+def _check_clauses(select: Select, inputs: list[Input], aggregates: list[Term]) -> None:
+    at, of_table = select.sources[0].name.at, inputs[0].relation.kind == "TABLE"
+    if select.partition_by and (aggregates or select.group_by or of_table):
+        raise FaultAt(select.partition_by[0].at, "PARTITION BY is for a stream that is not grouped")
+    if select.group_by and not aggregates:
+        raise FaultAt(select.group_by[0].at, "GROUP BY needs an aggregate, such as COUNT(*), in SELECT")
+    if not aggregates and (select.having or select.window):
+        raise FaultAt(at, f"{'HAVING' if select.having else 'WINDOW'} needs GROUP BY and an aggregate")
+    if select.window and of_table:
+        raise FaultAt(at, "WINDOW on a table is not supported; it is for a stream")
+    if select.emit and select.emit.text == "FINAL" and not select.window:
+        raise FaultAt(select.emit.at, "EMIT FINAL needs a WINDOW; write EMIT CHANGES")
+    if any(each.relation.window for each in inputs) and (aggregates or inputs[1:]):
+        raise FaultAt(at, "joining or grouping a windowed table is not supported; query its stream")
+    for each in aggregates:
+        if of_table and not each.value.reversible:
+            raise FaultAt(
+                each.at, f"{each.value.name} on a table is not supported, as it cannot take a row back"
+            )
+
+
+def _check_grouped(results: list[Term], keys: list[Term]) -> None:
+    for term in results:
+        if column := ungrouped(term, keys):
+            raise FaultAt(
+                column.at, "this has to be in GROUP BY, or within an aggregate such as LATEST_BY_OFFSET"
+            )

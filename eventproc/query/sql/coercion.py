@@ -1,0 +1,101 @@
+"""Holds a decoded JSON value to its column's type. A value is converted only if that loses nothing."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Context, Decimal, Inexact, InvalidOperation
+from typing import Any
+
+from eventproc.query.encoding import as_json
+from eventproc.query.sql.types import RANGES, Misfit, SqlType
+
+Coercer = Callable[[Any], Any]
+
+_NUMERAL = re.compile(r"[-+]?([0-9]{1,200}(\.[0-9]{0,200})?|\.[0-9]{1,200})([eE][-+]?[0-9]{1,3})?")
+_ENDLESS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_FOUND = {str: "a string", bool: "a boolean", list: "an array", dict: "an object"}
+#: From here on, a float may not be the whole number that was written.
+_EXACT_FLOATS = 2**53
+
+
+def coercer(kind: SqlType, strict: bool = False) -> Coercer:
+    """Its function raises Misfit. With `strict`, a string is no number and no boolean, nor the reverse."""
+    convert = _nested(kind, strict) if kind.nested else _plain(kind, strict)
+
+    def coerce(value: Any) -> Any:
+        if value is None:
+            return None
+        if (converted := convert(value)) is None:
+            found = _FOUND.get(type(value), "a number that does not fit" if kind.numeric else "a number")
+            raise Misfit(f"{kind} is needed, and there is {found}")
+        return converted
+
+    return coerce
+
+
+def matched(wanted: Sequence[str], given: Iterable[str]) -> list[str]:
+    """For each wanted name, the given one that is spelled so or, failing that, is so in upper case."""
+    names = list(given)
+    spelled = {each.upper(): each for each in names} | {each: each for each in names}
+    return [spelled.get(name, name) for name in wanted]
+
+
+def _plain(kind: SqlType, strict: bool) -> Coercer:
+    """Its function gives None for what does not fit."""
+
+    def number(value: Any) -> Any:
+        if type(value) is str and (not strict or kind.base == "DECIMAL") and _NUMERAL.fullmatch(value):
+            return Decimal(value)
+        return value if type(value) in (int, float, Decimal) else None
+
+    def whole(value: Any) -> Any:
+        fits = RANGES[kind.base]
+        if (found := number(value)) is None or not fits.start <= found < fits.stop or found != int(found):
+            return None
+        return None if type(found) is float and abs(found) >= _EXACT_FLOATS else int(found)
+
+    def double(value: Any) -> Any:
+        if type(value) is float or (found := number(value)) is None:
+            return value if type(value) is float else _ENDLESS.get(value) if type(value) is str else None
+        return None if math.isinf(nearest := float(Decimal(found))) else nearest
+
+    def string(value: Any) -> Any:
+        return value if type(value) is str else None if strict else as_json(value).decode()
+
+    def boolean(value: Any) -> Any:
+        if type(value) is str and not strict:
+            return {"true": True, "false": False}.get(value.lower())
+        return value if type(value) is bool else None
+
+    if kind.base != "DECIMAL":
+        return {"STRING": string, "BOOLEAN": boolean, "DOUBLE": double}.get(kind.base, whole)
+    context, step = Context(kind.precision, traps=[Inexact, InvalidOperation]), Decimal(f"1e-{kind.scale}")
+
+    def decimal(value: Any) -> Any:
+        if (found := number(value)) is None or found != found:
+            return None
+        try:
+            exact = Decimal(repr(found) if type(found) is float else found)
+            return context.plus(exact.quantize(step, context=context))  # which also makes -0 a 0
+        except ArithmeticError:
+            return None
+
+    return decimal
+
+
+def _nested(kind: SqlType, strict: bool) -> Coercer:
+    if kind.member:
+        member = coercer(kind.member, strict)
+        if kind.base == "ARRAY":
+            return lambda value: list(map(member, value)) if type(value) is list else None
+        return lambda value: {k: member(v) for k, v in value.items()} if type(value) is dict else None
+    names = [name for name, _ in kind.fields]
+    fields = [coercer(each, strict) for _, each in kind.fields]
+
+    def struct(value: Any) -> Any:
+        if type(value) is not dict:
+            return None
+        found = zip(names, matched(names, value), fields, strict=True)
+        return {name: coerce(value.get(spelled)) for name, spelled, coerce in found}
+
+    return struct

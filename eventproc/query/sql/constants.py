@@ -1,0 +1,27 @@
+"""Works out expressions that name no column, such as those of VALUES."""
+
+from typing import Any
+
+from eventproc.query.errors import FaultAt, located
+from eventproc.query.expressions import Code
+from eventproc.query.sql.names import Scope
+from eventproc.query.sql.parser import parse_expression
+from eventproc.query.sql.resolver import Resolver
+from eventproc.query.terms import Term
+
+
+def constant(term: Term) -> Any:
+    resolved = Resolver(Scope([])).value(term, "a constant").term
+    if resolved.op == "literal":
+        return resolved.value
+    writer = Code().over()
+    function = writer.function(writer.value(resolved))
+    try:
+        return function()
+    except Exception as error:
+        raise FaultAt(term.at, f"this cannot be worked out: {error}") from None
+
+
+def evaluate(text: str) -> Any:
+    with located(text):
+        return constant(parse_expression(text))

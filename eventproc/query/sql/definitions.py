@@ -1,0 +1,149 @@
+"""Works out the stream or table that a CREATE makes, and checks what an INSERT INTO would add to one."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from eventproc.core.client import MOST_PARTITIONS
+from eventproc.model.endpoints import check_topic
+from eventproc.model.errors import ConfigurationError
+from eventproc.query.epl.hints import suggestion
+from eventproc.query.errors import FaultAt
+from eventproc.query.limits import MOST_FIELDS
+from eventproc.query.sql.formats import key_format_for
+from eventproc.query.sql.names import Typed
+from eventproc.query.sql.plan import SelectPlan
+from eventproc.query.sql.relations import BOUNDS, PSEUDO, ColumnDef, KeyFormat, Relation, Window
+from eventproc.query.sql.syntax import Create, Name
+from eventproc.query.sql.types import BIGINT, INTEGER, SqlType
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
+_TEXTS = "KAFKA_TOPIC", "FORMAT", "VALUE_FORMAT", "KEY_FORMAT", "TIMESTAMP"
+_NUMBERS = {"PARTITIONS": MOST_PARTITIONS, "REPLICAS": 32_767}
+_FORMATS = {"FORMAT": ["JSON"], "VALUE_FORMAT": ["JSON"], "KEY_FORMAT": ["KAFKA", "JSON", "NONE"]}
+
+
+def properties_of(create: Create) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for (name, at), term in create.properties:
+        value = term.value if term.op == "literal" else None
+        if name in _NUMBERS:
+            value = int(value) if type(value) is str and re.fullmatch("[0-9]{1,9}", value) else value
+            if type(value) is not int or not 0 < value <= _NUMBERS[name]:
+                raise FaultAt(term.at, f"{name} is a whole number from 1 to {_NUMBERS[name]:,}")
+        elif name not in _TEXTS:
+            known = [*_TEXTS, *_NUMBERS]
+            hint = suggestion(name, known, f"there are {', '.join(known)}")
+            raise FaultAt(at, f"the property {name} is not supported; {hint}")
+        elif type(value) is not str:
+            raise FaultAt(term.at, f"{name} is a string: write it between single quotes")
+        elif name in _FORMATS and (value := value.upper()) not in _FORMATS[name]:
+            raise FaultAt(
+                term.at, f"the {name} {value:.40} is not supported; use {' or '.join(_FORMATS[name])}"
+            )
+        elif name == "KAFKA_TOPIC":
+            try:
+                check_topic(value)
+            except ConfigurationError as error:
+                raise FaultAt(term.at, str(error)) from None
+        found[name] = value
+    if not _NAME.fullmatch(create.name.text):
+        raise FaultAt(create.name.at, "a stream's or a table's name has up to 200 letters, digits, _ and -")
+    return found
+
+
+def declared(
+    create: Create, given: dict[str, Any], columns: Sequence[ColumnDef], partitions: int
+) -> Relation:
+    if create.kind == "TABLE" and not any(each.key for each in columns):
+        raise FaultAt(create.name.at, "a table needs a key: write PRIMARY KEY after a column's type")
+    return _relation(create, given, columns, partitions, "KAFKA", None)
+
+
+def derived(create: Create, given: dict[str, Any], plan: SelectPlan, partitions: int) -> Relation:
+    at = create.name.at
+    if create.columns:
+        raise FaultAt(at, "the SELECT gives the columns; leave out their list")
+    if (kind := "TABLE" if plan.gives_table else "STREAM") != create.kind:
+        raise FaultAt(at, f"this SELECT gives a {kind.lower()}; write CREATE {kind}")
+    check_persistent(plan, at)
+    places = plan.key_places
+    if None in places:
+        raise FaultAt(at, _key_missing(plan, plan.keying.parts[places.index(None)]))
+    columns = [ColumnDef(name, value.type, n in places) for n, (name, value) in enumerate(plan.columns)]
+    columns = [*(columns[place or 0] for place in places), *(each for each in columns if not each.key)]
+    window = plan.grouping.window if plan.grouping else None
+    return _relation(create, given, columns, partitions, plan.keying.codec.format, window)
+
+
+def check_persistent(plan: SelectPlan, at: int) -> None:
+    if plan.limit is not None:
+        raise FaultAt(at, "LIMIT in a persistent query is not supported, as that never ends; leave it out")
+    if plan.inputs[0].relation.window:
+        raise FaultAt(at, "a persistent query on a windowed table is not supported; query its stream")
+
+
+def check_insert(plan: SelectPlan, sink: Relation, name: Name) -> None:
+    if sink.kind == "TABLE" or plan.gives_table:
+        raise FaultAt(name.at, "INSERT INTO ... SELECT is for streams; use CREATE TABLE ... AS SELECT")
+    check_persistent(plan, name.at)
+    given = {column: value.type for column, value in plan.columns}
+    for column in sink.columns:
+        if not _fits(found := given.pop(column.name, None), column.type):
+            fix = f"CAST it, as the SELECT gives {found}" if found else "select it, or name it with AS"
+            raise FaultAt(name.at, f"{sink} has the column {column.name} {column.type}; {fix}")
+    for extra in given:
+        raise FaultAt(name.at, f"{sink} has no column {extra}; leave it out, or name it with AS")
+
+
+def _fits(found: SqlType | None, wanted: SqlType) -> bool:
+    return found == wanted or (found, wanted) == (INTEGER, BIGINT)
+
+
+def _key_missing(plan: SelectPlan, part: list[Typed]) -> str:
+    names = [
+        f"{source.alias}.{source.relation.row[each.term.value.place].name}"
+        for each in part
+        for source in plan.inputs
+        if each.term.op == "column" and each.term.value.part is source.part
+    ]
+    if not names and (plan.grouping or plan.rekeyed):
+        return (
+            "the result needs its key: have GROUP BY or PARTITION BY, and each of its expressions in SELECT"
+        )
+    return f"the result needs its key: add {' or '.join(names) or 'ROWKEY'} to SELECT"
+
+
+def _relation(
+    create: Create,
+    given: dict[str, Any],
+    columns: Sequence[ColumnDef],
+    partitions: int,
+    usual: KeyFormat,
+    window: Window | None,
+) -> Relation:
+    at, keys = create.name.at, [each.type for each in columns if each.key]
+    if len(columns) > MOST_FIELDS:
+        raise FaultAt(at, f"a {create.kind.lower()} has at most {MOST_FIELDS:,} columns")
+    for reserved in {each.name for each in columns} & {each.name for each in (*PSEUDO, *BOUNDS)}:
+        raise FaultAt(at, f"no column can be called {reserved}; give it another name, as with AS")
+    if any(each.holds("MAP") for each in keys):
+        raise FaultAt(at, "a MAP cannot be a key, as its entries have no order; use a STRUCT")
+    wanted = given.get("KEY_FORMAT") or given.get("FORMAT")
+    key_format = key_format_for(keys, wanted or usual)
+    if wanted not in (None, key_format):
+        raise FaultAt(at, f"the KEY_FORMAT {wanted} cannot hold this key; use JSON")
+    if (timestamp := given.get("TIMESTAMP")) is not None:
+        timestamp = timestamp[1:-1] if timestamp.startswith("`") else timestamp.upper()
+        if ColumnDef(timestamp, BIGINT) not in columns:
+            raise FaultAt(at, "TIMESTAMP names a BIGINT column of epoch milliseconds, outside the key")
+    return Relation(
+        name=create.name.text,
+        kind=create.kind,
+        topic=given.get("KAFKA_TOPIC", create.name.text),
+        partitions=partitions,
+        columns=tuple(columns),
+        key_format=key_format,
+        timestamp=timestamp,
+        window=window,
+    )

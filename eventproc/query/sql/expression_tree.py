@@ -1,0 +1,194 @@
+"""Turns the parse tree of expressions and types into terms."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+from lark import Token, v_args
+from lark.visitors import Transformer_NonRecursive
+
+from eventproc.query.epl.hints import suggestion
+from eventproc.query.errors import FaultAt
+from eventproc.query.sql import types
+from eventproc.query.sql.syntax import Name
+from eventproc.query.sql.types import MOST_DIGITS, RANGES, Misfit, SqlType
+from eventproc.query.terms import Term, literal
+
+_PLAIN = {
+    each.base: each for each in (types.STRING, types.INTEGER, types.BIGINT, types.DOUBLE, types.BOOLEAN)
+}
+_TYPES: dict[str, SqlType] = {**_PLAIN, "VARCHAR": types.STRING, "INT": types.INTEGER}  # type: ignore[dict-item]
+_FORMS = {"DECIMAL": "DECIMAL(10, 2)", "ARRAY": "ARRAY<STRING>", "MAP": "MAP<STRING, BIGINT>"}
+_LACKING = {
+    **dict.fromkeys(("TIMESTAMP", "DATE", "TIME"), "use BIGINT for epoch milliseconds, or STRING"),
+    "BYTES": "use STRING, with base64",
+}
+
+
+def name_of(token: Token) -> Name:
+    quote = token[0]
+    text = token[1:-1].replace(quote * 2, quote) if quote in '`"' else token.upper()
+    return Name(text, token.start_pos or 0)
+
+
+def whole(token: Token) -> int:
+    if not token.isdigit() or len(token) > 18:
+        raise FaultAt(token.start_pos or 0, "a whole number of up to 18 digits is needed here")
+    return int(token)
+
+
+def distinct_names(names: list[Name]) -> list[str]:
+    seen: dict[str, None] = {}
+    for name in names:
+        if name.text in seen:
+            raise FaultAt(name.at, f"{name.text} is there twice; leave one out, or give it another name")
+        seen[name.text] = None
+    return list(seen)
+
+
+def _negated(negation: Token | None, term: Term) -> Term:
+    return Term("not", (term,), at=term.at) if negation else term
+
+
+@v_args(inline=True)
+class ExpressionShaper(Transformer_NonRecursive[Token, Any]):
+    def plain_type(self, token: Token, precision: Token | None, scale: Token | None) -> SqlType:
+        name, at = name_of(token)
+        if name == "DECIMAL" and precision and scale:
+            try:
+                return types.decimal(whole(precision), whole(scale))
+            except Misfit as error:
+                raise FaultAt(at, str(error).partition(". ")[0]) from None
+        if name in _TYPES and not precision:
+            return _TYPES[name]
+        if name in _LACKING:
+            raise FaultAt(at, f"the type {name} is not supported; {_LACKING[name]}")
+        if name in _FORMS or name in _TYPES:
+            raise FaultAt(at, f"write this type as in {_FORMS.get(name, name)}")
+        known = [*_TYPES, *_FORMS, "STRUCT"]
+        raise FaultAt(at, f"there is no type {name}; {suggestion(name, known, 'use ' + ', '.join(known))}")
+
+    def member_type(self, token: Token, first: SqlType, second: SqlType | None) -> SqlType:
+        name, at = name_of(token)
+        if name == "ARRAY" and not second:
+            return checked_type(types.array_of(first), at)
+        if name != "MAP" or not second:
+            return self.plain_type(token, token, None)
+        if first != types.STRING:
+            raise FaultAt(at, "a MAP's keys are STRING, as those of JSON are")
+        return checked_type(types.map_of(second), at)
+
+    def struct_type(self, token: Token, *parts: Any) -> SqlType:
+        fields = zip(distinct_names([name_of(each) for each in parts[::2]]), parts[1::2], strict=True)
+        return checked_type(SqlType("STRUCT", fields=tuple(fields)), token.start_pos or 0)
+
+    def expressions(self, *terms: Term) -> list[Term]:
+        return list(terms)
+
+    def expr(self, *terms: Term) -> Term:
+        return Term("or", terms, at=terms[0].at)
+
+    def conjunction(self, *terms: Term) -> Term:
+        return Term("and", terms, at=terms[0].at)
+
+    def inverse(self, token: Token, term: Term) -> Term:
+        return _negated(token, term)
+
+    def binary(self, left: Term, sign: Token, right: Term) -> Term:
+        at = sign.start_pos or 0
+        if sign == "||":
+            return Term("call", (left, right), "CONCAT", at=at)
+        op = "compare" if sign.type == "COMPARES" else "arithmetic"
+        return Term(op, (left, right), sign.replace("<>", "!="), at=at)
+
+    def is_null(self, term: Term, negation: Token | None, _: Token) -> Term:
+        return Term("compare", (term, literal(None, term.at)), "is not" if negation else "is", at=term.at)
+
+    def distinct_from(self, left: Term, negation: Token | None, right: Term) -> Term:
+        return Term("compare", (left, right), "is" if negation else "is not", at=left.at)
+
+    def like(self, term: Term, negation: Token | None, pattern: Term, escape: Term | None) -> Term:
+        return _negated(negation, Term("like", (term, pattern, *filter(None, [escape])), at=term.at))
+
+    def between(self, term: Term, negation: Token | None, low: Term, high: Term) -> Term:
+        ends = (Term("compare", (term, end), sign, at=end.at) for sign, end in ((">=", low), ("<=", high)))
+        return _negated(negation, Term("and", tuple(ends), at=term.at))
+
+    def among(self, term: Term, negation: Token | None, options: list[Term]) -> Term:
+        return _negated(negation, Term("among", (term, *options), at=term.at))
+
+    def signed(self, sign: Token, term: Term) -> Term:
+        at = sign.start_pos or 0
+        if term.op == "literal" and type(term.value) is int:  # so that the least BIGINT can be written
+            return literal(-term.value if sign == "-" else term.value, at)
+        return Term("sign", (term,), str(sign), at=at)
+
+    def field(self, term: Term, token: Token) -> Term:
+        name, at = name_of(token)
+        return Term("field", (term,), name, at=at)
+
+    def subscript(self, term: Term, index: Term) -> Term:
+        return Term("subscript", (term, index), at=index.at)
+
+    def number(self, token: Token) -> Term:
+        at = token.start_pos or 0
+        if len(token) > MOST_DIGITS or math.isinf(float(token)):
+            raise FaultAt(at, f"a number has at most {MOST_DIGITS} digits, and is below 1e309")
+        if token.isdigit() and -int(token) in RANGES["BIGINT"]:
+            return literal(int(token), at)
+        return literal(float(token) if "e" in token.lower() else Decimal(token), at)
+
+    def string(self, token: Token) -> Term:
+        return literal(token[1:-1].replace("''", "'"), token.start_pos or 0)
+
+    def word(self, token: Token) -> Term:
+        return literal({"TRUE": True, "FALSE": False}.get(token.upper()), token.start_pos or 0)
+
+    def name(self, first: Token, second: Token | None) -> Term:
+        name, at = name_of(first)
+        return Term("name", value=(name, name_of(second).text) if second else (None, name), at=at)
+
+    def call(self, token: Token, args: list[Term] | Token | None) -> Term:
+        name, at = name_of(token)
+        if isinstance(args, Token):
+            if name != "COUNT":
+                raise FaultAt(at, "only COUNT takes *; name a column")
+            args = None
+        return Term("call", tuple(args or ()), name.upper(), at=at)
+
+    def cast(self, token: Token, term: Term, kind: SqlType) -> Term:
+        return Term("cast", (term,), kind, at=token.start_pos or 0)
+
+    def when(self, test: Term, result: Term) -> tuple[Term, Term]:
+        return test, result
+
+    def case(self, token: Token, subject: Term | None, *rest: Any) -> Term:
+        *whens, otherwise = rest
+        at, args = token.start_pos or 0, []
+        for test, result in whens:
+            args += [Term("compare", (subject, test), "=", at=test.at) if subject else test, result]
+        return Term("case", (*args, otherwise or literal(None, at)), at=at)
+
+    def array(self, token: Token, members: list[Term] | None) -> Term:
+        return Term("array", tuple(members or ()), at=token.start_pos or 0)
+
+    def map(self, token: Token, *parts: Term) -> Term:
+        return Term("map", parts, at=token.start_pos or 0)
+
+    def struct(self, token: Token, *parts: Any) -> Term:
+        names = distinct_names([name_of(each) for each in parts[::2]])
+        return Term("struct", parts[1::2], tuple(names), at=token.start_pos or 0)
+
+
+def checked_type(kind: SqlType, at: int) -> SqlType:
+    """Checked at each level as it is built, so that nothing ever recurses far."""
+    level, depth, count = [kind], 0, 0
+    while level := [inner for each in level for inner in each.inner]:
+        depth, count = depth + 1, count + len(level)
+        if depth > types.DEEPEST_TYPE or count > types.LARGEST_TYPE:
+            raise FaultAt(
+                at,
+                f"a type is nested at most {types.DEEPEST_TYPE} deep, and has at most "
+                f"{types.LARGEST_TYPE:,} parts; flatten it",
+            )
+    return kind

@@ -1,0 +1,144 @@
+"""How a row's key and value are written in a record."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from eventproc.query.encoding import as_json
+from eventproc.query.expressions import Code, in_tuple
+from eventproc.query.sql.coercion import Coercer, coercer, matched
+from eventproc.query.sql.relations import ColumnDef, KeyFormat, Relation
+from eventproc.query.sql.types import RANGES, Misfit, SqlType
+from eventproc.streams.records import Windowed
+from eventproc.streams.serdes import Serde, Serdes
+
+#: What reading a record can raise.
+UNREADABLE = ValueError, ArithmeticError, RecursionError
+
+_KAFKA: dict[str, Serde[Any]] = {
+    "STRING": Serdes.text,
+    "INTEGER": Serdes.integer,
+    "BIGINT": Serdes.long,
+    "DOUBLE": Serdes.double,
+}
+_PYTHON = {"STRING": str, "BOOLEAN": bool, "DOUBLE": float, "INTEGER": int, "BIGINT": int}
+_MOST_SHAPES, _LARGEST_SHAPE = 256, 20_000
+_to_json = msgspec.json.Encoder(decimal_format="number").encode
+#: It keeps every digit of a number.
+decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
+
+
+class ColumnMisfit(Misfit):
+    def __init__(self, column: str, cause: object) -> None:
+        super().__init__(f"column {column}: {cause}")
+        self.column = column
+
+
+def json_writer(kinds: Sequence[SqlType]) -> Callable[[Any], bytes]:
+    """Only a DOUBLE can be something that JSON lacks."""
+    return as_json if any(each.holds("DOUBLE") for each in kinds) else _to_json
+
+
+def column_coercer(column: ColumnDef, strict: bool = False) -> Coercer:
+    coerce = coercer(column.type, strict)
+
+    def named(value: Any) -> Any:
+        try:
+            return coerce(value)
+        except Misfit as error:
+            raise ColumnMisfit(column.name, error) from None
+
+    return named
+
+
+def value_writer(columns: Sequence[ColumnDef]) -> Callable[[Sequence[Any]], bytes]:
+    names, write = [each.name for each in columns], json_writer([each.type for each in columns])
+    return lambda values: write(dict(zip(names, values, strict=True)))
+
+
+def value_reader(columns: Sequence[ColumnDef]) -> Callable[[bytes], tuple[Any, ...]]:
+    """Its function raises one of UNREADABLE."""
+    names, code = [each.name for each in columns], Code()
+    exact = any(each.type.holds("DECIMAL") for each in columns)
+    decode = msgspec.json.Decoder(dict, float_hook=Decimal if exact else None).decode
+    #: For the keys of an object, which of them each column is. Most topics have one or two such shapes.
+    shapes: dict[tuple[str, ...], list[str]] = {}
+
+    def learn(shape: tuple[str, ...]) -> list[str]:
+        if len(shapes) >= _MOST_SHAPES:
+            shapes.clear()
+        spelled = matched(names, shape)
+        return shapes.setdefault(shape, spelled) if sum(map(len, shape)) < _LARGEST_SHAPE else spelled
+
+    lines = [
+        f"found = {code.bind(decode)}(body)",
+        f"shape = {code.bind(tuple)}(found)",
+        f"keys = {code.bind(shapes.get)}(shape) or {code.bind(learn)}(shape)",
+    ]
+    for place, column in enumerate(columns):
+        base, value = column.type.base, f"c{place}"
+        fits = f"type({value}) is {code.bind(_PYTHON.get(base))}"
+        if base in RANGES:
+            fits += f" and {RANGES[base].start} <= {value} < {RANGES[base].stop}"
+        lines.append(f"{value} = found.get(keys[{place}])")
+        lines.append(f"if not ({fits}): {value} = {code.bind(column_coercer(column))}({value})")
+    return code.define("body", [*lines, f"return {in_tuple(f'c{n}' for n in range(len(columns)))}"])
+
+
+def key_format_for(kinds: Sequence[SqlType], wanted: KeyFormat) -> KeyFormat:
+    """The format that is wanted, unless it cannot hold such a key."""
+    if not kinds:
+        return wanted
+    return "KAFKA" if wanted != "JSON" and len(kinds) == 1 and kinds[0].base in _KAFKA else "JSON"
+
+
+@dataclass(frozen=True)
+class KeyCodec:
+    """Equal codecs write equal keys alike. In JSON one column is bare, and several are an object."""
+
+    format: KeyFormat
+    types: tuple[SqlType, ...]
+    names: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(columns: Sequence[ColumnDef], format: KeyFormat) -> "KeyCodec":
+        names = tuple(each.name for each in columns) if len(columns) > 1 else ()
+        return KeyCodec(format, tuple(each.type for each in columns), names)
+
+    def writer(self) -> Callable[[Sequence[Any]], bytes | None]:
+        """A key whose columns are all null is none."""
+        if not self.types:
+            return lambda _: None
+        if self.names:
+            write_all = value_writer(list(map(ColumnDef, self.names, self.types)))
+            return lambda values: None if all(each is None for each in values) else write_all(values)
+        write = _KAFKA[self.types[0].base].serialize if self.format == "KAFKA" else json_writer(self.types)
+        if self.types[0].base == "DOUBLE":  # so that -0.0 is the key 0.0, and every NaN one key
+            return lambda it: None if it[0] is None else write(it[0] + 0.0 if it[0] == it[0] else math.nan)
+        return lambda values: None if values[0] is None else write(values[0])
+
+    def reader(self) -> Callable[[bytes], Sequence[Any]]:
+        """Its function raises one of UNREADABLE."""
+        if not self.types:
+            return lambda _: ()
+        if self.names:
+            return value_reader(list(map(ColumnDef, self.names, self.types)))
+        if self.format == "KAFKA":
+            read = _KAFKA[self.types[0].base].deserialize
+            return lambda data: (read(data),)
+        coerce = coercer(self.types[0])
+        return lambda data: (coerce(decode_exactly(data)),)
+
+
+def codec_of(relation: Relation) -> KeyCodec:
+    return KeyCodec.of(relation.keys, relation.key_format)
+
+
+def window_serde(relation: Relation) -> Serde[Windowed[bytes]] | None:
+    if not (window := relation.window):
+        return None
+    return Serdes.windowed(Serdes.bytes, None if window.kind == "SESSION" else window.size / 1000)

@@ -1,0 +1,121 @@
+"""Says what is wrong with text that the grammar does not take, and names what is not supported."""
+
+import re
+from collections.abc import Collection
+
+from lark import Token, UnexpectedInput, UnexpectedToken
+
+from eventproc.query.epl.hints import suggestion
+from eventproc.query.errors import FaultAt
+
+_LONGEST_NAME = 255
+#: Taken for a name, these would only move the error somewhere less clear.
+_RESERVED = {"FROM", "WHERE", "AS", "AND", "OR", "WHEN", "THEN", "ELSE", "HAVING"}
+_NOT_NAMES = {
+    "SELECT": "subqueries are not supported; make one a stream or a table with CREATE ... AS SELECT",
+    "DISTINCT": "DISTINCT is not supported; use GROUP BY, or COUNT_DISTINCT",
+}
+#: Each pattern is tried on the statement's words up to the fault, and must reach that.
+_REFUSED = {
+    r"^CREATE OR": ("CREATE OR REPLACE", "DROP it, and CREATE it again"),
+    r"^(CREATE (SOURCE|SINK)|\w+ CONNECTOR)": (
+        "CREATE SOURCE, or a connector,",
+        "any table can be queried, and plain CREATE STREAM and CREATE TABLE read a topic",
+    ),
+    r"^\w+ TYPE": ("a custom TYPE", "write the type out in each column"),
+    r"^ALTER": ("ALTER", "DROP it, and CREATE it again with the new columns"),
+    r"^PRINT": ("PRINT", "use `eventproc tail`, or SELECT from a stream over the topic"),
+    r"^(PAUSE|RESUME)": ("PAUSE, or RESUME,", "TERMINATE ends a query"),
+    r"^(UPDATE|DELETE)": ("UPDATE, or DELETE,", "INSERT the row's key again, with the new values"),
+    r"^RUN": ("RUN SCRIPT", "use `eventproc sql -f FILE`"),
+    r"^ASSERT": ("ASSERT", "use SHOW TOPICS"),
+    r"^DESCRIBE FUNCTION \S+": ("DESCRIBE FUNCTION", "the reference lists the functions"),
+    r"^DESCRIBE EXTENDED \S+": ("EXTENDED before the name", "write DESCRIBE name EXTENDED"),
+    r"^INSERT INTO \S+ WITH": ("INSERT INTO ... WITH", "leave out the WITH"),
+    r"\bORDER( BY)?": ("ORDER BY", "sort in the client, or use TOPK"),
+    r"\b(UNION|INTERSECT|EXCEPT)( \S+)?": ("UNION, and the like,", "INSERT INTO one stream from each SELECT"),
+    r"\bOVER( \()?": ("OVER", "use WINDOW and GROUP BY"),
+    r"\b(CROSS|NATURAL)( JOIN( \S+)*)?": ("CROSS JOIN, or NATURAL JOIN,", "use JOIN ... ON"),
+    r"\bUSING( \()?": ("USING", "use JOIN ... ON"),
+    r"\bOFFSET": ("OFFSET", "skip the rows in the client"),
+    r"\bHEADERS?": ("a HEADERS column", "put the data into the value"),
+    r"\bNOT": ("NOT here, as in NOT NULL,", "any column can be null"),
+    r"\bINTERVAL \S+|\b(SECOND|MINUTE|HOUR|DAY)S?( \W)?": ("an INTERVAL", "times are BIGINT milliseconds"),
+    r"-> \*": ("->*", "name each field"),
+    r"= >": ("a lambda function (=>)", "use the array and map functions"),
+}
+_SIGNS = {
+    "'": "this string has no closing '",
+    "`": "this name is empty, or has no closing `",
+    '"': 'this name is empty, or has no closing "; a string goes between single quotes',
+    **dict.fromkeys("\u2018\u2019\u201c\u201d", "write strings between straight single quotes"),
+}
+_SPELLED = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "QUERY_ID": "a query's id"} | {
+    "COMMA": "','",
+    "LPAR": "'('",
+    "RPAR": "')'",
+    "RSQB": "']'",
+    "EQUAL": "'='",
+    "MORETHAN": "'>'",
+    "$END": "the end",
+}
+_WORD = re.compile(r"\w+|->|\S")
+
+
+def check_name(token: Token, before: list[Token]) -> None:
+    at, word = token.start_pos or 0, token.upper()
+    if len(token) > _LONGEST_NAME:
+        raise FaultAt(at, f"a name has at most {_LONGEST_NAME} characters")
+    if before and before[-1] in (".", "->"):
+        return
+    if word in _NOT_NAMES:
+        raise FaultAt(at, _NOT_NAMES[word])
+    if word in _RESERVED:
+        raise FaultAt(
+            at,
+            f"something is missing before {word}, or there is a comma too many. If this is a name, write it "
+            f"as `{word}`",
+        )
+
+
+def syntax_fault(text: str, error: UnexpectedInput, read: list[Token], accepts: Collection[str]) -> FaultAt:
+    ended = isinstance(error, UnexpectedToken) and error.token.type == "$END"
+    at = len(text.rstrip()) if ended else error.pos_in_stream or 0
+    before = [each for each in read if (each.start_pos or 0) < at]
+    word = "" if ended else _WORD.findall(text, at, at + 40)[0]
+    if word in _SIGNS and (word not in text[at + 1 :] or text[at + 1] == word != "'"):
+        return FaultAt(at, _SIGNS[word])
+    words = " ".join([*(each if each.type != "STRING" else "''" for each in before[-8:]), word]).upper()
+    for pattern, (name, fix) in _REFUSED.items():
+        if re.search(f"(?:{pattern})$", "... " * (len(before) > 8) + words):
+            return FaultAt(at, f"{name} is not supported; {fix}")
+    if word == "=" and before and before[-1] == "=":
+        return FaultAt(at - 1, "write = to compare")
+    keywords = sorted(name for name in accepts if name.isalpha() and name not in _NO_KEYWORDS)
+    # A misspelt keyword is often taken for an alias, and the error comes one word later.
+    suspects = [(at, word, keywords)]
+    suspects += [(each.start_pos or 0, each, _CLAUSES) for each in before[-1:] if each.type == "NAME"]
+    for place, suspect, known in suspects:
+        if suspect.upper() not in known and (hint := suggestion(suspect, known, "")):
+            return FaultAt(place, f"{str(suspect)!r} is not understood here; {hint}")
+    found = "the statement ends" if ended else "there is a string" if word == "'" else f"there is {word!r}"
+    return FaultAt(at, f"{found} where {_expected(accepts, keywords)} should follow")
+
+
+_CLAUSES = ["FROM", "WHERE", "GROUP", "PARTITION", "HAVING", "WINDOW", "EMIT", "LIMIT", "JOIN", "WITHIN"]
+_NO_KEYWORDS = {*_SPELLED, "PLUS", "MINUS", "STAR", "JOINS", "DIVIDES", "COMPARES", "DOT", "LSQB"} | {
+    "SEMICOLON",
+    "LESSTHAN",
+}
+
+
+def _expected(accepts: Collection[str], keywords: list[str]) -> str:
+    if {"NUMBER", "STRING"} <= set(accepts):
+        return "an expression"
+    if "PLUS" in accepts:
+        keywords = ["an operator", *(each for each in keywords if each not in _OPERATORS)]
+    *others, last = [*keywords, *(text for name, text in _SPELLED.items() if name in accepts)] or ["'<'"]
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+_OPERATORS = {"AND", "OR", "NOT", "IS", "IN", "LIKE", "BETWEEN"}

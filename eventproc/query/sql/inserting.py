@@ -1,0 +1,83 @@
+"""Turns the rows that are inserted into records."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eventproc.model.events import EventData, make_event
+from eventproc.query.epl.hints import suggestion
+from eventproc.query.errors import FaultAt
+from eventproc.query.sql.coercion import matched
+from eventproc.query.sql.constants import constant
+from eventproc.query.sql.formats import ColumnMisfit, codec_of, column_coercer, value_writer
+from eventproc.query.sql.relations import PSEUDO, Relation
+from eventproc.query.sql.syntax import InsertValues
+from eventproc.query.sql.types import Misfit
+from eventproc.streams.records import as_timestamp
+
+
+def unquoted(name: str) -> str | None:
+    """What is between its quotes, if it has any."""
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] in '`"' else None
+
+
+class Inserter:
+    def __init__(self, relation: Relation) -> None:
+        if relation.kind == "TABLE" and relation.query:
+            raise Misfit(f"{relation} is the result of a query; insert into what that reads")
+        self.relation = relation
+        columns = *relation.keys, *relation.values, PSEUDO[0]
+        self._names = [each.name for each in columns]
+        self._coercers = [column_coercer(each, strict=True) for each in columns]
+        self._width = len(relation.keys)
+        self._write_key, self._write = codec_of(relation).writer(), value_writer(relation.values)
+        self._shape: tuple[tuple[str, ...], list[str]] = (), self._names
+
+    def from_object(self, row: Any) -> EventData:
+        """Names are taken in upper case unless they are quoted, and unknown ones are passed over."""
+        if type(row) is not dict:
+            raise Misfit("a row is a JSON object, with a member for each column")
+        if (shape := tuple(row)) != self._shape[0]:
+            quoted = {inner: name for name in row if (inner := unquoted(name))}
+            plain = zip(self._names, matched(self._names, row), strict=True)
+            self._shape = shape, [quoted.get(name, spelled) for name, spelled in plain]
+        for name, spelled in zip(self._names[: self._width], self._shape[1], strict=False):
+            if spelled not in row:
+                raise ColumnMisfit(name, "it is in the key, so each row needs it")
+        return self._record(row, self._shape[1])
+
+    def from_values(self, insert: InsertValues) -> list[EventData]:
+        for name, at in insert.columns or ():
+            if name not in self._names:
+                hint = suggestion(name, self._names, "DESCRIBE lists them")
+                raise FaultAt(at, f"there is no column {name} in {self.relation}; {hint}")
+        names = [each.text for each in insert.columns or ()] or [each.name for each in self.relation.columns]
+        records = []
+        for terms in insert.rows:
+            if len(terms) != len(names):
+                raise FaultAt(terms[0].at, f"a value is needed for each of {', '.join(names)}, and no more")
+            try:
+                records.append(self._record(dict(zip(names, map(constant, terms), strict=True)), self._names))
+            except ColumnMisfit as error:
+                place = names.index(error.column) if error.column in names else 0
+                raise FaultAt(terms[place].at, str(error)) from None
+        return records
+
+    def _record(self, row: Mapping[str, Any], spelled: list[str]) -> EventData:
+        *values, time = (coerce(row.get(name)) for coerce, name in zip(self._coercers, spelled, strict=True))
+        relation, keys = self.relation, values[: self._width]
+        if relation.kind == "TABLE" and None in keys:
+            raise ColumnMisfit(
+                self._names[keys.index(None)], "it is in the primary key, so it cannot be null"
+            )
+        if relation.timestamp:  # or every query would skip the row
+            time = _time(relation.timestamp, values[self._names.index(relation.timestamp)])
+        elif time is not None:
+            time = _time("ROWTIME", time)
+        return make_event(self._write(values[self._width :]), self._write_key(keys), None, time, (), None)
+
+
+def _time(column: str, value: Any) -> int:
+    try:
+        return as_timestamp(value)
+    except (TypeError, ValueError):
+        raise ColumnMisfit(column, "the row's time is needed, in epoch milliseconds up to 9999") from None

@@ -1,0 +1,94 @@
+"""Plans a query's joins: on which key each is made, and which sides have to be keyed anew for it."""
+
+from eventproc.query.errors import FaultAt
+from eventproc.query.plan import parts_in
+from eventproc.query.sql import types
+from eventproc.query.sql.formats import KeyCodec, codec_of, key_format_for
+from eventproc.query.sql.names import Input, Scope, Typed
+from eventproc.query.sql.plan import Join, Keying
+from eventproc.query.sql.resolver import Resolver
+from eventproc.query.sql.syntax import From
+from eventproc.query.terms import Term
+
+
+def keying_of(source: Input) -> Keying:
+    relation = source.relation
+    return Keying(
+        [[source.column(each.name)] for each in relation.keys], codec_of(relation), relation.partitions
+    )
+
+
+def plan_join(resolver: Resolver, written: From, new: Input, before: Keying) -> tuple[Join, Keying]:
+    """`new` is the last of the resolver's inputs."""
+    scope, own = resolver.scope, keying_of(new)
+    _check_sides(scope, written, new)
+    left, right = _sides(resolver, written, new)
+    kind = types.common(left.type, right.type)
+    if not kind or not kind.settled or (new.relation.kind == "TABLE" and kind != right.type):
+        raise FaultAt(
+            left.term.at, f"{left.type} cannot be joined with {right.type}; CAST the stream's side to match"
+        )
+    fit = [each for each, key in ((own, right), (before, left)) if each.is_by(key) and key.type == kind]
+    if new.relation.kind == "TABLE" and not own.is_by(right):
+        keys = ", ".join(each.name for each in new.relation.keys)
+        raise FaultAt(
+            right.term.at,
+            f"a table is joined on its primary key, which must be one column; that of {new.alias} is {keys}",
+        )
+    codec = fit[0].codec if fit else KeyCodec(key_format_for([kind], before.codec.format), (kind,))
+    partitions = fit[0].partitions if fit else None
+    left_stays = before in fit and before.codec == codec and before.partitions in (partitions, None)
+    if scope.inputs[0].relation.kind == "TABLE" and not left_stays:
+        raise FaultAt(left.term.at, _why_not_joinable(before.is_by(left)))
+    left_key, right_key = resolver.widened(left, kind), resolver.widened(right, kind)
+    join = Join(
+        new,
+        written.join,
+        written.within,
+        codec,
+        None if left_stays else left_key.term,
+        None if own in fit else right_key.term,
+    )
+    lefts = before.parts[0] if before in fit else [left_key]
+    keys_left = {"inner": [*lefts, right_key], "left": lefts, "right": [right_key], "full": []}[written.join]
+    scope.made.pop("ROWKEY", None)
+    if not any(each.term.op == "column" for each in keys_left):
+        either = Typed(Term("coalesce", (left_key.term, right_key.term)), kind)
+        scope.made["ROWKEY"], keys_left = either, [either, *keys_left]
+    return join, Keying([keys_left], codec, partitions)
+
+
+def _check_sides(scope: Scope, written: From, new: Input) -> None:
+    at, kinds = written.name.at, (scope.inputs[0].relation.kind, new.relation.kind)
+    if kinds == ("TABLE", "STREAM"):
+        raise FaultAt(at, "a table joined with a stream is not supported; put the stream first")
+    if kinds == ("STREAM", "STREAM") and not written.within:
+        raise FaultAt(at, "two streams are joined within a time: write, say, WITHIN 1 HOUR before ON")
+    if kinds != ("STREAM", "STREAM") and written.within:
+        raise FaultAt(at, "WITHIN is for two streams; leave it out to join a table")
+    if kinds == ("STREAM", "TABLE") and written.join in ("right", "full"):
+        name = written.join.upper()
+        raise FaultAt(at, f"a {name} JOIN of a stream with a table is not supported; use JOIN or LEFT JOIN")
+
+
+def _sides(resolver: Resolver, written: From, new: Input) -> tuple[Typed, Typed]:
+    on = written.on
+    assert on is not None
+    if on.op == "compare" and on.value == "=":
+        pair = [resolver.value(each, "ON") for each in on.args]
+        for left, right in pair, pair[::-1]:
+            if parts_in(right.term) == {new.part} and new.part not in (parts_in(left.term) or {new.part}):
+                return left, right
+    raise FaultAt(
+        on.at,
+        "ON supports one equality, between an expression of each side; move any other condition to WHERE",
+    )
+
+
+def _why_not_joinable(on_its_key: bool) -> str:
+    if not on_its_key:
+        return "foreign-key joins are not supported: two tables are joined on both their primary keys"
+    return (
+        "two tables need the same key type, key format and number of partitions to be joined; copy one with "
+        "CREATE TABLE ... WITH (PARTITIONS = ..., KEY_FORMAT = ...) AS SELECT"
+    )

@@ -1,0 +1,96 @@
+"""Finds the columns that a query names, among those of its streams and tables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eventproc.query.epl.hints import suggestion
+from eventproc.query.errors import FaultAt
+from eventproc.query.plan import Column, Part
+from eventproc.query.sql.relations import BOUNDS, PSEUDO, Relation
+from eventproc.query.sql.types import SqlType, quoted
+from eventproc.query.terms import Term
+
+
+class Typed(NamedTuple):
+    term: Term
+    type: SqlType
+
+
+@dataclass(eq=False)
+class Input:
+    """A stream or a table, in FROM. Its part of a row has all that `Relation.row` lists."""
+
+    relation: Relation
+    alias: str
+    #: The names of the columns that the query uses.
+    used: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.part = Part(self.relation.row)
+        self.places = {each.name: place for place, each in enumerate(self.relation.row)}
+        self._types = [each.type for each in self.relation.row]
+
+    def column(self, name: str, at: int = 0) -> Typed:
+        self.used.add(name)
+        place = self.places[name]
+        return Typed(Term("column", value=Column(self.part, place), at=at), self._types[place])
+
+    @property
+    def starred(self) -> list[str]:
+        relation = self.relation
+        columns = (*relation.keys, *BOUNDS, *relation.values) if relation.window else relation.columns
+        return [each.name for each in columns]
+
+
+@dataclass
+class Scope:
+    inputs: list[Input]
+    #: Columns that the query itself makes: a window's bounds, or the key of a join.
+    made: dict[str, Typed] = field(default_factory=dict)
+
+    def find(self, alias: str | None, name: str, at: int) -> Typed:
+        if name in self.made and (alias is None or name not in self.input_named(alias, at).places):
+            return Typed(self.made[name].term, self.made[name].type)
+        inputs = [self.input_named(alias, at)] if alias else self.inputs
+        having = [each for each in inputs if name in each.places]
+        if len(having) > 1:
+            choices = " or ".join(f"{each.alias}.{name}" for each in having)
+            raise FaultAt(at, f"several of the joined have a column {name}; write {choices}")
+        if not having:
+            raise FaultAt(at, self._missing(inputs, name))
+        return having[0].column(name, at)
+
+    def input_named(self, alias: str, at: int) -> Input:
+        by_name = [each for each in self.inputs if each.relation.name == alias]
+        for each in [*(each for each in self.inputs if each.alias == alias), *by_name[: len(by_name) == 1]]:
+            return each
+        if any(alias in each.places for each in self.inputs):
+            raise FaultAt(at, f"{alias} is a column; write {alias}->field for a field of a STRUCT")
+        aliases = [each.alias for each in self.inputs]
+        raise FaultAt(
+            at, f"FROM has no {alias}; {suggestion(alias, aliases, 'it has ' + ', '.join(aliases))}"
+        )
+
+    def heading(self, alias: str | None, name: str, at: int) -> str:
+        """What a plain column is called in the result. One that several sides have gets its alias first."""
+        if alias and sum(name in each.places for each in self.inputs) > 1:
+            return f"{self.input_named(alias, at).alias}_{name}"
+        return name
+
+    def starred(self, alias: str | None, at: int) -> Iterator[tuple[str, Typed]]:
+        if not alias and "ROWKEY" in self.made:
+            yield "ROWKEY", self.made["ROWKEY"]
+        for each in [self.input_named(alias, at)] if alias else self.inputs:
+            for name in each.starred:
+                yield f"{each.alias}_{name}" if len(self.inputs) > 1 else name, each.column(name, at)
+
+    def _missing(self, inputs: list[Input], name: str) -> str:
+        if not inputs:
+            return f"a constant is needed here, and {name} is a name; a string goes between single quotes"
+        if name in (each.name for each in BOUNDS):
+            return f"{name} is known only once the rows are in a WINDOW: in SELECT, and in HAVING"
+        names = [each.name for source in inputs for each in (*source.relation.columns, *PSEUDO)]
+        spelled = [each if each == each.upper() and each.isidentifier() else quoted(each) for each in names]
+        where = " or ".join(str(each.relation) for each in inputs)
+        return f"there is no column {name} in {where}; {suggestion(name, spelled, 'DESCRIBE lists them')}"

@@ -1,0 +1,95 @@
+"""Where a query's rows go: into the topic of a stream or a table, or to a client."""
+
+from collections.abc import Callable
+from typing import Any
+
+from eventproc.query.runtime.deployment import ROWS_OUT
+from eventproc.query.sql.formats import codec_of, value_writer, window_serde
+from eventproc.query.sql.plan import WINDOW_PART, SelectPlan
+from eventproc.query.sql.relations import BOUNDS, Relation
+from eventproc.query.sql.steps import Causes, RecordReader
+from eventproc.query.sql.topology import result_of
+from eventproc.streams.records import Forward
+from eventproc.streams.serdes import Serdes
+from eventproc.streams.step import Step
+from eventproc.streams.topology import Topology, sink_node
+
+
+class Deletion(list[Any]):
+    """A deleted row of a table. Only the columns of its key have values."""
+
+
+def into_topic(plan: SelectPlan, sink: Relation, causes: Causes) -> Topology:
+    """The result has the sink's columns, by name."""
+    places = {name: place for place, (name, _) in enumerate(plan.columns)}
+    keys, values = ([places[each.name] for each in columns] for columns in (sink.keys, sink.values))
+    write_key, write = codec_of(sink).writer(), value_writer(sink.values)
+    key_of: Callable[[Any, Any], bytes | None]
+    if sink.kind == "TABLE":
+        table_key = _table_key(plan, sink)
+        key_of = lambda key, _: table_key(key)  # noqa: E731
+    elif keys or plan.rekeyed or sink.key_format == "NONE":
+        key_of = lambda _, row: write_key([row[place] for place in keys])  # noqa: E731
+    else:  # no column is in the key, which still keeps related records in order
+        key_of = lambda key, _: key  # noqa: E731
+
+    def encode(step: Step, forward: Forward) -> Forward:
+        def process(key: Any, row: Any, timestamp: int) -> None:
+            step.scope.counted[ROWS_OUT] += 1
+            body = None if row is None else write([row[place] for place in values])
+            forward(key_of(key, row), body, timestamp)
+
+        return process
+
+    flow = result_of(plan, causes).then("write", encode)
+    flow.at(sink_node(None, sink.topic, (flow.node,), Serdes.bytes, Serdes.bytes))
+    return flow.topology
+
+
+def _table_key(plan: SelectPlan, sink: Relation) -> Callable[[Any], bytes | None]:
+    """From the record's key, since a deletion has no row."""
+    codec, windows = codec_of(sink), window_serde(sink)
+    read, write = plan.keying.codec.reader(), codec.writer()
+
+    def recoded(key: bytes) -> Any:
+        return key if codec == plan.keying.codec else write(read(key))
+
+    return (lambda key: windows.serialize(key._replace(key=recoded(key.key)))) if windows else recoded
+
+
+def into_list(plan: SelectPlan, rows: list[Any], causes: Causes, *, deletions: bool) -> Topology:
+    deleted = _deleted_row(plan) if deletions and plan.gives_table else None
+
+    def collect(key: Any, row: Any, _: int) -> None:
+        if row is not None:
+            rows.append(row)
+        elif deleted:
+            rows.append(deleted(key))
+
+    return result_of(plan, causes).then("send", lambda *_: collect).topology
+
+
+def _deleted_row(plan: SelectPlan) -> Callable[[Any], Deletion]:
+    first, read = plan.inputs[0], plan.keying.codec.reader()
+    parts: list[list[Any]] = [[each.term for each in part] for part in plan.keying.parts]
+    reader = RecordReader(first) if first.relation.window else None
+    windowed = plan.grouping and plan.grouping.window
+    bounds = [
+        (first.part, first.places[each.name]) if reader else (WINDOW_PART, n) for n, each in enumerate(BOUNDS)
+    ]
+
+    def place_of(term: Any) -> int | None:
+        if term.op == "column" and term.value[:2] in bounds:
+            return len(parts) + bounds.index(term.value[:2])
+        return next((place for place, part in enumerate(parts) if term in part), None)
+
+    places = [place_of(value.term) for _, value in plan.columns]
+
+    def deleted(key: Any) -> Deletion:
+        keys, window = (
+            reader.key_of(key) if reader else (read(key.key), key[1:]) if windowed else (read(key), ())
+        )
+        known = [*keys, *window]
+        return Deletion(None if place is None else known[place] for place in places)
+
+    return deleted

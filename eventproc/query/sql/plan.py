@@ -1,0 +1,86 @@
+"""What a SELECT is to do."""
+
+from dataclasses import dataclass, field
+
+from eventproc.query.plan import Part, aggregates_in
+from eventproc.query.sql.formats import KeyCodec
+from eventproc.query.sql.names import Input, Typed
+from eventproc.query.sql.relations import BOUNDS, Window
+from eventproc.query.sql.syntax import JoinKind, Within
+from eventproc.query.terms import Term
+
+#: The part of a group's row that has its window.
+WINDOW_PART = Part(BOUNDS)
+
+
+@dataclass(frozen=True)
+class Keying:
+    """What the records are keyed by, at some step."""
+
+    #: For each of the key's columns, the expressions that have its value.
+    parts: list[list[Typed]]
+    codec: KeyCodec
+    #: None once they have been through a repartition, which takes on the count of what it is joined with.
+    partitions: int | None
+
+    def is_by(self, *values: Typed) -> bool:
+        return len(values) == len(self.parts) and all(map(list.__contains__, self.parts, values))
+
+
+@dataclass(frozen=True)
+class Join:
+    """Of all the inputs before `input` with that one."""
+
+    input: Input
+    kind: JoinKind
+    within: Within | None
+    codec: KeyCodec
+    #: For each side that has to be keyed anew, by what.
+    left_key: Term | None
+    right_key: Term | None
+
+
+@dataclass(frozen=True)
+class Grouping:
+    keys: list[Term]
+    codec: KeyCodec
+    #: Whether the records have that key already.
+    in_place: bool
+    window: Window | None
+    final: bool
+    having: Term | None
+
+
+@dataclass(kw_only=True)
+class SelectPlan:
+    inputs: list[Input]
+    joins: list[Join] = field(default_factory=list)
+    where: Term | None
+    grouping: Grouping | None
+    columns: list[tuple[str, Typed]]
+    #: Of the result.
+    keying: Keying
+    #: Whether PARTITION BY gives that.
+    rekeyed: bool
+    limit: int | None
+
+    @property
+    def reads_table(self) -> bool:
+        return self.inputs[0].relation.kind == "TABLE"
+
+    @property
+    def gives_table(self) -> bool:
+        return self.reads_table or self.grouping is not None
+
+    @property
+    def aggregates(self) -> list[Term]:
+        having = self.grouping.having if self.grouping else None
+        return aggregates_in([*(each.term for _, each in self.columns), *filter(None, [having])])
+
+    @property
+    def key_places(self) -> list[int | None]:
+        """For each of the key's columns, the first of the result's that has its value."""
+        values = [each for _, each in self.columns]
+        return [
+            next((n for n, each in enumerate(values) if each in part), None) for part in self.keying.parts
+        ]

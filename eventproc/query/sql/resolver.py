@@ -1,0 +1,235 @@
+"""Resolves the names in an expression, finds its type, and works out what is constant."""
+
+from collections.abc import Callable, Hashable, Sequence
+from decimal import Decimal
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from eventproc.query.epl.hints import suggestion
+from eventproc.query.errors import FaultAt
+from eventproc.query.functions.signature import Function
+from eventproc.query.limits import MOST_PARTS
+from eventproc.query.sql import types
+from eventproc.query.sql.aggregates import AGGREGATES, SqlAggregate
+from eventproc.query.sql.expression_tree import checked_type
+from eventproc.query.sql.functions import operators
+from eventproc.query.sql.functions.binding import Argument, Binder, Bound
+from eventproc.query.sql.functions.casts import caster
+from eventproc.query.sql.functions.table import SCALARS, UNSUPPORTED
+from eventproc.query.sql.names import Scope, Typed
+from eventproc.query.sql.types import BOOLEAN, DOUBLE, NULL, RANGES, STRING, Misfit, SqlType
+from eventproc.query.terms import Term, literal
+
+#: With the fewest and the most arguments of each.
+_OWN = {"COALESCE": (1, MOST_PARTS), "IFNULL": (1, 2), "NULLIF": (2, 2), "AS_VALUE": (1, 1)}
+_PLAIN = {type(None): NULL, str: STRING, bool: BOOLEAN, float: DOUBLE}
+
+
+class Resolver:
+    """Equal expressions become equal terms, which is how SELECT's are found in GROUP BY."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        #: Where aggregates may not stand just now.
+        self._clause: str | None = None
+        self._made: dict[Hashable, Any] = {}
+
+    def value(self, term: Term, without_aggregates: str | None = None) -> Typed:
+        former, self._clause = self._clause, without_aggregates or self._clause
+        try:
+            return self._resolved(term)
+        except Misfit as error:
+            raise FaultAt(term.at, str(error)) from None
+        finally:
+            self._clause = former
+
+    def condition(self, term: Term, without_aggregates: str | None = None) -> Term:
+        found = self.value(term, without_aggregates)
+        if found.type not in (BOOLEAN, NULL):
+            raise FaultAt(
+                term.at, f"a BOOLEAN is needed here, and this is {found.type}; compare it, as in x > 0"
+            )
+        return found.term
+
+    def widened(self, value: Typed, to: SqlType) -> Typed:
+        if value.type in (to, NULL) or (value.type.base, to.base) == ("INTEGER", "BIGINT"):
+            return Typed(value.term, to)
+        return self._applied(
+            ("cast", to), lambda _: Bound(caster(value.type, to), to), [value], value.term.at
+        )
+
+    def _resolved(self, term: Term) -> Typed:
+        op, at = term.op, term.at
+        if op == "literal":
+            return _constant(term.value, at)
+        if op == "name":
+            return self.scope.find(term.value[0], term.value[1], at)
+        if op in ("and", "or", "not"):
+            return Typed(Term(op, tuple(map(self.condition, term.args)), at=at), BOOLEAN)
+        if op == "case":
+            return self._case(term)
+        if op == "call":
+            return self._call(term)
+        args = [self.value(each) for each in term.args]
+        match op:
+            case "compare":
+                return self._compared(term.value, args, at)
+            case "among":
+                subject, *options = self._comparable(args, at)
+                how = "any" if subject.type.nested else "plain"
+                return _or_false(Term("in", (subject.term, *(each.term for each in options)), how, at=at))
+            case "arithmetic":
+                return self._arithmetic(term.value, args, at)
+            case "sign":
+                negated = self._applied("-", lambda _: operators.negation(args[0].type), args, at)
+                return negated if term.value == "-" else args[0]
+            case "like" | "subscript":
+                return self._applied(op, operators.LIKE if op == "like" else operators.SUBSCRIPT, args, at)
+            case "cast":
+                return self.widened(args[0], term.value)
+            case "field":
+                return self._applied(("->", term.value), partial(_field, term.value), args, at)
+        return self._constructed(term, args)
+
+    def _call(self, term: Term) -> Typed:
+        name, at = term.value, term.at
+        if name in AGGREGATES:
+            if self._clause:
+                raise FaultAt(at, f"an aggregate cannot stand in {self._clause}; use it in SELECT or HAVING")
+            args = [self.value(each, "another aggregate") for each in term.args]
+            aggregate: SqlAggregate = self._bound(name, partial(AGGREGATES[name], name), args)
+            counted = args[0].term if args else literal(True, at)
+            return Typed(Term("aggregate", (counted,), aggregate, at=at), aggregate.gives)
+        if name in UNSUPPORTED:
+            raise FaultAt(at, f"the function {name} is not supported; SHOW FUNCTIONS lists those that are")
+        if name not in SCALARS and name not in _OWN:
+            hint = suggestion(name, function_names(), "SHOW FUNCTIONS lists them")
+            raise FaultAt(at, f"there is no function {name}; {hint}")
+        args = [self.value(each) for each in term.args]
+        if name not in _OWN:
+            return self._applied(name, SCALARS[name], args, at)
+        if not _OWN[name][0] <= len(args) <= _OWN[name][1]:
+            raise Misfit(f"{name} has too {'few' if len(args) < _OWN[name][0] else 'many'} arguments")
+        if name == "NULLIF":
+            equal = self._compared("=", args, at).term
+            return Typed(Term("case", (equal, literal(None), args[0].term), at=at), args[0].type)
+        terms, kind = self._alike(args, at)
+        return Typed(Term("coalesce", terms, at=at), kind)
+
+    def _case(self, term: Term) -> Typed:
+        tests = [self.condition(each) for each in term.args[:-1:2]]
+        results, kind = self._alike([self.value(each) for each in (*term.args[1::2], term.args[-1])], term.at)
+        pairs = [each for pair in zip(tests, results, strict=False) for each in pair]
+        return Typed(Term("case", (*pairs, results[-1]), at=term.at), kind)
+
+    def _compared(self, sign: str, args: list[Typed], at: int) -> Typed:
+        left, right = self._comparable(args, at)
+        if sign[0] in "<>" and (left.type.nested or right.type.nested):
+            raise Misfit(f"{left.type} has no order; compare it with = or !=")
+        compared = Term(sign, (left.term, right.term), at=at)
+        return Typed(compared, BOOLEAN) if sign.startswith("is") else _or_false(compared)
+
+    def _comparable(self, args: list[Typed], at: int) -> list[Typed]:
+        """Python compares whole numbers and decimals exactly, so those are left as they are."""
+        if all(each.type.numeric and each.type != DOUBLE for each in args):
+            return args
+        terms, kind = self._alike(args, at)
+        return [Typed(each, kind) for each in terms]
+
+    def _arithmetic(self, sign: str, args: list[Typed], at: int) -> Typed:
+        if all(each.type.numeric for each in args) and any(each.type == DOUBLE for each in args):
+            args = [each if each.type.base in RANGES else self.widened(each, DOUBLE) for each in args]
+            if sign in "+-*" and any(each.term.op != "literal" for each in args):
+                return Typed(Term(sign, (args[0].term, args[1].term), at=at), DOUBLE)
+        return self._applied(sign, lambda _: operators.arithmetic(sign, args[0].type, args[1].type), args, at)
+
+    def _constructed(self, term: Term, args: list[Typed]) -> Typed:
+        make: Callable[..., Any]
+        if term.op == "struct":
+            names, terms = term.value, tuple(each.term for each in args)
+            kind = SqlType("STRUCT", fields=tuple(zip(names, (each.type for each in args), strict=True)))
+            make = lambda *values: dict(zip(names, values, strict=True))  # noqa: E731
+        elif term.op == "array":
+            terms, member = self._alike(args, term.at)
+            kind, make = types.array_of(member), _array
+        else:
+            if any(each.type != STRING for each in args[::2]):
+                raise Misfit("a MAP's keys are STRING, as those of JSON are; CAST them")
+            values, member = self._alike(args[1::2], term.at)
+            terms, kind, make = (*(each.term for each in args[::2]), *values), types.map_of(member), _map
+        function = self._made.setdefault((term.op, term.value), Function(make, (), "any", sees_null=True))
+        return Typed(Term("apply", terms, function, at=term.at), checked_type(kind, term.at))
+
+    def _alike(self, args: Sequence[Typed], at: int) -> tuple[tuple[Term, ...], SqlType]:
+        kind = NULL
+        for each in args:
+            if not (wider := types.common(kind, each.type)):
+                raise FaultAt(
+                    each.term.at or at, f"{kind} and {each.type} do not go together; CAST one of them"
+                )
+            kind = wider
+        return tuple(self.widened(each, kind).term for each in args), kind
+
+    def _bound(self, label: Hashable, bind: Callable[[Sequence[Argument]], Any], args: list[Typed]) -> Any:
+        given = tuple(Argument(kind, term.value if term.op == "literal" else None) for term, kind in args)
+        if (label, given) not in self._made:
+            try:
+                self._made[label, given] = bind(given)
+            except Misfit as error:
+                named = isinstance(label, str) and str(error).startswith("it ")
+                raise Misfit(f"{str(label).upper()}{str(error)[2:]}" if named else error) from None
+        return self._made[label, given]
+
+    def _applied(self, label: Hashable, bind: Binder, args: list[Typed], at: int) -> Typed:
+        bound: Bound = self._bound(label, bind, args)
+        terms = tuple(each.term for each in args)
+        if bound.steady and not bound.gives.nested and all(each.op == "literal" for each in terms):
+            values = [each.value for each in terms]
+            try:
+                value = bound.call(*values) if bound.sees_null or None not in values else None
+            except Exception as error:
+                raise FaultAt(at, f"this cannot be worked out: {error}") from None
+            return Typed(literal(value, at), bound.gives)
+        function = self._made.setdefault(bound, Function(bound.call, (), "any", sees_null=bound.sees_null))
+        return Typed(Term("apply", terms, function, at=at), checked_type(bound.gives, at))
+
+
+def function_names() -> list[str]:
+    return sorted({*SCALARS, *AGGREGATES, *_OWN})
+
+
+def _constant(value: Any, at: int) -> Typed:
+    if type(value) is int:
+        for kind in types.INTEGER, types.BIGINT:
+            if value in RANGES[kind.base]:
+                return Typed(literal(value, at), kind)
+        value = Decimal(value)
+    if type(value) is Decimal:
+        _, digits, exponent = value.as_tuple()
+        return Typed(literal(value, at), types.decimal(max(len(digits), -int(exponent)), -int(exponent)))
+    return Typed(literal(value, at), _PLAIN[type(value)])
+
+
+def _or_false(comparison: Term) -> Typed:
+    """In ksqlDB a comparison with a null is false, and not null."""
+    return Typed(Term("coalesce", (comparison, literal(False)), at=comparison.at), BOOLEAN)
+
+
+def _field(name: str, args: Sequence[Argument]) -> Bound:
+    if (kind := args[0].type).base != "STRUCT":
+        raise Misfit(f"-> needs a STRUCT, and this is {kind}; for a MAP or an ARRAY write [...]")
+    if name not in (fields := dict(kind.fields)):
+        raise Misfit(f"there is no field {name}; {suggestion(name, fields, f'this is {kind}')}")
+    return Bound(itemgetter(name), fields[name])
+
+
+def _array(*members: Any) -> list[Any]:
+    return list(members)
+
+
+def _map(*parts: Any) -> dict[str, Any]:
+    keys = parts[: len(parts) // 2]
+    if None in keys:
+        raise Misfit("a MAP's key is null")
+    return dict(zip(keys, parts[len(keys) :], strict=True))

@@ -1,0 +1,58 @@
+"""Splits a request's text into statements, and puts in the values of variables."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from eventproc.query.errors import FaultAt
+from eventproc.query.limits import LONGEST_QUERY
+
+#: What is not closed runs to the end, for the parser to refuse. So no text is gone through twice.
+_PIECE = re.compile(
+    r"""(?P<quoted>'[^']*'?|`[^`]*`?|"[^"]*"?)|(?P<comment>--[^\n]*|/\*.*?\*/|[\s\ufeff]+)"""
+    r"""|/\*.*|\$\{\w+\}|\w+|.""",
+    re.DOTALL,
+)
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+#: Outside quotes a value is one name, number or string, so that it cannot change the statement around it.
+_ONE_TOKEN = re.compile(r"[A-Za-z_][A-Za-z0-9_@]*|-?[0-9]+(\.[0-9]+)?|`[^`]+`|'(?:[^']|'')*'")
+
+
+def statements_in(script: str) -> Iterator[str]:
+    """Each with its semicolon, which the last may lack."""
+    start = None
+    for piece in _PIECE.finditer(script):
+        if piece[0] == ";":
+            if start is not None:
+                yield script[start : piece.end()]
+            start = None
+        elif start is None and not piece["comment"]:
+            start = piece.start()
+    if start is not None:
+        yield script[start:].rstrip()
+
+
+def substituted(text: str, variables: Mapping[str, str]) -> str:
+    """`variables` has upper-case names."""
+    size = len(text)
+
+    def in_piece(piece: re.Match[str]) -> str:
+        def value_of(found: re.Match[str]) -> str:
+            nonlocal size
+            at = piece.start() + found.start()
+            if (value := variables.get(found[1].upper())) is None:
+                if piece["quoted"]:
+                    return found[0]
+                raise FaultAt(at, f"the variable {found[1]} has no value; DEFINE it, or send it along")
+            if (size := size + len(value)) > 2 * LONGEST_QUERY:
+                raise FaultAt(at, f"a statement can have at most {LONGEST_QUERY:,} characters; shorten it")
+            if piece["quoted"]:
+                return value.replace(piece[0][0], piece[0][0] * 2)
+            if not _ONE_TOKEN.fullmatch(value):
+                raise FaultAt(
+                    at, f"the value of {found[1]} is not one name or number; for text, write '{found[0]}'"
+                )
+            return f" {value}" if value[0] == "-" else value  # or with a minus before it, it starts a comment
+
+        return piece[0] if piece["comment"] else _VARIABLE.sub(value_of, piece[0])
+
+    return _PIECE.sub(in_piece, text) if "${" in text else text

@@ -1,0 +1,172 @@
+"""The working steps of a query. None raises over a record: what cannot be used is counted, with its cause."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from eventproc.query.expressions import Writer
+from eventproc.query.runtime.deployment import EVENTS_IN
+from eventproc.query.sql.formats import UNREADABLE, ColumnMisfit, codec_of, value_reader, window_serde
+from eventproc.query.sql.names import Input
+from eventproc.query.sql.types import Misfit
+from eventproc.query.terms import Term
+from eventproc.streams.records import Forward, as_timestamp
+from eventproc.streams.step import Step
+
+#: By the column, clause or topic that it concerns, and the reason: what was wrong the first time.
+Causes = dict[tuple[str, str], str]
+Skip = Callable[[str, str, object], None]
+
+
+def skipper(step: Step, causes: Causes) -> Skip:
+    def skip(subject: str, reason: str, cause: object) -> None:
+        step.scope.skipped[subject, reason] += 1
+        if (subject, reason) not in causes:
+            causes[subject, reason] = str(cause)[:300]
+
+    return skip
+
+
+class Unread(NamedTuple):
+    subject: str
+    reason: str
+    cause: str
+
+
+class RecordReader:
+    """Turns an input's records into rows."""
+
+    def __init__(self, source: Input) -> None:
+        relation = self._relation = source.relation
+        self._used = source.used
+        self._read_values = value_reader(relation.values)
+        self._read_key, self._windows = codec_of(relation).reader(), window_serde(relation)
+        names = [each.name for each in relation.values]
+        self._time = names.index(relation.timestamp) if relation.timestamp else None
+
+    def decode(self, body: bytes) -> tuple[Any, ...] | Unread:
+        name = self._relation.name
+        try:
+            values = self._read_values(body)
+        except ColumnMisfit as error:
+            return Unread(f"{name}.{error.column}", "wrong type", str(error))
+        except UNREADABLE as error:
+            return Unread(name, "not a JSON object", str(error))
+        if self._time is not None:
+            try:
+                as_timestamp(values[self._time])
+            except (TypeError, ValueError):
+                cause = "it is null, or not epoch milliseconds between 1970 and 9999"
+                return Unread(f"{name}.{self._relation.timestamp}", "no timestamp", cause)
+        return values
+
+    @property
+    def timestamp_of(self) -> Callable[[Any, Any], int] | None:
+        """A tombstone has no column to tell its time, and gets its record's in `step`."""
+        place = self._time
+        return None if place is None else lambda _, values: values[place] if type(values) is tuple else 0
+
+    def key_of(self, key: bytes) -> tuple[Sequence[Any], Sequence[int]]:
+        """The key's columns, and its window. Raises one of UNREADABLE."""
+        if self._windows is None:
+            return self._read_key(key), ()
+        inner, *bounds = self._windows.deserialize(key)
+        return self._read_key(inner), bounds
+
+    def step(self, causes: Causes, step: Step, forward: Forward) -> Forward:
+        relation, scope, skip = self._relation, step.scope, skipper(step, causes)
+        is_table, key_of, timed = relation.kind == "TABLE", self.key_of, self._time is not None
+        no_key, placed = (
+            (None,) * len(relation.keys),
+            not self._used.isdisjoint({"ROWPARTITION", "ROWOFFSET"}),
+        )
+        stored = [*relation.keys, *relation.values]
+        order = None if tuple(stored) == relation.columns else list(map(stored.index, relation.columns))
+
+        def read(key: bytes | None, values: Any, timestamp: int) -> None:
+            scope.counted[EVENTS_IN] += 1
+            if type(values) is not tuple:
+                if values is not None:
+                    return skip(*values)
+                if not is_table:
+                    return skip(relation.name, "null value", "a stream's record has no value")
+            if key is None and is_table:
+                return skip(relation.name, "null key", "a table's record has no key")
+            try:
+                keys, bounds = (no_key, ()) if key is None or not no_key else key_of(key)
+            except UNREADABLE as error:
+                cause = (
+                    error if isinstance(error, Misfit) else f"it is not in the {relation.key_format} format"
+                )
+                return skip(relation.name, "wrong key", cause)
+            event: Any = scope.event
+            if values is None:
+                return forward(key, None, event.timestamp if timed else timestamp)
+            row = [*keys, *values]
+            if order:
+                row = [row[place] for place in order]
+            row += (timestamp, int(event.partition_id), event.offset) if placed else (timestamp, None, None)
+            row += bounds
+            return forward(key, row, timestamp)
+
+        return read
+
+
+class Evaluator:
+    """Works out several expressions at once. One that fails is null, as in ksqlDB."""
+
+    def __init__(self, writer: Writer, named: Sequence[tuple[str, Term]]) -> None:
+        self._all = writer.function(f"[{', '.join(writer.value(term) for _, term in named)}]")
+        self._writer, self._named = writer, named
+        self._each: list[Callable[..., Any]] = []
+
+    def working(self, skip: Skip) -> Callable[[Any], list[Any]]:
+        at_once = self._all
+
+        def evaluate(row: Any) -> Any:
+            try:
+                return at_once(row)
+            except Exception:
+                return self._one_by_one(row, skip)
+
+        return evaluate
+
+    def _one_by_one(self, row: Any, skip: Skip) -> list[Any]:
+        self._each = self._each or [self._writer.function(self._writer.value(it)) for _, it in self._named]
+        values = []
+        for (name, _), function in zip(self._named, self._each, strict=True):
+            try:
+                values.append(function(row))
+            except Exception as error:
+                skip(name, "cannot be worked out", error)
+                values.append(None)
+        return values
+
+
+class Selection:
+    """A condition and then the columns, either of which may be left out."""
+
+    def __init__(
+        self, writer: Writer, clause: str, condition: Term | None, named: Sequence[tuple[str, Term]] | None
+    ) -> None:
+        self._clause, self._test = clause, writer.predicate([condition])
+        self._columns = None if named is None else Evaluator(writer, named)
+
+    def step(self, is_table: bool, causes: Causes, step: Step, forward: Forward) -> Forward:
+        """A table's row that does not pass is a deletion, since its former row may have passed."""
+        skip, test = skipper(step, causes), self._test
+        evaluate = self._columns and self._columns.working(skip)
+
+        def select(key: Any, row: Any, timestamp: int) -> None:
+            if test and row is not None:
+                try:
+                    if not test(row):
+                        row = None
+                except Exception as error:
+                    skip(self._clause, "cannot be worked out", error)
+                    row = None
+            if row is not None:
+                forward(key, evaluate(row) if evaluate else row, timestamp)
+            elif is_table:
+                forward(key, None, timestamp)
+
+        return select

@@ -1,0 +1,98 @@
+"""Compiles a SELECT to a topology. Keys stay bytes all the way, and every store has a name of its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from eventproc.query.expressions import Code, Writer, width_of
+from eventproc.query.sql.formats import KeyCodec
+from eventproc.query.sql.grouping import DEFAULT_GRACE, ROWS, Grouper, milliseconds
+from eventproc.query.sql.names import Input
+from eventproc.query.sql.plan import Join, SelectPlan
+from eventproc.query.sql.steps import Causes, Evaluator, RecordReader, Selection, skipper
+from eventproc.query.terms import Term
+from eventproc.streams.dsl.flow import Flow
+from eventproc.streams.dsl.joins import join_streams, join_table
+from eventproc.streams.dsl.table import kept_table
+from eventproc.streams.records import Forward
+from eventproc.streams.serdes import Serdes, built_in
+from eventproc.streams.step import Step
+from eventproc.streams.topology import Topology, source_node
+from eventproc.streams.windows import JoinWindow
+
+
+def result_of(plan: SelectPlan, causes: Causes) -> Flow:
+    """Its values are the rows of the result, or None where a table's row is deleted."""
+    topology, code = Topology(), Code()
+    flow = _read(topology, plan.inputs[0], causes)
+    for number, join in enumerate(plan.joins, 1):
+        flow = _joined(flow, plan.inputs[:number], join, code, causes)
+    writer = code.over(row=[each.part for each in plan.inputs])
+    columns = [(name, value.term) for name, value in plan.columns]
+    if not plan.grouping:
+        return _selected(flow, Selection(writer, "WHERE", plan.where, columns), plan.reads_table, causes)
+    if plan.where:
+        flow = _selected(flow, Selection(writer, "WHERE", plan.where, None), plan.reads_table, causes)
+    grouper = Grouper(plan, plan.grouping, writer, causes)
+    having = Selection(grouper.writer, "HAVING", plan.grouping.having, columns)
+    return _selected(grouper.grouped(flow), having, not plan.grouping.final, causes)
+
+
+def _read(topology: Topology, source: Input, causes: Causes) -> Flow:
+    reader, relation = RecordReader(source), source.relation
+    values = built_in("json", bytes, reader.decode)
+    node = source_node(
+        None, relation.topic, Serdes.bytes, values, reader.timestamp_of, is_table=relation.kind == "TABLE"
+    )
+    flow = Flow(topology, topology._add(node), Serdes.bytes, ROWS, Serdes.bytes)
+    return flow.then("read", partial(reader.step, causes))
+
+
+def _selected(flow: Flow, selection: Selection, is_table: bool, causes: Causes) -> Flow:
+    return flow.then("select", partial(selection.step, is_table, causes))
+
+
+def _joined(left: Flow, before: list[Input], join: Join, code: Code, causes: Causes) -> Flow:
+    name, parts = f"join-{len(before)}", [each.part for each in before]
+    right = _read(left.topology, join.input, causes)
+    if join.left_key:
+        left = _rekeyed(left, code.over(row=parts), join.left_key, join.codec, causes, f"{name}-left")
+    if join.right_key:
+        writer = code.over(row=[join.input.part])
+        right = _rekeyed(right, writer, join.right_key, join.codec, causes, f"{name}-right")
+    no_left, no_right = [None] * width_of(parts), [None] * len(join.input.part.members)
+
+    def together(one: Any, other: Any) -> list[Any]:
+        return [*(one or no_left), *(other or no_right)]
+
+    joiner: Callable[[Any, Any], Any] = together
+    if join.kind == "right":
+        left, right, joiner = right, left, lambda one, other: together(other, one)
+    kind: Any = {"inner": "join", "full": "outer_join"}.get(join.kind, "left_join")
+    if join.within:
+        early, late, grace = join.within
+        if join.kind == "right":
+            early, late = late, early
+        # A record with no partner comes out only once its grace is over.
+        grace = (DEFAULT_GRACE if join.kind == "inner" else 0) if grace is None else grace
+        window = JoinWindow(
+            0, before=milliseconds(early), after=milliseconds(late), grace=milliseconds(grace)
+        )
+        flow = join_streams(kind, left, right, joiner, window, name)
+    elif before[0].relation.kind == "STREAM":
+        flow = join_table(left, kept_table(right, f"{name}-table"), joiner, None, name, left=kind != "join")
+    else:
+        one, other = kept_table(left, f"{name}-left"), kept_table(right, f"{name}-right")
+        flow = getattr(one, kind)(other, joiner)._flow
+    return replace(flow, value_serde=ROWS)
+
+
+def _rekeyed(flow: Flow, writer: Writer, key: Term, codec: KeyCodec, causes: Causes, name: str) -> Flow:
+    evaluator, write = Evaluator(writer, [("ON", key)]), codec.writer()
+
+    def rekey(step: Step, forward: Forward) -> Forward:
+        evaluate = evaluator.working(skipper(step, causes))
+        return lambda _, row, timestamp: forward(write(evaluate(row)), row, timestamp)
+
+    return flow.then("key_by", rekey).repartitioned(name)
