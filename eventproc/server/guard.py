@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Iterable
 from eventproc.server.asgi import Application, Message, Receive, Scope, Send, refuse
 from eventproc.server.logins import Logins
 from eventproc.server.refusals import FORBIDDEN, NOT_AUTHENTICATED, TOO_LARGE, Refusal
-from eventproc.server.roles import ROLE_KEY, Role
+from eventproc.server.roles import ROLE_KEY, USER_KEY, Role
 
 _TOO_SLOW = 40800
 _CHALLENGE = b"www-authenticate", b'Basic realm="eventproc", charset="UTF-8"'
@@ -76,6 +76,7 @@ class Guard:
             raise Refusal(NOT_AUTHENTICATED, "this server needs a user name and password, by HTTP basic auth")
         if not (role := await self._logins.role_of(*credentials)):
             raise Refusal(NOT_AUTHENTICATED, "the user name or the password is wrong")
+        scope[USER_KEY] = credentials[0]
         return role
 
     def _check_host(self, headers: dict[bytes, str]) -> None:

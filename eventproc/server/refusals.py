@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from eventproc.model.errors import ConfigurationError, EventProcError
+from eventproc.model.logger import Logger
+
 BAD_REQUEST, BAD_STATEMENT, WRONG_ROUTE, TOO_MANY_QUERIES = 40000, 40001, 40002, 40003
 NOT_AUTHENTICATED, FORBIDDEN, NOT_FOUND, TOO_LARGE = 40100, 40300, 40400, 41300
 FAILED, COMMAND_AWAITED, STOPPING = 50000, 50301, 50303
@@ -21,3 +24,12 @@ class Refusal(Exception):
         if self.statement is None:
             return body
         return body | {"@type": "statement_error", "statementText": self.statement, "entities": self.entities}
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, EventProcError):
+        return Refusal(BAD_REQUEST if isinstance(error, ConfigurationError) else FAILED, str(error))
+    Logger({}).error("a request failed", exc_info=error)
+    return Refusal(FAILED, f"the server failed with {type(error).__name__}; its log has the details")

@@ -8,8 +8,8 @@ from eventproc.server.refusals import FORBIDDEN, Refusal
 #: Each may do all that those before it may.
 Role = Literal["reader", "writer", "admin"]
 ROLES: tuple[Role, ...] = get_args(Role)
-#: Where a request's ASGI scope has its role.
-ROLE_KEY = "eventproc.role"
+#: Where a request's ASGI scope has its role and, if there are users, its user's name.
+ROLE_KEY, USER_KEY = "eventproc.role", "eventproc.user"
 
 
 def require(scope: Mapping[str, Any], needed: Role, what: str) -> None:

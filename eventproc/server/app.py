@@ -1,0 +1,96 @@
+"""The routes, as an ASGI application."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from eventproc.server import admin_queries, epl, epl_output, information, inserts, selecting, statements
+from eventproc.server.node import Node
+from eventproc.server.refusals import as_refusal
+from eventproc.server.settings import ServerSettings
+from eventproc.server.streaming import JSON, ClientGoneError
+
+#: Each takes the node and the request, and returns a Response, or what to send as JSON.
+_PLAIN: dict[str, Callable[[Node, Request], Awaitable[Any]]] = {
+    "POST /ksql": statements.ksql,
+    "POST /close-query": selecting.close_query,
+    "GET /": information.root,
+    "GET /info": information.info,
+    "GET /healthcheck": information.healthcheck,
+    "GET /status": information.statuses,
+    "GET /status/{command:path}": information.status,
+    "POST /epl/open_target": epl.open_target,
+    "POST /epl/send": epl.send,
+    "POST /epl/register": epl.register,
+    "POST /epl/deregister": epl.deregister,
+    "GET /epl/queries": epl.queries,
+    "POST /epl/fetch": epl_output.fetch,
+    "POST /epl/sweep": epl_output.sweep,
+    "GET /admin/v2/queries": admin_queries.queries,
+}
+#: These write their own response. Once they have begun it, they raise nothing but ClientGoneError.
+_STREAMING: dict[str, Callable[[Node, Request, Send], Awaitable[None]]] = {
+    "POST /query-stream": selecting.query,
+    "POST /query": selecting.query,
+    "POST /inserts-stream": inserts.inserts,
+    "POST /epl/follow": epl_output.follow,
+}
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    node: Node
+    route: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            if self.route in _STREAMING:
+                return await _STREAMING[self.route](self.node, request, send)
+            result = await _PLAIN[self.route](self.node, request)
+        except (ClientGoneError, ClientDisconnect):
+            return None
+        except Exception as error:
+            refusal = as_refusal(error)
+            result = Response(msgspec.json.encode(refusal.body()), refusal.status, media_type=JSON)
+        if not isinstance(result, Response):
+            result = Response(msgspec.json.encode(result), media_type=JSON)
+        return await result(scope, receive, send)
+
+
+class App:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        routes = [(name, *name.split()) for name in (*_PLAIN, *_STREAMING)]
+        self._router = Router(
+            [Route(path, _Endpoint(node, name), methods=[method]) for name, method, path in routes],
+            redirect_slashes=False,
+        )
+
+    @property
+    def address(self) -> str:
+        return self._node.address
+
+    @address.setter
+    def address(self, url: str) -> None:
+        self._node.address = url
+
+    def drain(self) -> None:
+        """End the responses that would otherwise go on for ever."""
+        self._node.open_queries.drain()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._router(scope, receive, send)
+
+
+@asynccontextmanager
+async def serving(settings: ServerSettings) -> AsyncIterator[App]:
+    async with (node := Node(settings)).running():
+        yield App(node)

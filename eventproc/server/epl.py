@@ -1,0 +1,159 @@
+"""The routes under /epl/, which mirror QueryEngine's calls. Each query is a persistent one."""
+
+import secrets
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+from starlette.requests import Request
+
+from eventproc.core.client import MOST_PARTITIONS
+from eventproc.core.placer import Placer
+from eventproc.model.checks import nearest
+from eventproc.model.endpoints import check_topic
+from eventproc.model.errors import ConfigurationError, TopicExistsError
+from eventproc.model.events import EventData
+from eventproc.query.catalog import Catalog
+from eventproc.query.epl.analyser import analyse
+from eventproc.query.errors import FaultAt
+from eventproc.query.fields import declared_fields
+from eventproc.query.targets import Target, check_target
+from eventproc.server.commands import INTERNAL, Command, State, StoredQuery
+from eventproc.server.deciding import new_query
+from eventproc.server.listings import Entity, overall_state, skipped_in
+from eventproc.server.node import Node
+from eventproc.server.persistent import app_of
+from eventproc.server.refusals import BAD_REQUEST, NOT_FOUND, Refusal
+from eventproc.server.requests import about, body_of
+from eventproc.server.roles import require
+
+_Label = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
+
+
+class Named(msgspec.Struct):
+    name: _Label
+
+
+class _Opening(Named):
+    fields: dict[str, str] | None = None
+    topic: str | None = None
+    partitions: Annotated[int, msgspec.Meta(ge=1, le=MOST_PARTITIONS)] = 1
+
+
+class _Registering(Named):
+    query: str
+    group: _Label | None = None
+
+
+class _Sending(msgspec.Struct):
+    target: str
+    events: list[msgspec.Raw]
+
+
+def registered(state: State) -> dict[str, StoredQuery]:
+    return {each.sink: each for each in state.queries.values() if each.dialect == "EPL"}
+
+
+def query_named(state: State, name: str) -> StoredQuery:
+    if name not in (queries := registered(state)):
+        hint = nearest(name, queries) if queries else "register it first"
+        raise Refusal(NOT_FOUND, f"there is no EPL query named {name!r}; {hint}")
+    return queries[name]
+
+
+async def open_target(node: Node, request: Request) -> Entity:
+    require(request.scope, "writer", "opening a target")
+    asked, backend, catalog = await body_of(request, _Opening), node.backend, Catalog(node.settings.manager)
+    name, types = check_target(asked.name), declared_fields(asked.fields)
+    known = await backend.blocking(catalog.topic_of, name)
+    topic = check_topic(asked.topic or known or name)
+    if topic.startswith(INTERNAL):
+        raise ConfigurationError(
+            f"topics whose names start with {INTERNAL} are the queries' own; use another"
+        )
+    target = await backend.blocking(Target, catalog, name, topic)
+    await backend.blocking(target.declare, types)
+    if topic not in await backend.log.topics():
+        with suppress(TopicExistsError):
+            await backend.log.create_topic(topic, asked.partitions)
+    return {"name": name, "topic": topic, "fields": {k: field.type for k, field in target.fields.items()}}
+
+
+async def send(node: Node, request: Request) -> Entity:
+    require(request.scope, "writer", "sending")
+    asked, backend = await body_of(request, _Sending), node.backend
+    topic = await backend.blocking(Catalog(node.settings.manager).topic_of, check_target(asked.target))
+    if topic is None:
+        raise Refusal(NOT_FOUND, _not_open(asked.target))
+    bodies = list(map(bytes, asked.events))
+    if not all(each.startswith(b"{") for each in bodies):
+        raise Refusal(BAD_REQUEST, "each event is a JSON object; none was sent")
+    if bodies:
+        # One key keeps a request's events in order.
+        key = secrets.token_hex(4)
+        events = [EventData(each, key=key) for each in bodies]
+        await backend.log.append(topic, await Placer(topic).place(backend.log, events))
+    return {"sent": len(bodies)}
+
+
+async def register(node: Node, request: Request) -> Entity:
+    require(request.scope, "writer", "registering a query")
+    asked = await body_of(request, _Registering)
+
+    def decide(state: State) -> Command:
+        if asked.name in registered(state):
+            raise ConfigurationError(f"there already is a query named {asked.name!r}; deregister it first")
+        catalog, reads = Catalog(node.settings.manager), {}
+        for name, reading in analyse(asked.query, {}).readings.items():
+            if (topic := catalog.topic_of(name)) is None or topic in state.doomed:
+                raise FaultAt(reading.at, _not_open(name))
+            reads[name] = topic
+        fields = {
+            "dialect": "EPL",
+            "text": asked.query,
+            "reads": reads,
+            "sink": asked.name,
+            "group": asked.group,
+        }
+        query = new_query(state, f"EPL_{state.next}", **fields)
+        app: Any = app_of(node.backend, query, {})
+        app._deployment.open(catalog)  # which refuses a query that the declared types do not suit
+        return Command(started=query)
+
+    with about(asked.query):
+        _, number = await node.changer.change(lambda state: node.backend.blocking(decide, state), latest=True)
+    return {"name": asked.name, "id": f"EPL_{number}", "commandSequenceNumber": number}
+
+
+async def deregister(node: Node, request: Request) -> Entity:
+    require(request.scope, "admin", "deregistering a query")
+    name = (await body_of(request, Named)).name
+
+    async def decide(state: State) -> Command:
+        return Command(terminated=[query_named(state, name).id])
+
+    return {"name": name, "commandSequenceNumber": (await node.changer.change(decide))[1]}
+
+
+async def queries(node: Node, request: Request) -> Entity:
+    found, reports = registered(await node.state()), node.reports()
+
+    def entity(query: StoredQuery) -> Entity:
+        shares = list(reports.get(query.id, {}).values())
+        return {
+            "name": query.sink,
+            "id": query.id,
+            "query": query.text,
+            "group": query.group,
+            "state": overall_state(shares),
+            "error": next((each.error for each in shares if each.error), None),
+            "eventsIn": sum(each.events_in for each in shares),
+            "rowsOut": sum(each.rows_out for each in shares),
+            "skipped": skipped_in(shares),
+        }
+
+    return {"queries": list(map(entity, found.values()))}
+
+
+def _not_open(target: str) -> str:
+    return f"the target {target} is not open; POST its name to /epl/open_target first"
