@@ -11,6 +11,7 @@ _FIGURES = {
     "events": "events",
     "per_cpu_second": "events per CPU-second",
     "per_second": "events per second",
+    "queries": "queries that got every row",
     "p50_ms": "median delay, ms",
     "p99_ms": "p99 delay, ms",
     "core_percent": "% of a core",

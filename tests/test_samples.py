@@ -215,6 +215,14 @@ def test_the_query_benchmark_runs(tmp_path):
     assert len(re.findall(r"^\| eventproc ", tables, re.M)) == 3
 
 
+def test_the_push_benchmark_runs(broker, tmp_path):
+    small = ["--scale=0.002", "--rounds=1", f"--broker={broker.address}", f"--output={tmp_path / 'out'}"]
+    tables = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", "push", *small], cwd=ROOT, text=True
+    )
+    assert "| open push queries that got every row | 200 |" in tables
+
+
 def test_the_streams_benchmarks_run(broker, tmp_path):
     skip = "--skip=Quix|Kafka Streams|map, exactly|count, exactly|sum, at least"
     small = ["--scale=0.002", "--rounds=1", skip, f"--broker={broker.address}"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from benchmarks.plan import Plan
 from benchmarks.stage import Stage
-from benchmarks.suites import coordination, growth, querying, speed, streaming
+from benchmarks.suites import coordination, growth, querying, serving, speed, streaming
 
 SUITES: dict[str, Callable[[Stage], Plan]] = {
     "read": speed.read,
@@ -22,5 +22,6 @@ SUITES: dict[str, Callable[[Stage], Plan]] = {
     "streams": streaming.streams,
     "keys": streaming.keys,
     "query": querying.query,
+    "push": serving.push,
     "imports": growth.imports,
 }
