@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,7 @@ def test_the_sql_reference(tmp_path):
             eventually(lambda select=select: wire.rows(select), rows)
 
 
-@pytest.mark.parametrize("page", ["server.md"])
+@pytest.mark.parametrize("page", ["server.md", "schemas.md", "admin-api.md"])
 def test_the_commands(page, tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
@@ -45,4 +46,4 @@ def test_the_commands(page, tmp_path):
         for step in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]:
             command, _, wanted = step.partition("\n")
             patience = 60 if "/epl/fetch" in command else 0
-            eventually(lambda it=(command, wanted.strip()): agrees(*it), True, patience)
+            eventually(partial(agrees, command, wanted.strip()), True, patience)

@@ -12,9 +12,11 @@ from importlib import metadata
 from eventproc.cli import (
     checkpoints,
     dead_letters,
+    doctor,
     output,
     query,
     run,
+    schemas,
     send,
     serve,
     sql,
@@ -26,7 +28,21 @@ from eventproc.cli import (
 from eventproc.cli.arguments import Parser, UsageError, without_urls
 from eventproc.model.errors import EventProcError
 
-_COMMANDS = run, status, checkpoints, topics, send, tail, query, dead_letters, serve, sql, users
+_COMMANDS = (
+    run,
+    status,
+    checkpoints,
+    topics,
+    send,
+    tail,
+    query,
+    dead_letters,
+    serve,
+    sql,
+    users,
+    schemas,
+    doctor,
+)
 _FAILED, _MISUSED = 1, 2
 #: A shell reports death by a signal as this plus its number.
 _SIGNALLED = 128

@@ -15,7 +15,7 @@ from eventproc.cli.arguments import (
     position,
 )
 from eventproc.cli.inputs import opened_input
-from eventproc.cli.log_access import Extent, opened_log
+from eventproc.cli.log_access import opened_log
 from eventproc.cli.output import counted, note, show, table
 from eventproc.cli.store_access import find_group, look_at, open_store
 from eventproc.coordination.groups import GroupView
@@ -23,6 +23,7 @@ from eventproc.coordination.records import Checkpoint
 from eventproc.coordination.resetting import reset_checkpoints
 from eventproc.coordination.store import PartitionManager
 from eventproc.logs.base import same_log, same_topic
+from eventproc.logs.extents import Extent
 from eventproc.model.checks import check_group
 from eventproc.model.errors import ConfigurationError, DamagedRecordError, PositionError
 from eventproc.streams.runtime.settings import GROUP_TOPIC

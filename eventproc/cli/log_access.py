@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from eventproc.cli.arguments import Args, UsageError, needed, setting
 from eventproc.cli.configuration import connection_options
 from eventproc.core.io_thread import IOThread
 from eventproc.logs import open_log
-from eventproc.logs.base import Log, no_such_partition
+from eventproc.logs.base import Log
 from eventproc.logs.buffers import PartitionReader, wait_for_event
+from eventproc.logs.extents import Extent, extent_of
 from eventproc.model.connection import parse_connection
 from eventproc.model.endpoints import check_topic, parse_endpoint
-from eventproc.model.errors import PositionError
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
 
@@ -21,33 +21,6 @@ _T = TypeVar("_T")
 
 _BUFFER_BYTES = 16 << 20
 _BATCH = 1000
-
-
-class Extent(NamedTuple):
-    """What a topic holds."""
-
-    topic: str
-    identity: str | None
-    firsts: dict[int, int]
-    ends: dict[int, int]
-
-    def choose(self, partitions: Collection[int] | None) -> list[int]:
-        """Those, in order, or else all."""
-        for partition in partitions or ():
-            if partition not in self.ends:
-                raise no_such_partition(self.topic, partition, len(self.ends))
-        return sorted(set(partitions or self.ends))
-
-    def fault(self, partition: int, offset: int) -> str | None:
-        first, end = self.firsts[partition], self.ends[partition]
-        if first <= offset <= end:
-            return None
-        return f"offset {offset} is outside partition {partition}, which runs from {first} to {end}"
-
-    def check(self, offsets: Mapping[int, int]) -> None:
-        for partition, offset in offsets.items():
-            if fault := self.fault(partition, offset):
-                raise PositionError(fault)
 
 
 class LogAccess:
@@ -67,10 +40,7 @@ class LogAccess:
         return self.call(lambda log: log.resolve(topic, partitions, position))
 
     def extent(self, topic: str) -> Extent:
-        info = self.call(lambda log: log.describe(topic))
-        partitions = range(info.partition_count)
-        firsts = self.resolve(topic, partitions, EventPosition.earliest())
-        return Extent(topic, info.identity, firsts, self.resolve(topic, partitions, EventPosition.latest()))
+        return self.call(lambda log: extent_of(log, topic))
 
 
 class Reading:

@@ -16,13 +16,15 @@ from pathlib import Path
 from eventproc.cli import output
 from eventproc.cli.arguments import Args, Commands, UsageError, add_command, duration, number, setting
 from eventproc.cli.configuration import connection_options
+from eventproc.cli.server_access import DEFAULT_LOG, DEFAULT_STORE
 from eventproc.cli.store_access import open_store
 from eventproc.server.guard import Guard, host_name
 from eventproc.server.hosting import Address, hosted, require_extra, tls_context
 from eventproc.server.logins import Logins
+from eventproc.server.namespaces import Namespaces, read_namespaces
 from eventproc.server.settings import ServerSettings
 
-_LOG, _STORE, _STATE = "local://eventproc-data/log", "file://eventproc-data/store", "eventproc-data/state"
+_STATE = "eventproc-data/state"
 #: The seconds that are left after the first signal, and after a further one.
 _STOP_TIMEOUT, _HURRIED = 20.0, 2.0
 #: On one connection, beside its queries.
@@ -31,7 +33,7 @@ _OTHER_STREAMS = 1000
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "serve", _serve, "serve SQL queries over HTTP", "--log", "--store")
-    parser.epilog = f"The log is {_LOG} and the store {_STORE}, unless others are named."
+    parser.epilog = f"The log is {DEFAULT_LOG} and the store {DEFAULT_STORE}, unless others are named."
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="where to listen (%(default)s)")
     add("--port", type=number(0, 65535), default=8088, help="0 picks a free one (%(default)s)")
@@ -48,6 +50,8 @@ def register(commands: Commands) -> None:
         metavar="NAME",
         help="a name that clients use",
     )
+    add("--namespaces", metavar="FILE", help="the topics' tenants and namespaces, and their servers, in TOML")
+    add("--name", help="this server's name in that file")
     add("--state-dir", default=_STATE, metavar="DIR", help="for the queries' local state (%(default)s)")
     for name, kind, unit, about in (
         ("max_queries", number(1, 1_000_000), "N", "push and pull queries open at once"),
@@ -86,14 +90,17 @@ def exposure(address: Address, *, users: bool, tls: bool, insecure: bool) -> str
 
 
 def _serve(args: Args) -> None:
-    for name in "host", "state_dir", "tls_cert", "tls_key", "tls_client_ca":
+    for name in "host", "state_dir", "tls_cert", "tls_key", "tls_client_ca", "namespaces", "name":
         if getattr(args, name) == "":
             raise UsageError(f"--{name.replace('_', '-')} is empty")
     if (args.tls_cert or args.tls_key or args.tls_client_ca) and not (args.tls_cert and args.tls_key):
         raise UsageError("TLS needs both --tls-cert and --tls-key")
-    args.log, args.store = setting(args, "log") or _LOG, setting(args, "store") or _STORE
+    args.log, args.store = setting(args, "log") or DEFAULT_LOG, setting(args, "store") or DEFAULT_STORE
     address, users = Address.of(args.host, args.port), setting(args, "users")
     warning = exposure(address, users=bool(users), tls=bool(args.tls_cert), insecure=args.insecure)
+    if args.name and not args.namespaces:
+        raise UsageError("--name is a name in the file of --namespaces, so it needs that")
+    namespaces = read_namespaces(args.namespaces, args.name) if args.namespaces else Namespaces()
     require_extra()
     tls = tls_context(args.tls_cert, args.tls_key, args.tls_client_ca) if args.tls_cert else None
     with ExitStack() as stack:
@@ -104,6 +111,7 @@ def _serve(args: Args) -> None:
             options=connection_options(args),
             manager=open_store(args),
             state_dir=Path(args.state_dir),
+            namespaces=namespaces,
             max_queries=args.max_queries,
             max_body=args.max_body,
             write_timeout=args.write_timeout,

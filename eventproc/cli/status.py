@@ -5,14 +5,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from eventproc.cli.arguments import Args, Commands, add_command, duration, setting
-from eventproc.cli.log_access import Extent, LogAccess, opened_log
+from eventproc.cli.log_access import LogAccess, opened_log
 from eventproc.cli.output import note, one_line, show, show_json
-from eventproc.cli.report import Report, group_lines, group_report, list_lines, list_report, unreadable
-from eventproc.cli.store_access import find_group, groups_in, inputs_of, open_store
+from eventproc.cli.report import group_lines, list_lines
+from eventproc.cli.store_access import find_group, groups_in, open_store
 from eventproc.coordination.groups import GroupReader, GroupView
-from eventproc.model.errors import EventProcError, StoreError, TopicNotFoundError
+from eventproc.model.errors import EventProcError, StoreError
 from eventproc.model.retry import RetryOptions
 from eventproc.model.timing import clock
+from eventproc.monitoring.reports import Report, extents_of, group_report, list_report, unreadable
 from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 _REFRESH = 2.0
@@ -47,9 +48,9 @@ def _status(args: Args) -> None:
         topic = None if view.topic == GROUP_TOPIC else view.topic
         log = stack.enter_context(opened_log(args, topic, **options)) if setting(args, "log") else None
         if args.watch:
-            _present(args, lambda: _report(reader.read(), log), group_lines)
+            _present(args, lambda: report_of(reader.read(), log), group_lines)
         else:
-            _present(args, lambda: _report(_settled(reader, view, args.wait), log), group_lines)
+            _present(args, lambda: report_of(_settled(reader, view, args.wait), log), group_lines)
 
 
 def _settled(reader: GroupReader, view: GroupView, wait: float) -> GroupView:
@@ -61,23 +62,11 @@ def _settled(reader: GroupReader, view: GroupView, wait: float) -> GroupView:
     return view
 
 
-def _report(view: GroupView, log: LogAccess | None) -> Report:
+def report_of(view: GroupView, log: LogAccess | None) -> Report:
     try:
-        return group_report(view, _extents(view, log) if log else None, None)
+        return group_report(view, log.call(lambda it: extents_of(it, view)) if log else None, None)
     except EventProcError as error:  # the store has much to say when the broker is away
         return group_report(view, None, one_line(error))
-
-
-def _extents(view: GroupView, log: LogAccess) -> dict[str, Extent]:
-    """An app's former input may have been deleted. If all are missing, this is the wrong log."""
-    topics, found = inputs_of(view) if view.topic == GROUP_TOPIC else [view.topic], {}
-    for topic in topics:
-        try:
-            found[topic] = log.extent(topic)
-        except TopicNotFoundError:
-            if not found and topic == topics[-1]:
-                raise
-    return found
 
 
 def _present(args: Args, look: Callable[[], Report], lines: Callable[[Report], list[str]]) -> None:

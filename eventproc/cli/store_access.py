@@ -5,6 +5,7 @@ from eventproc.cli.log_access import named_topic
 from eventproc.coordination.groups import GroupEntry, GroupReader, GroupView, list_groups
 from eventproc.coordination.store import PartitionManager
 from eventproc.model.errors import ConfigurationError
+from eventproc.monitoring.reports import inputs_of
 from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 
@@ -48,12 +49,6 @@ def look_at(manager: PartitionManager, topic: str, group: str) -> tuple[GroupRea
         if (app := of_app.read()).exists:
             return of_app, app
     return reader, view
-
-
-def inputs_of(app: GroupView) -> list[str]:
-    """The topics in which a StreamsApp has checkpoints, also those that it no longer reads."""
-    records = (each.record for each in app.partitions.values())
-    return sorted({topic for record in records if record for topic in record.checkpoints})
 
 
 def readers_of(manager: PartitionManager, groups: list[GroupEntry], topic: str) -> list[str]:

@@ -15,7 +15,7 @@ import msgspec
 from eventproc.coordination.records import NewerRecordError, Record, segment
 from eventproc.model.errors import DamagedRecordError, StoreError
 from eventproc.query.fields import FieldType
-from eventproc.query.sql.relations import ColumnDef
+from eventproc.query.sql.relations import ColumnDef, Relation
 from eventproc.query.stored import Stored, for_each
 
 TOPICS = "catalog/topics/"
@@ -100,16 +100,20 @@ class Schemas:
                 raise self.broken(f"its index, {self.index_key!r}, is missing")
         return index or Index(topic=self.topic, versions=[]), stored_as
 
-    def all(self) -> dict[int, Schema]:
-        """Raises if any is broken."""
-        return {schema.version: schema for schema in self._whole(self.index()[0].versions)}
+    def all(self) -> dict[str, Schema]:
+        """By checksum. Raises if any is broken."""
+        return {schema.checksum: schema for schema in self.whole(self.index()[0].versions)}
+
+    def current(self) -> Schema:
+        """Its version is -1 if there is none."""
+        return self.change(lambda known: known)
 
     def change(self, make: Callable[[Schema], Schema]) -> Schema:
         """Return the current version, after `make` has had its way with it. It may be called again."""
         for _ in range(_ATTEMPTS):
             index, stored_as = self.index()
             empty = Schema(topic=self.topic, version=-1, fields={}, checksum="")
-            (current,) = self._whole(index.versions[-1:]) or [empty]
+            (current,) = self.whole(index.versions[-1:]) or [empty]
             wanted = make(current)
             if (wanted.fields, wanted.columns) == (current.fields, current.columns):
                 return current
@@ -131,6 +135,12 @@ class Schemas:
             f"{self.topic}` shows its records, and `eventproc schemas repair {self.topic}` mends them"
         )
 
+    def lacks(self, relation: Relation) -> DamagedRecordError:
+        return self.broken(
+            f"the version with the columns of {relation} is not in its index. If that cannot "
+            "be mended, DROP it, and CREATE it again"
+        )
+
     def _read_index(self) -> tuple[Index | None, str | None]:
         try:
             return self.stored.read(Index, self.index_key)
@@ -139,7 +149,7 @@ class Schemas:
         except DamagedRecordError as error:
             raise self.broken(f"its index, {self.index_key!r}, is corrupt") from error
 
-    def _whole(self, entries: list[IndexEntry]) -> list[Schema]:
+    def whole(self, entries: list[IndexEntry]) -> list[Schema]:
         looks = list(zip(entries, for_each(self.look, entries), strict=True))
         if faults := [f"version {at.version}, {self.key(at)!r}, {it.fault}" for at, it in looks if it.fault]:
             raise self.broken(", and ".join(faults[:3]))

@@ -11,12 +11,23 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from eventproc.server import admin_queries, epl, epl_output, information, inserts, selecting, statements
+from eventproc.server import (
+    admin_groups,
+    admin_queries,
+    admin_schemas,
+    epl,
+    epl_output,
+    information,
+    inserts,
+    selecting,
+    statements,
+)
 from eventproc.server.node import Node
 from eventproc.server.refusals import as_refusal
 from eventproc.server.settings import ServerSettings
 from eventproc.server.streaming import JSON, ClientGoneError
 
+_SCHEMAS = "/admin/v2/schemas/{tenant}/{namespace}/{topic}"
 #: Each takes the node and the request, and returns a Response, or what to send as JSON.
 _PLAIN: dict[str, Callable[[Node, Request], Awaitable[Any]]] = {
     "POST /ksql": statements.ksql,
@@ -33,7 +44,17 @@ _PLAIN: dict[str, Callable[[Node, Request], Awaitable[Any]]] = {
     "GET /epl/queries": epl.queries,
     "POST /epl/fetch": epl_output.fetch,
     "POST /epl/sweep": epl_output.sweep,
+    "GET /admin/v2/me": information.me,
     "GET /admin/v2/queries": admin_queries.queries,
+    "GET /admin/v2/groups": admin_groups.groups,
+    "GET /admin/v2/group": admin_groups.group,
+    "GET /admin/v2/schemas": admin_schemas.listing,
+    "GET /admin/v2/lookup/{topic}": admin_schemas.lookup,
+    f"GET {_SCHEMAS}/metadata": admin_schemas.metadata,
+    f"GET {_SCHEMAS}/schema": admin_schemas.get,
+    f"GET {_SCHEMAS}/schema/{{version}}": admin_schemas.get,
+    f"POST {_SCHEMAS}/schema": admin_schemas.upload,
+    f"POST {_SCHEMAS}/repair": admin_schemas.repair,
 }
 #: These write their own response. Once they have begun it, they raise nothing but ClientGoneError.
 _STREAMING: dict[str, Callable[[Node, Request, Send], Awaitable[None]]] = {

@@ -64,11 +64,8 @@ class Backend:
         whole, until = self._loaded.get(relation, (relation, 0.0))
         if (began := clock()) >= until:
             schemas = Schemas(self.stored, relation.topic)
-            if not (schema := schemas.all().get(relation.schema)):
-                raise schemas.broken(
-                    f"version {relation.schema}, with the columns of {relation}, is not in its index. If "
-                    "that cannot be mended, DROP it, and CREATE it again"
-                )
+            if not (schema := schemas.all().get(relation.checksum)):
+                raise schemas.lacks(relation)
             whole = replace(relation, columns=schema.columns)
             self._loaded[relation] = whole, began + _TRUST * (clock() - began)
         return whole

@@ -88,7 +88,7 @@ class Changer:
         schemas = Schemas(self._backend.stored, relation.topic)
         schemas.all()  # or it would be made, and then fail to load
         schema = schemas.change(lambda known: replace(known, columns=relation.columns, origin="declared"))
-        return replace(relation, columns=(), schema=schema.version)
+        return replace(relation, columns=(), checksum=schema.checksum)
 
     async def _stopped(self, query: StoredQuery) -> None:
         """A worker that joins after this has returned finds the query terminated, and does no work."""

@@ -13,7 +13,7 @@ from eventproc.query.errors import FaultAt
 from eventproc.query.schemas import Schemas
 from eventproc.query.sql import definitions, syntax
 from eventproc.query.sql.analyser import analyse
-from eventproc.query.sql.compatibility import check_readers
+from eventproc.query.sql.compatibility import check_fields, check_readers
 from eventproc.query.sql.outlets import into_topic
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.relations import Relation
@@ -106,7 +106,7 @@ class Decider:
                 name.at, f"there is no topic {topic!r}; {hint} To create it, give PARTITIONS in WITH"
             )
         else:
-            columns = create.columns or Schemas(self.backend.stored, topic).change(lambda it: it).columns
+            columns = create.columns or Schemas(self.backend.stored, topic).current().columns
             if not columns:
                 raise FaultAt(
                     name.at, f"topic {topic!r} has no schema with columns; list them after the name"
@@ -114,6 +114,7 @@ class Decider:
             relation = definitions.declared(create, given, columns, count)
         readers = [self.backend.loaded(each) for each in state.relations.values() if each.topic == topic]
         check_readers(relation.columns, readers)
+        check_fields(relation.columns, Schemas(self.backend.stored, topic).current().fields)
         return Command(
             id=f"{create.kind.lower()}/`{name.text}`/create",
             message=f"started {query.id}" if query else f"created {relation}",

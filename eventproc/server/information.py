@@ -1,4 +1,4 @@
-"""GET /info, /healthcheck and /status."""
+"""GET /info, /healthcheck, /status and /admin/v2/me."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -11,6 +11,7 @@ from eventproc.model.errors import EventProcError
 from eventproc.server.listings import SERVICE_ID, Entity, command_status
 from eventproc.server.node import Node
 from eventproc.server.refusals import NOT_FOUND, Refusal
+from eventproc.server.roles import ROLE_KEY, USER_KEY
 
 _PATIENCE = 3.0
 
@@ -42,6 +43,10 @@ async def healthcheck(node: Node, request: Request) -> Entity:
         "details": {name: {"isHealthy": healthy} for name, healthy in checks.items()},
         "serverState": "TERMINATING" if node.open_queries.draining else "READY",
     }
+
+
+async def me(node: Node, request: Request) -> Entity:
+    return {"user": request.scope.get(USER_KEY), "role": request.scope[ROLE_KEY], "server": node.fleet.id}
 
 
 async def statuses(node: Node, request: Request) -> Entity:

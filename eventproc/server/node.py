@@ -10,6 +10,7 @@ from eventproc.server.backend import Backend
 from eventproc.server.changing import Changer
 from eventproc.server.commands import State
 from eventproc.server.fleet import Fleet, ServerRecord
+from eventproc.server.group_watch import UNWATCHED, GroupWatch
 from eventproc.server.open_queries import OpenQueries
 from eventproc.server.persistent import QueryReport, Workers
 from eventproc.server.refusals import COMMAND_AWAITED, Refusal
@@ -31,6 +32,7 @@ class Node:
         self.fleet = Fleet(backend.stored)
         self.open_queries = OpenQueries(backend, self.fleet)
         self.tables = Tables(backend)
+        self.groups = GroupWatch(backend)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -47,6 +49,7 @@ class Node:
                 self.open_queries.look: 0.25,
                 self.changer.tidy: 1.0,
                 self.tables.tidy: 5.0,
+                self.groups.refresh: UNWATCHED,
             }
             tasks = [asyncio.create_task(self._repeat(*each)) for each in chores.items()]
             tasks.append(asyncio.create_task(self.workers.run()))

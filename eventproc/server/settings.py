@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from eventproc.coordination.store import PartitionManager
+from eventproc.server.namespaces import Namespaces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class ServerSettings:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     manager: PartitionManager
     state_dir: Path | None = None
+    namespaces: Namespaces = field(default_factory=Namespaces)
     #: Push and pull queries that are open on this server at once.
     max_queries: int = 1000
     #: Of a request's body, and of one line of /inserts-stream.

@@ -1,10 +1,22 @@
 """Whether a topic's new schema would break those who read it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from eventproc.model.errors import ConfigurationError
+from eventproc.query.schemas import Field
 from eventproc.query.sql.relations import ColumnDef, Relation
 from eventproc.query.sql.types import SqlType, common
+
+_NUMBERS = "INTEGER", "BIGINT", "DECIMAL", "DOUBLE"
+#: For each of EPL's types, the columns that it can read.
+_READ_AS = {
+    "string": ("STRING", "BOOLEAN", *_NUMBERS),
+    "boolean": ("BOOLEAN",),
+    "integer": _NUMBERS[:2],
+    "float": _NUMBERS,
+    "hash": ("MAP", "STRUCT"),
+    "array": ("ARRAY",),
+}
 
 
 def check_readers(columns: Sequence[ColumnDef], readers: Iterable[Relation]) -> None:
@@ -20,14 +32,48 @@ def check_readers(columns: Sequence[ColumnDef], readers: Iterable[Relation]) -> 
                 )
 
 
-def misread(field: str, written: SqlType, read: SqlType) -> tuple[str, SqlType, SqlType] | None:
-    """The first field whose values would not all fit, with both its types."""
+def check_fields(columns: Sequence[ColumnDef], fields: Mapping[str, Field]) -> None:
+    """The same for EPL, which reads the fields that were declared."""
+    for column in columns:
+        field = None if column.key else fields.get(column.name)
+        if field and field.declared and column.type.base not in _READ_AS[field.type]:
+            raise ConfigurationError(
+                f"the field {column.name} cannot be both {column.type} and, for EPL, {field.type}; give it "
+                "one type, and CAST it in queries"
+            )
+
+
+def check_successor(columns: Sequence[ColumnDef], former: Sequence[ColumnDef]) -> None:
+    """A schema may gain columns and widen them. Whoever reads the topic may rely on all else."""
+    now = {each.name: each for each in columns}
+    for old in former:
+        if not (new := now.get(old.name)):
+            raise ConfigurationError(f"the field {old.name} is left out, and readers rely on it; keep it")
+        if (new.key or old.key) and new != old:
+            raise ConfigurationError(f"the field {old.name} would change the key, which cannot be; keep it")
+        if fault := misread(old.name, old.type, new.type, whole=True):
+            raise ConfigurationError(
+                f"the field {fault[0]} is {fault[1]}, and the records so far could not be read as "
+                f"{fault[2]}; keep it as it is, or widen it"
+            )
+    for added in [each.name for each in columns if each.key and each not in former] if former else ():
+        raise ConfigurationError(f"the field {added} would change the key, which cannot be; leave it out")
+
+
+def misread(
+    field: str, written: SqlType, read: SqlType, whole: bool = False
+) -> tuple[str, SqlType, SqlType] | None:
+    """The first field whose values would not all fit, with both its types. With `whole`, none may be lost."""
     if written.base == read.base == "STRUCT":
         fields = dict(written.fields)
-        faults = (misread(f"{field}->{name}", fields[name], it) for name, it in read.fields if name in fields)
+        if whole and fields.keys() - dict(read.fields).keys():
+            return field, written, read
+        faults = (
+            misread(f"{field}->{name}", fields[name], it, whole) for name, it in read.fields if name in fields
+        )
         return next(filter(None, faults), None)
     if written.base == read.base and written.member and read.member:
-        return misread(f"{field}[]", written.member, read.member)
+        return misread(f"{field}[]", written.member, read.member, whole)
     try:
         return None if common(written, read) == read else (field, written, read)
     except ValueError:  # no DECIMAL holds both

@@ -15,7 +15,7 @@ from eventproc.query.sql.names import Typed
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.relations import BOUNDS, PSEUDO, ColumnDef, KeyFormat, Relation, Window
 from eventproc.query.sql.syntax import Create, Name
-from eventproc.query.sql.types import BIGINT, INTEGER, SqlType
+from eventproc.query.sql.types import BIGINT, INTEGER, Misfit, SqlType
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
 _TEXTS = "KAFKA_TOPIC", "FORMAT", "VALUE_FORMAT", "KEY_FORMAT", "TIMESTAMP"
@@ -76,6 +76,15 @@ def derived(create: Create, given: dict[str, Any], plan: SelectPlan, partitions:
     return _relation(create, given, columns, partitions, plan.keying.codec.format, window)
 
 
+def check_columns(columns: Sequence[ColumnDef]) -> None:
+    if len(columns) > MOST_FIELDS:
+        raise Misfit(f"there can be at most {MOST_FIELDS:,} columns")
+    for reserved in {each.name for each in columns} & {each.name for each in (*PSEUDO, *BOUNDS)}:
+        raise Misfit(f"no column can be called {reserved}; give it another name, as with AS")
+    if any(each.key and each.type.holds("MAP") for each in columns):
+        raise Misfit("a MAP cannot be a key, as its entries have no order; use a STRUCT")
+
+
 def check_persistent(plan: SelectPlan, at: int) -> None:
     if plan.limit is not None:
         raise FaultAt(at, "LIMIT in a persistent query is not supported, as that never ends; leave it out")
@@ -123,12 +132,10 @@ def _relation(
     window: Window | None,
 ) -> Relation:
     at, keys = create.name.at, [each.type for each in columns if each.key]
-    if len(columns) > MOST_FIELDS:
-        raise FaultAt(at, f"a {create.kind.lower()} has at most {MOST_FIELDS:,} columns")
-    for reserved in {each.name for each in columns} & {each.name for each in (*PSEUDO, *BOUNDS)}:
-        raise FaultAt(at, f"no column can be called {reserved}; give it another name, as with AS")
-    if any(each.holds("MAP") for each in keys):
-        raise FaultAt(at, "a MAP cannot be a key, as its entries have no order; use a STRUCT")
+    try:
+        check_columns(columns)
+    except Misfit as error:
+        raise FaultAt(at, str(error)) from None
     wanted = given.get("KEY_FORMAT") or given.get("FORMAT")
     key_format = key_format_for(keys, wanted or usual)
     if wanted not in (None, key_format):

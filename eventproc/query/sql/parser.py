@@ -12,6 +12,7 @@ from eventproc.query.limits import DEEPEST_QUERY
 from eventproc.query.sql.hints import check_name, syntax_fault
 from eventproc.query.sql.statement_tree import StatementShaper
 from eventproc.query.sql.syntax import Statement
+from eventproc.query.sql.types import SqlType
 from eventproc.query.terms import Term, too_deep
 
 
@@ -23,6 +24,11 @@ def parse(text: str) -> Statement:
 def parse_expression(text: str) -> Term:
     term: Term = _parsed(text, "expr")
     return term
+
+
+def parse_type(text: str) -> SqlType:
+    kind: SqlType = _parsed(text, "type")
+    return kind
 
 
 def _parsed(text: str, start: str) -> Any:
@@ -49,4 +55,4 @@ def _parsed(text: str, start: str) -> Any:
 @cache
 def _lark() -> Lark:
     grammar = files(__package__).joinpath("grammar.lark").read_text("utf-8")
-    return Lark(grammar, parser="lalr", start=["start", "expr"], edit_terminals=as_whole_word)
+    return Lark(grammar, parser="lalr", start=["start", "expr", "type"], edit_terminals=as_whole_word)

@@ -37,9 +37,9 @@ class Relation(msgspec.Struct, frozen=True, kw_only=True):
     topic: str
     #: As it was created. Joins are planned by this, so that every server plans them alike.
     partitions: int
-    #: The catalog stores these apart, as the version `schema` of the topic's schema.
+    #: The catalog stores these apart, in the version of the topic's schema that has this checksum.
     columns: tuple[ColumnDef, ...] = ()
-    schema: int = 0
+    checksum: str = ""
     key_format: KeyFormat
     #: The column that has each row's time, in place of its record's timestamp.
     timestamp: str | None = None

@@ -1,0 +1,51 @@
+"""Checks the schemas, the command log, and what the servers say of their queries."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from eventproc.cli.checkup.findings import Finding
+from eventproc.cli.output import counted
+from eventproc.model.errors import DamagedRecordError
+from eventproc.query.schemas import Schemas
+from eventproc.query.stored import Stored
+from eventproc.server.commands import CommandLog, State
+from eventproc.server.fleet import SERVERS, ServerRecord
+from eventproc.server.schema_admin import SchemaAdmin
+
+
+def check(stored: Stored, topics: Mapping[str, int] | None) -> Iterator[Finding]:
+    commands = CommandLog(stored)
+    try:
+        commands.replay()
+    except DamagedRecordError as error:
+        yield Finding("error", "queries", str(error), "restore it from a backup; until then no server starts")
+    schemas = SchemaAdmin(stored).listing(state := commands.state)
+    findings = [it for each in schemas for it in _schema(stored, each["topic"], each["error"])]
+    yield from findings or [Finding("ok", "schemas", f"those of {counted(len(schemas), 'topic')} are whole")]
+    findings = list(_queries(stored, state, topics))
+    yield from findings or [Finding("ok", "queries", "no server reports an error")] * bool(state.queries)
+
+
+def _schema(stored: Stored, topic: str, error: str | None) -> Iterator[Finding]:
+    schemas, fix = Schemas(stored, topic), f"run `eventproc schemas repair {topic}`, first with --dry-run"
+    if error:
+        yield Finding("error", "schemas", error.partition(". `eventproc")[0], fix)
+    elif any(schemas.look(each, "spare").fault for each in schemas.index()[0].versions):
+        yield Finding(
+            "warning", "schemas", f"a version of topic {topic!r} has no spare to restore it from", fix
+        )
+
+
+def _queries(stored: Stored, state: State, topics: Mapping[str, int] | None) -> Iterator[Finding]:
+    for relation in state.relations.values():
+        if topics is not None and relation.topic not in topics:
+            fix = "pass the servers' --log; if the topic has been deleted, DROP what stands on it"
+            yield Finding("error", "queries", f"the topic of {relation}, {relation.topic!r}, is missing", fix)
+    errors: dict[str, str] = {}
+    for key in stored.list(SERVERS):
+        with suppress(DamagedRecordError):  # its server writes it afresh
+            record, _ = stored.read(ServerRecord, key)
+            errors |= {name: it.error for name, it in (record.queries if record else {}).items() if it.error}
+    for name in errors.keys() & state.queries.keys():
+        fix = "mend the cause, and it goes on by itself; or else TERMINATE it"
+        yield Finding("error", "queries", f"{name} is held up by {errors[name]}", fix)

@@ -1,0 +1,73 @@
+"""Runs the checks, each even if another could not be made."""
+
+import secrets
+from collections.abc import Iterator
+from typing import get_args
+
+from eventproc.cli.checkup import catalog, groups
+from eventproc.cli.checkup.findings import Area, Finding
+from eventproc.cli.log_access import LogAccess
+from eventproc.cli.output import counted, one_line
+from eventproc.coordination.groups import persist
+from eventproc.coordination.store import PartitionManager
+from eventproc.model.errors import EventProcError
+from eventproc.query.stored import Stored
+
+_AREAS: tuple[Area, ...] = get_args(Area)
+_STORE_FIX = "check the store's URL, its credentials and their rights, and that it can be reached"
+
+
+def examine(log: LogAccess | None, manager: PartitionManager | None, wait: float) -> list[Finding]:
+    findings, topics = list[Finding](), None
+    if log is None:
+        findings.append(
+            Finding("skipped", "broker", "no log is named, so no position is checked", "pass --log")
+        )
+    else:
+        try:
+            topics = log.call(lambda it: it.topics())
+            findings.append(Finding("ok", "broker", f"it answers, and has {counted(len(topics), 'topic')}"))
+        except EventProcError as error:
+            fix = "check --log and --configuration, and that the broker runs"
+            findings.append(Finding("error", "broker", one_line(error), fix))
+    if manager is None:
+        return [*findings, Finding("skipped", "store", "no store is named", "pass --store")]
+    stored = Stored(manager)
+    try:
+        if not (stored.list("groups/") or stored.list("catalog/")):  # and a probe would create it
+            fix = "pass the --store that the workers use, or start one"
+            return [*findings, Finding("error", "store", "it does not exist, or is empty", fix)]
+    except EventProcError as error:
+        return [*findings, Finding("error", "store", one_line(error), _STORE_FIX)]
+    checks: dict[Area, Iterator[Finding]] = {
+        "store": _probe(manager),
+        "leases": groups.check(manager, None if topics is None else log, wait),
+        "schemas": catalog.check(stored, topics),
+    }
+    for area, check in checks.items():
+        try:
+            for finding in check:
+                findings.append(finding)
+        except EventProcError as error:
+            findings.append(Finding("error", area, one_line(error), _STORE_FIX))
+    return sorted(findings, key=lambda each: _AREAS.index(each.area))
+
+
+def _probe(manager: PartitionManager) -> Iterator[Finding]:
+    key = f"probe-{secrets.token_hex(8)}"
+
+    def write(data: bytes, version: str | None) -> str | None:
+        return persist(lambda key: manager.write(key, data, version), key)
+
+    stale = write(b"1", None)
+    try:
+        current = write(b"2", stale)
+        refused = [write(b"3", None), write(b"4", stale)] == [None, None]
+        safe = stale and refused and persist(manager.read, key) == (b"2", current)
+    finally:
+        persist(manager.delete, key)
+    if safe:
+        yield Finding("ok", "store", "it reads, writes and deletes, and refuses a stale write")
+    else:
+        text = "it does not honour conditional writes, so a partition could have two owners"
+        yield Finding("error", "store", text, "move to a store that does, such as S3, Azure Blob or MinIO")

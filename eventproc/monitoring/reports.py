@@ -1,0 +1,133 @@
+"""Groups as JSON, for `eventproc status` and the admin API. The fields are a promise."""
+
+from typing import Any
+
+from eventproc.coordination.groups import GroupEntry, GroupView, MemberView, PartitionView
+from eventproc.coordination.records import Checkpoint
+from eventproc.logs.base import Log, same_topic
+from eventproc.logs.extents import Extent, extent_of
+from eventproc.model.errors import TopicNotFoundError
+from eventproc.streams.runtime.settings import GROUP_TOPIC
+
+Report = dict[str, Any]
+
+
+def list_report(entries: list[GroupEntry], topic: str | None) -> Report:
+    return {
+        "groups": [
+            {"topic": each.topic, "group": each.group, "partition_count": each.partition_count}
+            | {"damaged": each.damage}
+            for each in entries
+            if topic in (None, each.topic)
+        ]
+    }
+
+
+def group_report(view: GroupView, extents: dict[str, Extent] | None, log_error: str | None) -> Report:
+    extent = extents.get(view.topic) if extents else None
+    numbers = sorted({*view.partitions, *(extent.ends if extent else ())})
+    partitions = [_partition(n, view.partitions.get(n, PartitionView()), extent) for n in numbers]
+    if view.topic == GROUP_TOPIC:
+        for each in partitions:
+            each["inputs"] = _inputs(each["partition"], view.partitions[each["partition"]], extents)
+    return {
+        "topic": view.topic,
+        "group": view.group,
+        "damaged": view.damage,
+        "log_error": log_error,
+        "members": [_member(name, member) for name, member in view.members.items()],
+        "partitions": partitions,
+    }
+
+
+def unreadable(report: Report) -> list[str]:
+    """Why parts of a report are missing."""
+    parts = [report, *report.get("groups", ()), *report.get("members", ()), *report.get("partitions", ())]
+    return [fault for part in parts for name in ("damaged", "log_error") if (fault := part.get(name))]
+
+
+def places_in(report: Report) -> list[tuple[int, Report]]:
+    """Each partition of each input, with its number."""
+    return [
+        (each["partition"], place) for each in report["partitions"] for place in each.get("inputs", [each])
+    ]
+
+
+def total_lag(report: Report) -> int | None:
+    known = [place["lag"] for _, place in places_in(report) if place["lag"] is not None]
+    return sum(known) if known else None
+
+
+def inputs_of(app: GroupView) -> list[str]:
+    """The topics in which a StreamsApp has checkpoints, also those that it no longer reads."""
+    records = (each.record for each in app.partitions.values())
+    return sorted({topic for record in records if record for topic in record.checkpoints})
+
+
+async def extents_of(log: Log, view: GroupView) -> dict[str, Extent]:
+    """An app's former input may have been deleted. If all are missing, this is the wrong log."""
+    topics, found = inputs_of(view) if view.topic == GROUP_TOPIC else [view.topic], {}
+    for topic in topics:
+        try:
+            found[topic] = await extent_of(log, topic)
+        except TopicNotFoundError:
+            if not found and topic == topics[-1]:
+                raise
+    return found
+
+
+def _member(name: str, member: MemberView) -> Report:
+    record = member.record
+    return {
+        "id": name,
+        "address": (record and record.address) or None,
+        "state": member.state,
+        # What a dead worker last said of itself is no longer true.
+        "healthy": record.healthy if record and member.state != "dead" else None,
+        "leaving": member.leaving,
+        "damaged": member.damage,
+    }
+
+
+def _inputs(number: int, view: PartitionView, extents: dict[str, Extent] | None) -> list[Report]:
+    inputs = []
+    for topic, checkpoint in sorted(view.record.checkpoints.items() if view.record else ()):
+        extent = extents.get(topic) if extents else None
+        if extent and number not in extent.ends and checkpoint.offset == 0:
+            continue  # it only stands in for a partition that this input does not have
+        place = _place(number, checkpoint, extent)
+        if extents and not extent:
+            place["position_error"] = "the topic no longer exists"
+        inputs.append({"topic": topic, **place})
+    return inputs
+
+
+def _place(number: int, checkpoint: Checkpoint | None, extent: Extent | None) -> Report:
+    end = extent.ends.get(number) if extent else None
+    lag = fault = None
+    if extent and end is None:
+        fault = "the topic no longer has this partition"
+    elif extent and checkpoint and not same_topic(checkpoint.identity, extent.identity):
+        fault = "the checkpoint is from another topic of this name, on another log or since recreated"
+    elif extent and checkpoint and end is not None:
+        fault = extent.fault(number, checkpoint.offset)
+        lag = end - checkpoint.offset if checkpoint.offset <= end else None
+    offset = checkpoint.offset if checkpoint else None
+    return {"checkpoint": offset, "end_offset": end, "lag": lag, "position_error": fault}
+
+
+def _partition(number: int, view: PartitionView, extent: Extent | None) -> Report:
+    record = view.record
+    return {
+        "partition": number,
+        "owner": record.owner if record else None,
+        "owner_state": view.owner_state,
+        "released_for": record.released_for if record else None,
+        **_place(number, view.checkpoint, extent),
+        "parked": record.parked if record else None,
+        "damaged": view.damage,
+        "moves": [
+            {"epoch": move.epoch, "to": move.to, "why": move.why, "timestamp": round(move.at * 1000)}
+            for move in (record.moves if record else ())
+        ],
+    }
