@@ -133,6 +133,21 @@ def test_the_access_log_sample(sample):
     ]
 
 
+@on_logs("local")
+def test_the_sql_client_sample(sample, tmp_path):
+    output_of(sample("send_orders"))
+    with running_server(tmp_path, log="local://data/log") as server:
+        output = output_of(sample("sql_client", PORT=str(server.port)))
+    assert output.count("on ten orders") == 10 and output.endswith("customer-0 stands at 1450\n")
+
+
+def test_every_sample_is_run_here_and_listed():
+    tests, listing = Path(__file__).read_text(), (ROOT / "samples/README.md").read_text()
+    names = {path.stem for path in ROOT.glob("samples/*.py")}
+    assert [name for name in names if f'"{name.removesuffix("_store")}' not in tests] == []
+    assert [name for name in names if f"{name}.py" not in listing] == []
+
+
 def test_the_sqlite_backend_passes_the_kit_in_under_80_lines(sample):
     assert "passes" in output_of(sample("sqlite_store"))
     assert len((ROOT / "samples/sqlite_store.py").read_text().splitlines()) < 80

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from eventproc.cli import output
-from eventproc.ksql import BlockingQueryResult
+from eventproc.ksql.blocking import BlockingQueryResult
 from eventproc.ksql.wire import encoded, spelled_out
 
 #: A longer value is shown whole, but does not widen its column for the rows after it.
