@@ -178,7 +178,7 @@ def test_a_piped_script_stops_at_its_first_error(client, stream):
     script = f"SHOW TABLES;\nDESCRIBE nothing;\nDROP STREAM {stream};\n"
     result = subprocess.run([*COMMAND, "--user=ann"], input=script, capture_output=True, text=True)
     assert result.returncode == 1 and result.stdout.startswith("NAME")
-    assert result.stderr.startswith("eventproc: statement 2: ") and "NOTHING" in result.stderr
+    assert result.stderr.startswith("eventproc: in the statement at line 2: ") and "NOTHING" in result.stderr
     assert stream in [each.name for each in client.list_streams()]
 
 

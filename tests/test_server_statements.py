@@ -96,7 +96,7 @@ def test_wrong_requests(wire, s):
     wire.refused(" -- nothing", 40000)
     wire.refused("SHOW TOPICS;" * 1001, 40000)
     assert "SHOW CONNECTORS is not supported" in wire.refused("SHOW CONNECTORS;")
-    assert "give PARTITIONS" in wire.refused("CREATE STREAM x (a INT) WITH (KAFKA_TOPIC = 'absent');")
+    assert "or give PARTITIONS" in wire.refused("CREATE STREAM x (a INT) WITH (KAFKA_TOPIC = 'absent');")
     assert "with 2 partitions" in wire.refused(
         f"CREATE STREAM x (a INT) WITH (KAFKA_TOPIC = '{s}', PARTITIONS = 3);"
     )
@@ -165,7 +165,7 @@ def test_a_persistent_query_can_begin_at_the_end_and_counts_what_it_skips(wire, 
     eventually(lambda: wire.rows(f"SELECT * FROM {s}_new;"), [["new", None]])
     eventually(
         lambda: wire.ksql(f"DESCRIBE {s}_new EXTENDED;")[0]["sourceDescription"]["errorStats"],
-        "Q, cannot be worked out: 1",
+        "skipped 1: Q, cannot be worked out",
     )
 
 
@@ -183,6 +183,30 @@ def test_joins_and_windows_over_topics_that_are_partitioned_differently(wire, s)
     assert wire.rows(f"SELECT n FROM {s}_w WHERE town = 'X' AND WINDOWSTART > 1000;") == [[8]]
     assert wire.ksql(f"DESCRIBE {s}_w;")[0]["sourceDescription"]["windowType"] == "SESSION"
     assert "windowed table is not supported" in wire.refused(f"CREATE TABLE x AS SELECT * FROM {s}_w;")
+
+
+def test_the_other_sides_column_can_stand_for_an_outer_joins_key(wire, s):
+    wire.ksql(
+        f"""CREATE TABLE {s}_t (name STRING PRIMARY KEY, town STRING) WITH (PARTITIONS = 2);
+        INSERT INTO {s} VALUES ('unknown', 1);
+        CREATE STREAM {s}_j AS SELECT name, riders, town FROM {s} LEFT JOIN {s}_t ON pier = name;"""
+    )
+    eventually(lambda: wire.rows(f"SELECT * FROM {s}_j;"), [["unknown", 1, None]])
+
+
+def test_create_warns_of_the_records_that_a_topic_has(wire, s):
+    def warnings(text):
+        return " ".join(each["message"] for each in wire.ksql(text)[-1]["warnings"])
+
+    wire.ksql(f"CREATE STREAM {s}_a (k INT KEY, n INT) WITH (PARTITIONS = 1, KEY_FORMAT = 'JSON');")
+    wire.insert(f"{s}_a", [{"k": 1234, "n": 1}, {"k": None}])
+    on_it = f"WITH (KAFKA_TOPIC = '{s}_A');"
+    said = warnings(f"CREATE TABLE {s}_b (k INT PRIMARY KEY) {on_it}")
+    assert "1 of the topic's first 2" in said and "KEY_FORMAT = 'JSON'" in said and "has no key" in said
+    assert warnings(f"CREATE STREAM {s}_c (n INT) {on_it}") == ""
+    assert "DELETE TOPIC" in warnings(
+        f"CREATE STREAM {s}_d WITH (KAFKA_TOPIC = '{s}_A') AS SELECT * FROM {s};"
+    )
 
 
 def test_old_windows_are_left_out_after_their_retention(wire, s):

@@ -119,6 +119,19 @@ def test_a_timestamp_column_is_the_rows_time():
     assert desk.skipped == {("S.T", "no timestamp"): 2}
 
 
+def test_times_as_text():
+    desk = Desk(
+        "CREATE STREAM s (t STRING, n INT) WITH (TIMESTAMP = 't', TIMESTAMP_FORMAT = 'yyyy-MM-dd HH:mm')"
+    )
+    desk.add("S", t="1970-01-02 00:01", n=1)
+    desk.raw("S", b'{"t": "noon"}')
+    text = (
+        "SELECT *, ROWTIME, ROWTIME > '1970-01-02T01:00+01:00', ROWTIME BETWEEN '1970-02' AND '1971' FROM s"
+    )
+    assert desk.run(text) == [["1970-01-02 00:01", 1, 86_460_000, True, False]]
+    assert desk.skipped == {("S.T", "no timestamp"): 1}
+
+
 def test_every_aggregate(desk):
     for n in 3, None, 1, 3:
         order(desk, "ann", n, price="0.10")

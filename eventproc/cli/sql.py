@@ -39,8 +39,7 @@ def _lines(path: str | None) -> Iterator[str]:
     piped = path in (None, "-")
     name = "the standard input" if piped else path
     try:
-        # Line ends stay as they are, since they may lie in a string.
-        with open(0 if piped else str(path), encoding="utf-8-sig", newline="", closefd=not piped) as file:
+        with open(0 if piped else str(path), encoding="utf-8-sig", closefd=not piped) as file:
             yield from file
     except UnicodeDecodeError:
         raise EventProcError(f"{name} is not UTF-8 text: convert it") from None

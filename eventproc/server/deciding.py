@@ -1,5 +1,6 @@
 """Checks a statement that changes the catalog, and works out its command. Nothing here writes."""
 
+import difflib
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -101,9 +102,11 @@ class Decider:
             relation = definitions.derived(create, given, plan, count or plan.inputs[0].relation.partitions)
             query = self._query(f"C{create.kind[0]}AS_{name.text}_{state.next}", text, plan, relation, name)
         elif not count:
-            hint = suggestion(topic, self.topics, "name it with KAFKA_TOPIC.")
+            close = difflib.get_close_matches(topic.lower(), self.topics, n=1) or ["..."]
             raise FaultAt(
-                name.at, f"there is no topic {topic!r}; {hint} To create it, give PARTITIONS in WITH"
+                name.at,
+                f"there is no topic {topic!r}; name one that exists, with KAFKA_TOPIC = '{close[0]}', or "
+                "give PARTITIONS to create it",
             )
         else:
             columns = create.columns or Schemas(self.backend.stored, topic).current().columns

@@ -21,6 +21,7 @@ async def root(node: Node, request: Request) -> RedirectResponse:
 
 
 async def info(node: Node, request: Request) -> Entity:
+    settings = node.backend.log.settings
     try:
         version = metadata.version("eventproc")
     except metadata.PackageNotFoundError:
@@ -28,7 +29,7 @@ async def info(node: Node, request: Request) -> Entity:
     return {
         "KsqlServerInfo": {
             "version": version,
-            "kafkaClusterId": node.backend.log.settings.namespace,
+            "kafkaClusterId": settings.namespace if settings.scheme == "kafka" else settings.scheme,
             "ksqlServiceId": SERVICE_ID,
             "serverStatus": "RUNNING",
         }

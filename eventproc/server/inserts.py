@@ -10,8 +10,9 @@ from starlette.types import Send
 
 from eventproc.core.placer import Placer
 from eventproc.model.events import EventData
+from eventproc.query.sql.coercion import unquoted
 from eventproc.query.sql.formats import UNREADABLE, decode_exactly
-from eventproc.query.sql.inserting import Inserter, unquoted
+from eventproc.query.sql.inserting import Inserter
 from eventproc.query.sql.syntax import Name
 from eventproc.query.sql.types import Misfit
 from eventproc.server.deciding import relation_named

@@ -159,7 +159,7 @@ async def _described(node: Node, state: State, relation: Relation, extended: boo
     replicas = (await node.backend.log.replicas()).get(relation.topic, [])
     reports = [it for each in writers if extended for it in node.reports().get(each.id, {}).values()]
     errors = [each.error for each in reports if each.error]
-    errors += ["{subject}, {reason}: {count}".format(**each) for each in skipped_in(reports)]
+    errors += ["skipped {count}: {subject}, {reason}".format(**each) for each in skipped_in(reports)]
     return _relation(relation) | {
         "windowType": relation.window and relation.window.kind,
         "fields": _fields(relation.columns),

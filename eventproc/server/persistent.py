@@ -9,7 +9,7 @@ import msgspec
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.partition_processor import PartitionContext
 from eventproc.logs.buffers import wait_for_event
-from eventproc.model.errors import ConfigurationError, EventProcError, summary
+from eventproc.model.errors import ConfigurationError, EventProcError, OwnershipLostError, summary
 from eventproc.model.positions import EventPosition
 from eventproc.model.timing import clock, doubling_pause
 from eventproc.query import QueryApp
@@ -124,6 +124,7 @@ class Worker:
             return QueryReport(state="ERROR", error=summary(self._error)) if self._error else QueryReport()
         status, counted = self.app.status(), run.shared.counted
         errors = [*status.errors, *(each.error for each in status.tasks.values() if each.error)]
+        errors = [each for each in errors if not isinstance(each, OwnershipLostError)]  # it is just joining
         causes, now = (
             getattr(status, "causes", self._causes),
             (clock(), counted[EVENTS_IN], counted[ROWS_OUT]),

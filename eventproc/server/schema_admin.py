@@ -15,9 +15,9 @@ from eventproc.query.fields import declared_fields
 from eventproc.query.limits import MOST_FIELDS
 from eventproc.query.repairing import Repair
 from eventproc.query.schemas import TOPICS, Field, Index, IndexEntry, Schema, Schemas
+from eventproc.query.sql.coercion import unquoted
 from eventproc.query.sql.compatibility import check_fields, check_readers, check_successor
 from eventproc.query.sql.definitions import check_columns
-from eventproc.query.sql.inserting import unquoted
 from eventproc.query.sql.parser import parse_type
 from eventproc.query.sql.relations import ColumnDef, Relation
 from eventproc.query.sql.types import Misfit

@@ -59,6 +59,7 @@ async def _answer(node: Node, request: Request, asked: SqlRequest, send: Send) -
     layout = layout_for(accept, request.url.path == "/query")(plan, push)
     async with AsyncExitStack() as stack:
         with about(text):
+            latest = from_latest(asked.settings) and push
             opened = node.open_queries.opened(text if push else None, request.scope.get(USER_KEY))
             query = await stack.enter_async_context(opened)
             pipeline = await backend.blocking(
@@ -71,7 +72,7 @@ async def _answer(node: Node, request: Request, asked: SqlRequest, send: Send) -
                 batches = copy.batches(plan, pipeline, query)
             else:
                 source = LogQuery(backend, plan, query)
-                await source.open(latest=push and from_latest(asked.settings), bounded=not push)
+                await source.open(latest=latest, bounded=not push)
                 batches = source.batches(pipeline)
         outflow = Outflow(request, send, node.settings.write_timeout)
         await outflow.start(accept)

@@ -20,6 +20,7 @@ from eventproc.server.node import Node
 from eventproc.server.refusals import BAD_REQUEST, BAD_STATEMENT, WRONG_ROUTE, Refusal
 from eventproc.server.requests import SqlRequest, about, body_of, from_latest
 from eventproc.server.roles import Role, require
+from eventproc.server.sampling import first_records, warnings_about
 from eventproc.server.selecting import close_push
 
 MOST_STATEMENTS = 1000
@@ -58,7 +59,7 @@ async def ksql(node: Node, request: Request) -> list[Entity]:
         try:
             with about(step.text):
                 if entity := await _execute(node, request, step):
-                    entities.append(entity | {"statementText": step.text, "warnings": []})
+                    entities.append({"warnings": [], **entity, "statementText": step.text})
         except Refusal as refusal:
             refusal.entities = entities
             raise
@@ -75,9 +76,12 @@ def _steps(request: Request, asked: SqlRequest) -> list[_Step]:
         with about(written):
             text = substituted(written, variables)
         with about(text):
-            statement = None if text[:6].upper() == "PRINT " else parse(text)
-            if statement is None or isinstance(statement, syntax.Select):
-                raise Refusal(WRONG_ROUTE, "send a SELECT to /query-stream. PRINT is not supported")
+            if text[:6].upper() == "PRINT ":
+                raise Refusal(WRONG_ROUTE, "PRINT is not supported; use `eventproc tail`, or a SELECT")
+            if isinstance(statement := parse(text), syntax.Select):
+                raise Refusal(
+                    WRONG_ROUTE, "a SELECT is run as a query, at /query-stream, and not as a statement"
+                )
             if isinstance(statement, syntax.Assign):
                 changed = {
                     **(variables if statement.variable else properties),
@@ -130,9 +134,16 @@ async def _execute(node: Node, request: Request, step: _Step) -> Entity | None:
 
 
 async def _change(node: Node, statement: Change, step: _Step) -> Entity:
+    backend, warnings = node.backend, list[str]()
+
     async def decide(state: State) -> Command | str:
-        decider = Decider(node.backend, state, await node.backend.log.topics())
-        return await node.backend.blocking(decider.decide, statement, step.text)
+        decider = Decider(backend, state, await backend.log.topics())
+        decided = await backend.blocking(decider.decide, statement, step.text)
+        if isinstance(decided, Command) and (made := decided.created) and made.topic in decider.topics:
+            warnings[:] = await backend.blocking(
+                warnings_about, made, await first_records(backend, made.topic)
+            )
+        return decided
 
     command, number = await node.changer.change(decide, latest=from_latest(step.properties))
     if isinstance(command, str):
@@ -144,4 +155,5 @@ async def _change(node: Node, statement: Change, step: _Step) -> Entity:
         "commandId": command.id,
         "commandStatus": listings.command_status(command),
         "commandSequenceNumber": number,
+        "warnings": [{"message": each} for each in warnings],
     }

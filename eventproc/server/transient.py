@@ -9,7 +9,7 @@ from typing import Any
 from eventproc.coordination.records import Checkpoint
 from eventproc.logs.buffers import wait_for_event
 from eventproc.logs.writer import Place
-from eventproc.model.errors import LogError
+from eventproc.model.errors import LogError, TopicNotFoundError
 from eventproc.model.positions import EventPosition
 from eventproc.model.timing import clock
 from eventproc.query.sql.outlets import into_list
@@ -153,6 +153,8 @@ class LogQuery:
             try:
                 async with asyncio.timeout(1):
                     count, identity = await self._backend.log.describe(topic)
+            except TopicNotFoundError:
+                raise TopicNotFoundError(f"topic {topic!r} has been deleted, so the query ends") from None
             except (LogError, TimeoutError):
                 continue
             added |= {

@@ -62,6 +62,7 @@ def _source(entity: _Entity) -> list[str]:
         "Statement": source.get("extended") and source.get("statement"),
     }
     told = [f"{name}: {_brief(value)}" for name, value in facts.items() if value]
+    told += (source.get("statistics") or "").splitlines() + (source.get("errorStats") or "").splitlines()
     return [f"{source['type']} {source['name']}", *_fields(source["fields"]), *told]
 
 
@@ -69,6 +70,10 @@ def _explanation(entity: _Entity) -> list[str]:
     query = entity["queryDescription"]
     facts = {"ID": query.get("id"), "State": query.get("state"), "SQL": query.get("statementText")}
     told = [f"{name}: {_brief(value)}" for name, value in facts.items() if value]
+    told += [f"Error: {_brief(each['errorMessage'])}" for each in query.get("queryErrors") or ()]
+    for each in query.get("skipped") or ():
+        cause = f" ({_brief(each['cause'])})" if each["cause"] else ""
+        told.append(f"Skipped {each['count']}: {each['subject']}, {each['reason']}{cause}")
     return [*told, *_fields(query.get("fields") or ()), *(query.get("topology") or "").splitlines()]
 
 

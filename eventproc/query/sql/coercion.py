@@ -26,17 +26,27 @@ def coercer(kind: SqlType, strict: bool = False) -> Coercer:
         if value is None:
             return None
         if (converted := convert(value)) is None:
-            found = _FOUND.get(type(value), "a number that does not fit" if kind.numeric else "a number")
+            found = _FOUND.get(
+                type(value),
+                "a number that does not fit without losing digits" if kind.numeric else "a number",
+            )
             raise Misfit(f"{kind} is needed, and there is {found}")
         return converted
 
     return coerce
 
 
-def matched(wanted: Sequence[str], given: Iterable[str]) -> list[str]:
+def unquoted(name: str) -> str | None:
+    """What is between its quotes, if it has any."""
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] in '`"' else None
+
+
+def matched(wanted: Sequence[str], given: Iterable[str], quotes: bool = False) -> list[str]:
     """For each wanted name, the given one that is spelled so or, failing that, is so in upper case."""
     names = list(given)
     spelled = {each.upper(): each for each in names} | {each: each for each in names}
+    if quotes:
+        spelled |= {inner: each for each in names if (inner := unquoted(each))}
     return [spelled.get(name, name) for name in wanted]
 
 
@@ -95,7 +105,7 @@ def _nested(kind: SqlType, strict: bool) -> Coercer:
     def struct(value: Any) -> Any:
         if type(value) is not dict:
             return None
-        found = zip(names, matched(names, value), fields, strict=True)
+        found = zip(names, matched(names, value, strict), fields, strict=True)
         return {name: coerce(value.get(spelled)) for name, spelled, coerce in found}
 
     return struct

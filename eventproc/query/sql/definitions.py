@@ -10,15 +10,15 @@ from eventproc.model.errors import ConfigurationError
 from eventproc.query.epl.hints import suggestion
 from eventproc.query.errors import FaultAt
 from eventproc.query.limits import MOST_FIELDS
-from eventproc.query.sql.formats import key_format_for
+from eventproc.query.sql.formats import key_format_for, time_reader
 from eventproc.query.sql.names import Typed
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.relations import BOUNDS, PSEUDO, ColumnDef, KeyFormat, Relation, Window
 from eventproc.query.sql.syntax import Create, Name
-from eventproc.query.sql.types import BIGINT, INTEGER, Misfit, SqlType
+from eventproc.query.sql.types import BIGINT, INTEGER, STRING, Misfit, SqlType
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
-_TEXTS = "KAFKA_TOPIC", "FORMAT", "VALUE_FORMAT", "KEY_FORMAT", "TIMESTAMP"
+_TEXTS = "KAFKA_TOPIC", "FORMAT", "VALUE_FORMAT", "KEY_FORMAT", "TIMESTAMP", "TIMESTAMP_FORMAT"
 _NUMBERS = {"PARTITIONS": MOST_PARTITIONS, "REPLICAS": 32_767}
 _FORMATS = {"FORMAT": ["JSON"], "VALUE_FORMAT": ["JSON"], "KEY_FORMAT": ["KAFKA", "JSON", "NONE"]}
 
@@ -142,8 +142,18 @@ def _relation(
         raise FaultAt(at, f"the KEY_FORMAT {wanted} cannot hold this key; use JSON")
     if (timestamp := given.get("TIMESTAMP")) is not None:
         timestamp = timestamp[1:-1] if timestamp.startswith("`") else timestamp.upper()
-        if ColumnDef(timestamp, BIGINT) not in columns:
-            raise FaultAt(at, "TIMESTAMP names a BIGINT column of epoch milliseconds, outside the key")
+    pattern = given.get("TIMESTAMP_FORMAT")
+    wanted_column = ColumnDef(timestamp or "", BIGINT if pattern is None else STRING)
+    if (timestamp, pattern) != (None, None) and wanted_column not in columns:
+        raise FaultAt(
+            at,
+            "TIMESTAMP names a BIGINT column of epoch milliseconds, or with TIMESTAMP_FORMAT a STRING one, "
+            "outside the key",
+        )
+    try:
+        time_reader(pattern)
+    except Misfit as error:
+        raise FaultAt(at, f"TIMESTAMP_FORMAT: {error}") from None
     return Relation(
         name=create.name.text,
         kind=create.kind,
@@ -152,5 +162,6 @@ def _relation(
         columns=tuple(columns),
         key_format=key_format,
         timestamp=timestamp,
+        timestamp_format=pattern,
         window=window,
     )

@@ -11,9 +11,11 @@ import msgspec
 from eventproc.query.encoding import as_json
 from eventproc.query.expressions import Code, in_tuple
 from eventproc.query.sql.coercion import Coercer, coercer, matched
+from eventproc.query.sql.functions.binding import Argument
+from eventproc.query.sql.functions.table import SCALARS
 from eventproc.query.sql.relations import ColumnDef, KeyFormat, Relation
-from eventproc.query.sql.types import RANGES, Misfit, SqlType
-from eventproc.streams.records import Windowed
+from eventproc.query.sql.types import RANGES, STRING, Misfit, SqlType
+from eventproc.streams.records import Windowed, as_timestamp
 from eventproc.streams.serdes import Serde, Serdes
 
 #: What reading a record can raise.
@@ -87,6 +89,21 @@ def value_reader(columns: Sequence[ColumnDef]) -> Callable[[bytes], tuple[Any, .
         lines.append(f"{value} = found.get(keys[{place}])")
         lines.append(f"if not ({fits}): {value} = {code.bind(column_coercer(column))}({value})")
     return code.define("body", [*lines, f"return {in_tuple(f'c{n}' for n in range(len(columns)))}"])
+
+
+def time_reader(pattern: str | None) -> Callable[[Any], int]:
+    """For a TIMESTAMP column's value. Its function raises Misfit."""
+    arguments = [Argument(STRING), Argument(STRING, pattern)]
+    parse = None if pattern is None else SCALARS["STRINGTOTIMESTAMP"](arguments).call
+    form = "text in the TIMESTAMP_FORMAT" if parse else "epoch milliseconds"
+
+    def read(value: Any) -> int:
+        try:
+            return as_timestamp(parse(value, pattern) if parse and value is not None else value)
+        except (TypeError, ValueError, ArithmeticError):
+            raise Misfit(f"the row's time is needed, as {form}, between 1970 and 9999") from None
+
+    return read
 
 
 def key_format_for(kinds: Sequence[SqlType], wanted: KeyFormat) -> KeyFormat:

@@ -1,6 +1,6 @@
 """Turns the rows that are inserted into records."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from eventproc.model.events import EventData, make_event
@@ -8,16 +8,10 @@ from eventproc.query.epl.hints import suggestion
 from eventproc.query.errors import FaultAt
 from eventproc.query.sql.coercion import matched
 from eventproc.query.sql.constants import constant
-from eventproc.query.sql.formats import ColumnMisfit, codec_of, column_coercer, value_writer
+from eventproc.query.sql.formats import ColumnMisfit, codec_of, column_coercer, time_reader, value_writer
 from eventproc.query.sql.relations import PSEUDO, Relation
 from eventproc.query.sql.syntax import InsertValues
 from eventproc.query.sql.types import Misfit
-from eventproc.streams.records import as_timestamp
-
-
-def unquoted(name: str) -> str | None:
-    """What is between its quotes, if it has any."""
-    return name[1:-1] if len(name) > 2 and name[0] == name[-1] in '`"' else None
 
 
 class Inserter:
@@ -28,6 +22,7 @@ class Inserter:
         columns = *relation.keys, *relation.values, PSEUDO[0]
         self._names = [each.name for each in columns]
         self._coercers = [column_coercer(each, strict=True) for each in columns]
+        self._read_time = time_reader(relation.timestamp_format)
         self._width = len(relation.keys)
         self._write_key, self._write = codec_of(relation).writer(), value_writer(relation.values)
         self._shape: tuple[tuple[str, ...], list[str]] = (), self._names
@@ -37,9 +32,7 @@ class Inserter:
         if type(row) is not dict:
             raise Misfit("a row is a JSON object, with a member for each column")
         if (shape := tuple(row)) != self._shape[0]:
-            quoted = {inner: name for name in row if (inner := unquoted(name))}
-            plain = zip(self._names, matched(self._names, row), strict=True)
-            self._shape = shape, [quoted.get(name, spelled) for name, spelled in plain]
+            self._shape = shape, matched(self._names, row, quotes=True)
         for name, spelled in zip(self._names[: self._width], self._shape[1], strict=False):
             if spelled not in row:
                 raise ColumnMisfit(name, "it is in the key, so each row needs it")
@@ -70,14 +63,14 @@ class Inserter:
                 self._names[keys.index(None)], "it is in the primary key, so it cannot be null"
             )
         if relation.timestamp:  # or every query would skip the row
-            time = _time(relation.timestamp, values[self._names.index(relation.timestamp)])
+            time = _time(relation.timestamp, self._read_time, values[self._names.index(relation.timestamp)])
         elif time is not None:
-            time = _time("ROWTIME", time)
+            time = _time("ROWTIME", self._read_time, time)
         return make_event(self._write(values[self._width :]), self._write_key(keys), None, time, (), None)
 
 
-def _time(column: str, value: Any) -> int:
+def _time(column: str, read: Callable[[Any], int], value: Any) -> int:
     try:
-        return as_timestamp(value)
-    except (TypeError, ValueError):
-        raise ColumnMisfit(column, "the row's time is needed, in epoch milliseconds up to 9999") from None
+        return read(value)
+    except Misfit as error:
+        raise ColumnMisfit(column, error) from None

@@ -55,7 +55,8 @@ def plan_join(resolver: Resolver, written: From, new: Input, before: Keying) -> 
     if not any(each.term.op == "column" for each in keys_left):
         either = Typed(Term("coalesce", (left_key.term, right_key.term)), kind)
         scope.made["ROWKEY"], keys_left = either, [either, *keys_left]
-    return join, Keying([keys_left], codec, partitions)
+    stand_ins = (*lefts, right_key, *(before.stand_ins if before in fit else ())) * (written.join != "full")
+    return join, Keying([keys_left], codec, partitions, stand_ins)
 
 
 def _check_sides(scope: Scope, written: From, new: Input) -> None:

@@ -25,9 +25,10 @@ def into_topic(plan: SelectPlan, sink: Relation, causes: Causes) -> Topology:
     keys, values = ([places[each.name] for each in columns] for columns in (sink.keys, sink.values))
     write_key, write = codec_of(sink).writer(), value_writer(sink.values)
     key_of: Callable[[Any, Any], bytes | None]
-    if sink.kind == "TABLE":
-        table_key = _table_key(plan, sink)
-        key_of = lambda key, _: table_key(key)  # noqa: E731
+    keeps_key = keys == plan.key_places and codec_of(sink).types == plan.keying.codec.types
+    if sink.kind == "TABLE" or (keys and keeps_key and not plan.rekeyed):
+        recoded = _recoder(plan, sink)
+        key_of = lambda key, _: None if key is None else recoded(key)  # noqa: E731
     elif keys or plan.rekeyed or sink.key_format == "NONE":
         key_of = lambda _, row: write_key([row[place] for place in keys])  # noqa: E731
     else:  # no column is in the key, which still keeps related records in order
@@ -46,8 +47,8 @@ def into_topic(plan: SelectPlan, sink: Relation, causes: Causes) -> Topology:
     return flow.topology
 
 
-def _table_key(plan: SelectPlan, sink: Relation) -> Callable[[Any], bytes | None]:
-    """From the record's key, since a deletion has no row."""
+def _recoder(plan: SelectPlan, sink: Relation) -> Callable[[Any], bytes | None]:
+    """From the record's key, since a deletion has no row, and an outer join's may lack it."""
     codec, windows = codec_of(sink), window_serde(sink)
     read, write = plan.keying.codec.reader(), codec.writer()
 

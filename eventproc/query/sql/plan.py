@@ -1,5 +1,6 @@
 """What a SELECT is to do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from eventproc.query.plan import Part, aggregates_in
@@ -22,6 +23,8 @@ class Keying:
     codec: KeyCodec
     #: None once they have been through a repartition, which takes on the count of what it is joined with.
     partitions: int | None
+    #: After an outer join, the other side's expressions. A sink's key may be selected by one of them.
+    stand_ins: tuple[Typed, ...] = ()
 
     def is_by(self, *values: Typed) -> bool:
         return len(values) == len(self.parts) and all(map(list.__contains__, self.parts, values))
@@ -81,6 +84,9 @@ class SelectPlan:
     def key_places(self) -> list[int | None]:
         """For each of the key's columns, the first of the result's that has its value."""
         values = [each for _, each in self.columns]
-        return [
-            next((n for n, each in enumerate(values) if each in part), None) for part in self.keying.parts
-        ]
+
+        def first(choices: Sequence[Typed]) -> int | None:
+            return next((place for place, each in enumerate(values) if each in choices), None)
+
+        places = map(first, self.keying.parts)
+        return [first(self.keying.stand_ins) if place is None else place for place in places]

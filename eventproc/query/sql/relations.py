@@ -43,6 +43,8 @@ class Relation(msgspec.Struct, frozen=True, kw_only=True):
     key_format: KeyFormat
     #: The column that has each row's time, in place of its record's timestamp.
     timestamp: str | None = None
+    #: If that column is text.
+    timestamp_format: str | None = None
     window: Window | None = None
     statement: str = ""
     #: The query that it was created with, if any.

@@ -1,11 +1,13 @@
 """Resolves the names in an expression, finds its type, and works out what is constant."""
 
 from collections.abc import Callable, Hashable, Sequence
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from eventproc.model.events import epoch_ms
 from eventproc.query.epl.hints import suggestion
 from eventproc.query.errors import FaultAt
 from eventproc.query.functions.signature import Function
@@ -23,6 +25,8 @@ from eventproc.query.terms import Term, literal
 
 #: With the fewest and the most arguments of each.
 _OWN = {"COALESCE": (1, MOST_PARTS), "IFNULL": (1, 2), "NULLIF": (2, 2), "AS_VALUE": (1, 1)}
+_TIMES = "ROWTIME", "WINDOWSTART", "WINDOWEND"
+_ON_TIMES = "times are BIGINT milliseconds, for TIMESTAMPTOSTRING and STRINGTOTIMESTAMP"
 _PLAIN = {type(None): NULL, str: STRING, bool: BOOLEAN, float: DOUBLE}
 
 
@@ -74,6 +78,8 @@ class Resolver:
         args = [self.value(each) for each in term.args]
         match op:
             case "compare":
+                if any(each.op == "name" and each.value[1] in _TIMES for each in term.args):
+                    args = list(map(_as_time, args))
                 return self._compared(term.value, args, at)
             case "among":
                 subject, *options = self._comparable(args, at)
@@ -102,7 +108,8 @@ class Resolver:
             counted = args[0].term if args else literal(True, at)
             return Typed(Term("aggregate", (counted,), aggregate, at=at), aggregate.gives)
         if name in UNSUPPORTED:
-            raise FaultAt(at, f"the function {name} is not supported; SHOW FUNCTIONS lists those that are")
+            fix = _ON_TIMES if "TIME" in name or "DATE" in name else "SHOW FUNCTIONS lists those that are"
+            raise FaultAt(at, f"the function {name} is not supported; {fix}")
         if name not in SCALARS and name not in _OWN:
             hint = suggestion(name, function_names(), "SHOW FUNCTIONS lists them")
             raise FaultAt(at, f"there is no function {name}; {hint}")
@@ -209,6 +216,20 @@ def _constant(value: Any, at: int) -> Typed:
         _, digits, exponent = value.as_tuple()
         return Typed(literal(value, at), types.decimal(max(len(digits), -int(exponent)), -int(exponent)))
     return Typed(literal(value, at), _PLAIN[type(value)])
+
+
+def _as_time(value: Typed) -> Typed:
+    if value.type != STRING or value.term.op != "literal" or (text := value.term.value) is None:
+        return value
+    try:
+        time = datetime.fromisoformat(text + {4: "-01-01", 7: "-01"}.get(len(text), ""))
+    except ValueError:
+        raise FaultAt(
+            value.term.at, "write a time as in '2031-04-05T06:07:08', in UTC or with +01:00"
+        ) from None
+    return Typed(
+        literal(epoch_ms(time if time.tzinfo else time.replace(tzinfo=UTC)), value.term.at), types.BIGINT
+    )
 
 
 def _or_false(comparison: Term) -> Typed:

@@ -5,11 +5,18 @@ from typing import Any, NamedTuple
 
 from eventproc.query.expressions import Writer
 from eventproc.query.runtime.deployment import EVENTS_IN
-from eventproc.query.sql.formats import UNREADABLE, ColumnMisfit, codec_of, value_reader, window_serde
+from eventproc.query.sql.formats import (
+    UNREADABLE,
+    ColumnMisfit,
+    codec_of,
+    time_reader,
+    value_reader,
+    window_serde,
+)
 from eventproc.query.sql.names import Input
 from eventproc.query.sql.types import Misfit
 from eventproc.query.terms import Term
-from eventproc.streams.records import Forward, as_timestamp
+from eventproc.streams.records import Forward
 from eventproc.streams.step import Step
 
 #: By the column, clause or topic that it concerns, and the reason: what was wrong the first time.
@@ -42,8 +49,10 @@ class RecordReader:
         self._read_key, self._windows = codec_of(relation).reader(), window_serde(relation)
         names = [each.name for each in relation.values]
         self._time = names.index(relation.timestamp) if relation.timestamp else None
+        self._read_time = time_reader(relation.timestamp_format)
 
     def decode(self, body: bytes) -> tuple[Any, ...] | Unread:
+        """The values and then, if one of them tells it, the row's time."""
         name = self._relation.name
         try:
             values = self._read_values(body)
@@ -51,19 +60,17 @@ class RecordReader:
             return Unread(f"{name}.{error.column}", "wrong type", str(error))
         except UNREADABLE as error:
             return Unread(name, "not a JSON object", str(error))
-        if self._time is not None:
-            try:
-                as_timestamp(values[self._time])
-            except (TypeError, ValueError):
-                cause = "it is null, or not epoch milliseconds between 1970 and 9999"
-                return Unread(f"{name}.{self._relation.timestamp}", "no timestamp", cause)
-        return values
+        if self._time is None:
+            return values
+        try:
+            return *values, self._read_time(values[self._time])
+        except Misfit as error:
+            return Unread(f"{name}.{self._relation.timestamp}", "no timestamp", str(error))
 
     @property
     def timestamp_of(self) -> Callable[[Any, Any], int] | None:
         """A tombstone has no column to tell its time, and gets its record's in `step`."""
-        place = self._time
-        return None if place is None else lambda _, values: values[place] if type(values) is tuple else 0
+        return None if self._time is None else lambda _, values: values[-1] if type(values) is tuple else 0
 
     def key_of(self, key: bytes) -> tuple[Sequence[Any], Sequence[int]]:
         """The key's columns, and its window. Raises one of UNREADABLE."""
@@ -101,7 +108,7 @@ class RecordReader:
             event: Any = scope.event
             if values is None:
                 return forward(key, None, event.timestamp if timed else timestamp)
-            row = [*keys, *values]
+            row = [*keys, *(values[:-1] if timed else values)]
             if order:
                 row = [row[place] for place in order]
             row += (timestamp, int(event.partition_id), event.offset) if placed else (timestamp, None, None)
