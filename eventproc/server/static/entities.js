@@ -1,0 +1,98 @@
+// The results of statements other than SELECT.
+
+import { h } from "./dom.js";
+import { badge, block, code, empty, link, notice, table, wrapped } from "./widgets.js";
+
+const field = (title, name) => [title, (item) => String(item[name] ?? "")];
+const list = (items, ...columns) =>
+  items.length ? table(items, (_, at) => at, ...columns) : empty("There are none.");
+const relations = (items) =>
+  list(
+    items,
+    field("Name", "name"),
+    field("Topic", "topic"),
+    field("Key format", "keyFormat"),
+    field("Windowed", "isWindowed"),
+  );
+const pairs = (items) => list(items, field("Name", "name"), field("Value", "value"));
+
+function typeName({ type, memberSchema, fields, parameters }) {
+  if (fields) return `STRUCT<${fields.map((each) => `${each.name} ${typeName(each.schema)}`).join(", ")}>`;
+  if (memberSchema) return `${type}<${type === "MAP" ? "STRING, " : ""}${typeName(memberSchema)}>`;
+  return parameters ? `${type}(${parameters.precision}, ${parameters.scale})` : type;
+}
+
+function columns(fields) {
+  const name = (each) => [each.name, " ", each.type === "KEY" && badge("key")];
+  return (
+    fields.length > 0 &&
+    list(fields, ["Column", name, "half"], ["Type", (each) => code(typeName(each.schema))])
+  );
+}
+
+function description(source) {
+  const ids = (queries) => queries.map((each) => each.id).join(", ");
+  const facts = [
+    ["Kind", source.type],
+    ["Topic", source.topic],
+    ["Partitions", source.partitions],
+    ["Window", source.windowType],
+    ["Timestamp", source.timestamp],
+    ["Read by", ids(source.readQueries)],
+    ["Written by", ids(source.writeQueries)],
+    ["Statistics", source.statistics],
+    ["Errors and skips", source.errorStats],
+    ["Statement", source.extended && source.statement],
+  ];
+  const lines = facts.filter(([, value]) => value).map(([name, value]) => `${name}: ${value}`);
+  return [columns(source.fields), wrapped(lines.join("\n"))];
+}
+
+function explanation({ fields, state, statementText, topology, queryErrors = [], skipped = [] }) {
+  return [
+    state && wrapped(`${state}: ${statementText}`),
+    queryErrors.map((each) => notice("bad", wrapped(each.errorMessage))),
+    columns(fields),
+    block(topology),
+    skipped.length > 0 &&
+      list(
+        skipped,
+        field("Skipped", "subject"),
+        field("Reason", "reason"),
+        field("Count", "count"),
+        field("First cause", "cause"),
+      ),
+  ];
+}
+
+const VIEWS = {
+  currentStatus: ({ commandStatus: { message, queryId } }) =>
+    notice("good", message, " ", queryId && link("See the query", "queries", queryId)),
+  warning_entity: ({ message }) => notice("warn", message),
+  terminate_query: ({ queryId }) => notice("good", `Ended ${queryId}.`),
+  streams: ({ streams }) => relations(streams),
+  tables: ({ tables }) => relations(tables),
+  kafka_topics: ({ topics }) =>
+    list(topics, field("Topic", "name"), ["Partitions", (each) => each.replicaInfo.length]),
+  queries: ({ queries }) =>
+    list(queries, field("Id", "id"), field("Type", "queryType"), field("State", "state"), [
+      "Text",
+      (each) => wrapped(each.queryString),
+      "name",
+    ]),
+  function_names: ({ functions }) => list(functions, field("Name", "name"), field("Type", "type")),
+  properties: ({ properties }) => pairs(properties),
+  variables: ({ variables }) => pairs(variables),
+  sourceDescription: ({ sourceDescription }) => description(sourceDescription),
+  queryDescription: ({ queryDescription }) => explanation(queryDescription),
+};
+
+export const result = (statement, content) =>
+  h("section", { class: "card result" }, h("h2", { title: statement }, statement), content);
+
+export function entityResult(entity) {
+  return result(
+    entity.statementText,
+    VIEWS[entity["@type"]]?.(entity) ?? block(JSON.stringify(entity, null, 2)),
+  );
+}

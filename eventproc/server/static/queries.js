@@ -1,0 +1,68 @@
+// The lists of persistent and push queries.
+
+import { admin } from "./api.js";
+import { h } from "./dom.js";
+import { count, rate, sum } from "./format.js";
+import { badge, card, code, empty, heading, link, muted, numeric, table, wrapped } from "./widgets.js";
+
+const TONES = { RUNNING: "good", ERROR: "bad" };
+
+export const queryName = (query) => (query.dialect === "EPL" ? `${query.sink} (${query.id})` : query.id);
+export const stateBadge = ({ state }) => badge(state.toLowerCase(), TONES[state] ?? "warn");
+export const skipCount = (query) => sum(query.skipped, (each) => each.count);
+
+function persistent(queries) {
+  if (!queries.length) {
+    return empty(
+      "None yet. Start one in the ",
+      link("console", "console"),
+      " with ",
+      code("CREATE STREAM … AS SELECT …"),
+      ".",
+    );
+  }
+  const name = (query) => [
+    link(queryName(query), "queries", query.id),
+    h("div", { class: "muted excerpt" }, query.error ?? query.text),
+  ];
+  return table(
+    queries,
+    (query) => query.id,
+    ["Query", name, "name"],
+    ["State", stateBadge],
+    ["Dialect", (query) => query.dialect],
+    numeric("In/s", "events_per_second", rate),
+    numeric("Out/s", "rows_per_second", rate),
+    numeric("Events in", "events_in"),
+    numeric("Rows out", "rows_out"),
+    ["Skipped", (query) => count(skipCount(query)), "number"],
+    numeric("Lag", "lag"),
+  );
+}
+
+function pushed(queries) {
+  if (!queries.length)
+    return empty(
+      "None is open. A ",
+      code("SELECT … EMIT CHANGES"),
+      " is listed here while its client listens.",
+    );
+  return table(
+    queries,
+    (query) => query.id,
+    ["Id", (query) => code(query.id), "tight"],
+    ["User", (query) => query.user ?? muted("–"), "tight"],
+    ["Text", (query) => wrapped(query.text), "prose"],
+  );
+}
+
+export function queriesPage() {
+  const view = (data) => [
+    heading("Queries", {
+      about: "Counts are summed over the servers, each from when it began to run the query.",
+    }),
+    card("Persistent queries", persistent(data.queries)),
+    card("Open push queries", pushed(data.push_queries)),
+  ];
+  return { title: "Queries", view, load: (signal) => admin("queries", { signal }) };
+}
