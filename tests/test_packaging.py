@@ -17,7 +17,7 @@ import checkpoint_stores, eventproc
 assert eventproc.__file__.startswith(sys.prefix) and checkpoint_stores.__file__.startswith(sys.prefix)
 assert all((resources.files(package) / "py.typed").is_file() for package in (eventproc, checkpoint_stores))
 assert set(metadata.metadata("eventproc").get_all("Provides-Extra")) == {
-    "blob", "s3", "metrics", "tracing", "server", "all"
+    "blob", "s3", "metrics", "tracing", "server", "client", "all"
 }
 assert {path.parts[0] for path in metadata.files("eventproc") if path.suffix == ".py"} == {
     "eventproc", "checkpoint_stores"
@@ -32,6 +32,9 @@ for extra in "blob", "s3":
 import eventproc.logs.kafka.log, eventproc.testing, python_socks
 from eventproc.query import QueryEngine
 QueryEngine().register("q", "SELECT 1 FROM A")  # which needs the grammar's file
+from eventproc.query.sql.constants import evaluate
+assert evaluate("1 + 1") == 2
+assert (resources.files("eventproc.server") / "static/index.html").is_file()
 from aiokafka import codec
 assert codec.has_lz4() and codec.has_snappy() and codec.has_zstd()
 """
@@ -70,5 +73,12 @@ def test_it_installs_into_a_fresh_virtualenv_and_runs(source, tmp_path):
     run(python, ROOT / "samples/send_orders.py", cwd=tmp_path)
     assert "orders" in run(
         python.with_name("eventproc"), "topics", "list", "--log=local://data/log", cwd=tmp_path
+    )
+    served = subprocess.run(
+        [python.with_name("eventproc"), "serve", "--port=0"], cwd=tmp_path, capture_output=True
+    )
+    assert served.returncode == 1 and b"[server]" in served.stderr
+    assert "it answers" in run(
+        python.with_name("eventproc"), "doctor", "--log=local://data/log", cwd=tmp_path
     )
     assert "30 orders" in run(python, ROOT / "samples/nightly_job.py", cwd=tmp_path)

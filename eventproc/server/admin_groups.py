@@ -2,7 +2,7 @@
 
 from starlette.requests import Request
 
-from eventproc.monitoring.reports import Report, total_lag, unreadable
+from eventproc.monitoring.reports import Report, places_in, total_lag, unreadable
 from eventproc.server.node import Node
 from eventproc.server.refusals import NOT_FOUND, Refusal
 
@@ -23,6 +23,7 @@ async def group(node: Node, request: Request) -> Report:
 
 def _summary(report: Report) -> Report:
     partitions = report["partitions"]
+    faults = *unreadable(report), *(place["position_error"] for _, place in places_in(report))
     return {
         "topic": report["topic"],
         "group": report["group"],
@@ -31,5 +32,5 @@ def _summary(report: Report) -> Report:
         "unowned": sum(each["owner_state"] in (None, "dead") for each in partitions),
         "parked": sum(each["parked"] is not None for each in partitions),
         "lag": total_lag(report),
-        "error": next(iter(unreadable(report)), None),
+        "error": next(filter(None, faults), None),
     }
