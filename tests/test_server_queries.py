@@ -156,6 +156,14 @@ def test_pull_queries_see_a_tables_latest_rows(wire, home):
     assert "send other statements to /ksql" in wire.refused("SHOW TABLES;", path="/query-stream")
 
 
+def test_a_deletion_comes_at_its_records_time(wire, home, s):
+    wire.ksql(f"CREATE TABLE {s}_t (k STRING PRIMARY KEY, t BIGINT) WITH (PARTITIONS = 1, TIMESTAMP = 't');")
+    wire.insert(f"{s}_t", [{"k": "north", "t": 1}])
+    with EventHubClient(f"local://{home}/log", f"{s}_T") as client:
+        client.send_blocking(EventData(None, "north", timestamp=2**42))
+    assert wire.rows(f"SELECT t FROM {s} LEFT JOIN {s}_t ON pier = k EMIT CHANGES LIMIT 1;") == [[1]]
+
+
 def test_inserts_end_at_the_first_error_and_keep_what_came_before(wire, s):
     acks = wire.insert(
         s.lower(), [{"`PIER`": "a", "other": 1}, {"Pier": None, "riders": 2}, {"riders": 3}, {"pier": "z"}]

@@ -194,6 +194,24 @@ def test_the_other_sides_column_can_stand_for_an_outer_joins_key(wire, s):
     eventually(lambda: wire.rows(f"SELECT * FROM {s}_j;"), [["unknown", 1, None]])
 
 
+def test_a_backlog_of_many_days_is_joined_with_the_prices_of_its_time(wire, s):
+    day, days = 86_400_000, range(60)
+    wire.ksql(
+        f"""CREATE TABLE {s}_p (n INT PRIMARY KEY, price INT, t BIGINT)
+            WITH (PARTITIONS = 3, TIMESTAMP = 't');"""
+    )
+    wire.insert(f"{s}_p", [{"n": n, "price": d, "t": d * day} for d in days for n in range(3)])
+    wire.insert(
+        s, [{"pier": str(k), "riders": k % 3, "ROWTIME": d * day + 1} for d in days for k in range(200)]
+    )
+    wire.ksql(
+        f"""CREATE TABLE {s}_t AS SELECT riders, SUM(price), COUNT(*) FROM {s} JOIN {s}_p ON riders = n
+            GROUP BY riders;"""
+    )
+    wanted = [[n, count * sum(days), count * len(days)] for n, count in enumerate([67, 67, 66])]
+    eventually(lambda: wire.rows(f"SELECT * FROM {s}_t;"), wanted)
+
+
 def test_create_warns_of_the_records_that_a_topic_has(wire, s):
     def warnings(text):
         return " ".join(each["message"] for each in wire.ksql(text)[-1]["warnings"])
@@ -204,6 +222,9 @@ def test_create_warns_of_the_records_that_a_topic_has(wire, s):
     said = warnings(f"CREATE TABLE {s}_b (k INT PRIMARY KEY) {on_it}")
     assert "1 of the topic's first 2" in said and "KEY_FORMAT = 'JSON'" in said and "has no key" in said
     assert warnings(f"CREATE STREAM {s}_c (n INT) {on_it}") == ""
+    warnings(f"CREATE STREAM {s}_e AS SELECT * FROM {s} PARTITION BY riders;")
+    text = "CREATE TABLE {0}_w AS SELECT riders, COUNT(*) FROM {0} WINDOW SESSION (1 DAY) GROUP BY riders;"
+    assert "mixes partitions" in warnings(text.format(f"{s}_e")) and warnings(text.format(s)) == ""
     assert "DELETE TOPIC" in warnings(
         f"CREATE STREAM {s}_d WITH (KAFKA_TOPIC = '{s}_A') AS SELECT * FROM {s};"
     )

@@ -5,6 +5,8 @@ from decimal import Decimal
 
 import pytest
 
+from eventproc.query import QueryLimitError
+from eventproc.query.sql import topology
 from eventproc.query.sql.constants import evaluate
 from tests.support.sql import Desk, Gone
 
@@ -225,6 +227,44 @@ def test_a_stream_meets_a_tables_row_of_its_time(desk):
     assert desk.run(text("")) == [[2, "Oslo"]]
     assert desk.run(text("LEFT")) == [[1, None], [2, "Oslo"], [3, None]]
     assert desk.run(text("") + " JOIN cards c ON o.who = c.name WHERE level = 3") == [[2, "Oslo"]]
+
+
+def test_a_table_that_is_ahead_is_read_as_it_was(desk):
+    day = 86_400_000
+    for at, city in (10, "Oslo"), (20, None), (30, "Rome"), (25, "Bern"), (40, "Kyiv"):
+        desk.add("PEOPLE", at, name="ann", city=city) if city else desk.delete("PEOPLE", "ann", at=at)
+    for at in 9, 10, 19, 20, 29, 30, 40, day + 35, 15, 35:
+        order(desk, "ann", at=at)
+    rows = desk.run("SELECT city FROM orders LEFT JOIN people ON who = name")
+    assert [city for (city,) in rows] == [
+        None,
+        "Oslo",
+        "Oslo",
+        None,
+        None,
+        "Bern",
+        "Kyiv",
+        "Kyiv",
+        None,
+        "Bern",
+    ]
+    assert desk.skipped == {("join-1", "late"): 1}
+
+
+def test_the_spellings_of_a_json_key_are_one_key():
+    desk = Desk("CREATE TABLE t (a DECIMAL(3, 2) PRIMARY KEY, b DOUBLE PRIMARY KEY, n INT)")
+    desk.raw("T", b'{"n": 5}', b'{"A":1.50,"B":0}')
+    desk.raw("T", b'{"n": 7}', b'{"b": -0.0, "a": 1.5}')
+    assert desk.run("SELECT SUM(n) FROM t")[-1] == [7]
+
+
+def test_a_join_that_multiplies_without_end_is_stopped(desk, monkeypatch):
+    monkeypatch.setattr(topology, "MOST_PARTNERS", 1000)
+    order(desk, "ann", id=1)
+    order(desk, "ann", id=1)
+    joins = "".join(f" JOIN orders o{n} WITHIN 1 DAY ON o{n}.id = o.id" for n in range(30))
+    with pytest.raises(QueryLimitError, match="over 1,000 partners"):
+        desk.run(f"SELECT o.n FROM orders o{joins}")
 
 
 def test_streams_join_within_their_window(desk):

@@ -1,5 +1,6 @@
 """A stream's record meets the rows that were written before it."""
 
+from eventproc import LogError
 from eventproc.logs.buffers import PartitionReader
 from eventproc.streams import StreamsBuilder
 from tests.conftest import on_logs
@@ -23,9 +24,19 @@ async def test_a_record_waits_for_a_row_that_its_worker_has_not_heard_of(bench, 
         )
         await bench.send("first", key="other", topic=bench.other)  # which ends a fetch that is under way
         await bench.send("ann", key="1", topic=bench.other)
+        log, failures = app._run.shared.log, [LogError("the leader is away")]
+        resolve = log.resolve
+
+        async def failing_once(topic, *rest):
+            if topic == bench.other and failures:
+                raise failures.pop()
+            return await resolve(topic, *rest)
+
+        monkeypatch.setattr(log, "resolve", failing_once)
         await bench.send("order", key="1")
-        readers = app._run.shared.log.buffers.readers
+        readers = log.buffers.readers
         await until(lambda: any(each.topic == bench.source and each.position for each in readers))
+        await until(lambda: not failures)
         slow = False
-        app._run.shared.log.buffers.changed()
+        log.buffers.changed()
         assert [each.text() for each in await bench.output(1)] == ["ann"]

@@ -67,7 +67,8 @@ class Backend:
             if not (schema := schemas.all().get(relation.checksum)):
                 raise schemas.lacks(relation)
             whole = replace(relation, columns=schema.columns)
-            self._loaded[relation] = whole, began + _TRUST * (clock() - began)
+            fresh = {name: each for name, each in self._loaded.copy().items() if each[1] > began}
+            self._loaded = fresh | {relation: (whole, began + _TRUST * (clock() - began))}
         return whole
 
     async def offsets(self, topic: str, position: EventPosition) -> list[int]:

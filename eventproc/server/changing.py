@@ -40,6 +40,8 @@ class Changer:
                 command = await self._prepared(decided, latest)
                 if await backend.blocking(backend.commands.append, state, command):
                     break
+                if command.started and command.started.dialect == "EPL":
+                    await backend.log.delete_topic(command.started.topic)
         self._workers.poke()
         for name in command.terminated:
             await self._stopped(state.queries[name])
@@ -74,14 +76,14 @@ class Changer:
                     )
             command = replace(command, created=await backend.blocking(self._with_schema, relation))
         if query := command.started:
-            if query.dialect == "EPL":
-                await log.create_topic(query.topic, 1)
             if latest:
                 ends = {
                     topic: await backend.offsets(topic, EventPosition.latest())
                     for topic in query.reads.values()
                 }
                 command = replace(command, started=replace(query, starts=ends))
+            if query.dialect == "EPL":
+                await log.create_topic(query.topic, 1)
         return replace(command, doomed={each: (await log.describe(each)).identity for each in command.doomed})
 
     def _with_schema(self, relation: Relation) -> Relation:

@@ -33,6 +33,8 @@ class StoredQuery(msgspec.Struct, frozen=True, kw_only=True):
     #: Where it begins in each partition of these topics. It reads any other from the start.
     starts: dict[str, list[int]] = {}
     group: str | None = None
+    #: Whether it mixes partitions, so that on a backlog its output is far from the order of time.
+    reorders: bool = False
 
 
 class Command(Record, frozen=True, kw_only=True):

@@ -3,7 +3,7 @@
 import difflib
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -61,6 +61,7 @@ class Decider:
     state: State
     #: The partition count of every topic.
     topics: dict[str, int]
+    warnings: list[str] = field(default_factory=list)
 
     def decide(self, statement: Change, text: str) -> Command | str:
         """Text says why there is nothing to do."""
@@ -142,8 +143,19 @@ class Decider:
         if sink.topic in self._upstream(reads.values()):
             raise FaultAt(name.at, f"this would feed topic {sink.topic!r} its own rows, without end")
         query = new_query(self.state, query_id, text=text, reads=reads, sink=sink.name, topic=sink.topic)
-        partition_counts(Plan(into_topic(plan, sink, {})._nodes, query.application_id), self.topics)
-        return query
+        partition_counts(steps := Plan(into_topic(plan, sink, {})._nodes, query.application_id), self.topics)
+        upstream = self._upstream(reads.values())
+        mixers = [it.id for it in self.state.queries.values() if it.reorders and it.topic in upstream]
+        if mixers and any(each.closes_windows for each in steps.nodes):
+            self.warnings.append(
+                f"{mixers[0]} mixes partitions, so while it works through a backlog, rows can come here "
+                "after their GRACE PERIOD, and be skipped as late. Read the stream that it reads, or give a "
+                "grace as long as any backlog"
+            )
+        # Into another number of partitions, or beside other writers, keys move too.
+        moves = plan.inputs[0].relation.partitions != sink.partitions
+        mixes = bool(steps.repartitions) or plan.rekeyed or moves or query_id.startswith("INSERT")
+        return replace(query, reorders=mixes and sink.kind == "STREAM")
 
     def _upstream(self, topics: Iterable[str]) -> set[str]:
         found, queries = set(topics), self.state.queries.values()

@@ -72,6 +72,8 @@ def _steps(request: Request, asked: SqlRequest) -> list[_Step]:
         message = f'a request has 1 to {MOST_STATEMENTS:,} statements, as in {{"ksql": "SHOW STREAMS;"}}'
         raise Refusal(BAD_REQUEST, message)
     steps, properties, variables = [], asked.settings, asked.variables
+    if len(properties) + len(variables) > MOST_STATEMENTS:  # as each SET or DEFINE copies them
+        raise Refusal(BAD_REQUEST, f"a request has at most {MOST_STATEMENTS:,} properties and variables")
     for written in texts:
         with about(written):
             text = substituted(written, variables)
@@ -139,9 +141,10 @@ async def _change(node: Node, statement: Change, step: _Step) -> Entity:
     async def decide(state: State) -> Command | str:
         decider = Decider(backend, state, await backend.log.topics())
         decided = await backend.blocking(decider.decide, statement, step.text)
+        warnings[:] = decider.warnings
         if isinstance(decided, Command) and (made := decided.created) and made.topic in decider.topics:
-            warnings[:] = await backend.blocking(
-                warnings_about, made, await first_records(backend, made.topic)
+            warnings.extend(
+                await backend.blocking(warnings_about, made, await first_records(backend, made.topic))
             )
         return decided
 

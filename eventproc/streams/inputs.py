@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from eventproc.model.events import EventData
-from eventproc.streams.records import Forward, as_timestamp
+from eventproc.streams.records import OWN_TIME, Forward, as_timestamp
 from eventproc.streams.step import Scope
 
 
@@ -90,7 +90,7 @@ def _run_alone(source: Input, scope: Scope, allowance: Allowance) -> Failure | N
                 key = None if event.key is None else decode_key(event.key)
                 value = None if event.body is None else decode_value(event.body)
                 timestamp = (
-                    event.timestamp if timestamp_of is None else as_timestamp(timestamp_of(key, value))
+                    event.timestamp if timestamp_of is None else _time(event, timestamp_of(key, value))
                 )
             except Exception as error:
                 return Failure(error, source, event, undecodable=True)
@@ -137,12 +137,16 @@ def _run_merged(
     return None
 
 
+def _time(event: EventData, found: object) -> int:
+    return event.timestamp if found is OWN_TIME else as_timestamp(found)
+
+
 def _decoded(source: Input, event: EventData) -> list[tuple[Any, Any, int]]:
     records = []
     for decode_key, decode_value, timestamp_of, _ in source.entries:
         key = None if event.key is None else decode_key(event.key)
         value = None if event.body is None else decode_value(event.body)
         records.append(
-            (key, value, event.timestamp if timestamp_of is None else as_timestamp(timestamp_of(key, value)))
+            (key, value, event.timestamp if timestamp_of is None else _time(event, timestamp_of(key, value)))
         )
     return records

@@ -12,6 +12,9 @@ V = TypeVar("V")
 #: Hands a key, a value and a timestamp to the next steps.
 Forward = Callable[[Any, Any, int], None]
 
+#: What a source's function returns for a record that is to keep the log's timestamp.
+OWN_TIME = object()
+
 _LAST_MS = 253_402_300_799_999  # the end of the year 9999
 
 

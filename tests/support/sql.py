@@ -79,7 +79,8 @@ class Desk:
             for record in self.records:
                 for each in engine.inputs:
                     each.events = [record] * (each.topic == record.topic)
-                assert engine.run(self) is None
+                if failure := engine.run(self):
+                    raise failure.error
             self.skipped = dict(engine.scope.skipped)
         return [Gone(row) if type(row) is Deletion else row for row in rows]
 

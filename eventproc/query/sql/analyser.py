@@ -45,7 +45,8 @@ def analyse(select: Select, find: Finder) -> SelectPlan:
     if aggregates and not keys:
         keys = [Typed(literal(1), INTEGER)]
     if written_keys or aggregates:
-        in_place = keying.is_by(*keys) and inputs[0].relation.kind == "STREAM"
+        first = inputs[0].relation
+        in_place = keying.is_by(*keys) and first.kind == "STREAM" and not first.keyed_by_others
         kinds = tuple(each.type for each in keys)
         names = tuple(f"K{place}" for place in range(len(keys))) if keys[1:] else ()
         codec = (

@@ -132,11 +132,9 @@ class KeyCodec:
             return lambda _: None
         if self.names:
             write_all = value_writer(list(map(ColumnDef, self.names, self.types)))
-            return lambda values: None if all(each is None for each in values) else write_all(values)
+            return lambda it: None if all(each is None for each in it) else write_all(list(map(_as_key, it)))
         write = _KAFKA[self.types[0].base].serialize if self.format == "KAFKA" else json_writer(self.types)
-        if self.types[0].base == "DOUBLE":  # so that -0.0 is the key 0.0, and every NaN one key
-            return lambda it: None if it[0] is None else write(it[0] + 0.0 if it[0] == it[0] else math.nan)
-        return lambda values: None if values[0] is None else write(values[0])
+        return lambda values: None if values[0] is None else write(_as_key(values[0]))
 
     def reader(self) -> Callable[[bytes], Sequence[Any]]:
         """Its function raises one of UNREADABLE."""
@@ -149,6 +147,13 @@ class KeyCodec:
             return lambda data: (read(data),)
         coerce = coercer(self.types[0])
         return lambda data: (coerce(decode_exactly(data)),)
+
+
+def _as_key(value: Any) -> Any:
+    """-0.0 is the key 0.0, and every NaN is one key."""
+    if type(value) is not float:
+        return value
+    return value + 0.0 if value == value else math.nan
 
 
 def codec_of(relation: Relation) -> KeyCodec:

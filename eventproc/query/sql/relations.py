@@ -59,6 +59,11 @@ class Relation(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(each for each in self.columns if not each.key)
 
     @property
+    def keyed_by_others(self) -> bool:
+        """Whether equal keys may be written differently, and so lie in different partitions."""
+        return self.key_format == "JSON" and self.query is None
+
+    @property
     def row(self) -> tuple[ColumnDef, ...]:
         return *self.columns, *PSEUDO, *(BOUNDS if self.window else ())
 

@@ -16,7 +16,7 @@ from eventproc.query.sql.formats import (
 from eventproc.query.sql.names import Input
 from eventproc.query.sql.types import Misfit
 from eventproc.query.terms import Term
-from eventproc.streams.records import Forward
+from eventproc.streams.records import OWN_TIME, Forward
 from eventproc.streams.step import Step
 
 #: By the column, clause or topic that it concerns, and the reason: what was wrong the first time.
@@ -68,9 +68,13 @@ class RecordReader:
             return Unread(f"{name}.{self._relation.timestamp}", "no timestamp", str(error))
 
     @property
-    def timestamp_of(self) -> Callable[[Any, Any], int] | None:
-        """A tombstone has no column to tell its time, and gets its record's in `step`."""
-        return None if self._time is None else lambda _, values: values[-1] if type(values) is tuple else 0
+    def timestamp_of(self) -> Callable[[Any, Any], Any] | None:
+        """A tombstone has no column to tell its time."""
+        return (
+            None
+            if self._time is None
+            else lambda _, values: values[-1] if type(values) is tuple else OWN_TIME
+        )
 
     def key_of(self, key: bytes) -> tuple[Sequence[Any], Sequence[int]]:
         """The key's columns, and its window. Raises one of UNREADABLE."""
@@ -86,6 +90,7 @@ class RecordReader:
             (None,) * len(relation.keys),
             not self._used.isdisjoint({"ROWPARTITION", "ROWOFFSET"}),
         )
+        respell = codec_of(relation).writer() if no_key and relation.keyed_by_others else None
         stored = [*relation.keys, *relation.values]
         order = None if tuple(stored) == relation.columns else list(map(stored.index, relation.columns))
 
@@ -105,9 +110,12 @@ class RecordReader:
                     error if isinstance(error, Misfit) else f"it is not in the {relation.key_format} format"
                 )
                 return skip(relation.name, "wrong key", cause)
+            # One key has many spellings in JSON, and stores go by the bytes.
+            if respell and key is not None and (key := respell(keys)) is None and is_table:
+                return skip(relation.name, "null key", "a table's record has no key")
             event: Any = scope.event
             if values is None:
-                return forward(key, None, event.timestamp if timed else timestamp)
+                return forward(key, None, timestamp)
             row = [*keys, *(values[:-1] if timed else values)]
             if order:
                 row = [row[place] for place in order]

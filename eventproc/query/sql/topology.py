@@ -5,21 +5,27 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from eventproc.query.errors import QueryLimitError
 from eventproc.query.expressions import Code, Writer, width_of
 from eventproc.query.sql.formats import KeyCodec
 from eventproc.query.sql.grouping import DEFAULT_GRACE, ROWS, Grouper, milliseconds
 from eventproc.query.sql.names import Input
 from eventproc.query.sql.plan import Join, SelectPlan
 from eventproc.query.sql.steps import Causes, Evaluator, RecordReader, Selection, skipper
+from eventproc.query.sql.versions import VersionedJoin
 from eventproc.query.terms import Term
 from eventproc.streams.dsl.flow import Flow
-from eventproc.streams.dsl.joins import join_streams, join_table
+from eventproc.streams.dsl.joins import join_streams
 from eventproc.streams.dsl.table import kept_table
+from eventproc.streams.graph import Operator, StoreSpec
+from eventproc.streams.operators.stream_join import tag
 from eventproc.streams.records import Forward
 from eventproc.streams.serdes import Serdes, built_in
 from eventproc.streams.step import Step
 from eventproc.streams.topology import Topology, source_node
 from eventproc.streams.windows import JoinWindow
+
+MOST_PARTNERS = 100_000
 
 
 def result_of(plan: SelectPlan, causes: Causes) -> Flow:
@@ -79,13 +85,45 @@ def _joined(left: Flow, before: list[Input], join: Join, code: Code, causes: Cau
         window = JoinWindow(
             0, before=milliseconds(early), after=milliseconds(late), grace=milliseconds(grace)
         )
-        flow = join_streams(kind, left, right, joiner, window, name)
+        flow = join_streams(kind, left, right, joiner, window, name).then("bound", _bounded)
     elif before[0].relation.kind == "STREAM":
-        flow = join_table(left, kept_table(right, f"{name}-table"), joiner, None, name, left=kind != "join")
+        flow = _with_table(left, right, joiner, kind != "join", name)
     else:
         one, other = kept_table(left, f"{name}-left"), kept_table(right, f"{name}-right")
         flow = getattr(one, kind)(other, joiner)._flow
     return replace(flow, value_serde=ROWS)
+
+
+def _with_table(stream: Flow, table: Flow, joiner: Callable[[Any, Any], Any], outer: bool, name: str) -> Flow:
+    spec = StoreSpec(
+        kind="join", name=f"{name}-table", layout="versions 1", placed_by=Serdes.bytes, mirrors_table=True
+    )
+    sides = stream.then("stream_side", partial(tag, 0)), table.then("table_side", partial(tag, 1))
+    step = Operator(
+        kind="join",
+        name=name,
+        parents=tuple(each.node for each in sides),
+        stores=(spec,),
+        closes_windows=True,
+        make=partial(VersionedJoin, spec, DEFAULT_GRACE, joiner, outer),
+    )
+    return stream.at(step)
+
+
+def _bounded(step: Step, forward: Forward) -> Forward:
+    """All that one record brings about is held in memory, and chained joins multiply that."""
+    scope, event, count = step.scope, None, 0
+
+    def pass_on(key: Any, row: Any, timestamp: int) -> None:
+        nonlocal event, count
+        event, count = scope.event, count + 1 if scope.event is event and event else 0
+        if count >= MOST_PARTNERS:
+            raise QueryLimitError(
+                f"one record has over {MOST_PARTNERS:,} partners in a join; narrow its WITHIN, or its key"
+            )
+        forward(key, row, timestamp)
+
+    return pass_on
 
 
 def _rekeyed(flow: Flow, writer: Writer, key: Term, codec: KeyCodec, causes: Causes, name: str) -> Flow:

@@ -22,7 +22,7 @@ function health(group, query) {
     group.workers === 0
       ? badge("no workers", "warn")
       : group.unowned > 0 && badge(`${group.unowned} unowned`, "warn"),
-    group.error && [badge("partly unreadable", "warn"), h("div", { class: "muted" }, group.error)],
+    group.error && [badge("has a fault", "warn"), h("div", { class: "muted" }, group.error)],
   ].filter(Boolean);
   return troubles.length ? troubles : badge("running", "good");
 }

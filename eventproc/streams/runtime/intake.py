@@ -1,5 +1,6 @@
 """Feeds one of an engine's inputs from the log, and holds it at an event that has failed."""
 
+import asyncio
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from operator import attrgetter
 from eventproc.coordination.records import Checkpoint
 from eventproc.logs.base import Log
 from eventproc.logs.buffers import PartitionReader
+from eventproc.model.errors import EventProcError
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
 from eventproc.streams.inputs import Input
@@ -16,6 +18,7 @@ from eventproc.streams.runtime.shared import wall_ms
 from eventproc.streams.runtime.troubles import Trouble
 
 _OFFSET = attrgetter("offset")
+_PAUSE = 0.2
 
 
 @dataclass(eq=False)
@@ -99,10 +102,17 @@ async def look_at_tables(log: Log, intakes: Sequence[Intake]) -> bool:
         return False
     ends = [max(each.reader.end or 0, each.reader.position) for each in streams]
     tables = [each for each in intakes if each.input.is_table]
-    for topic in {each.input.topic for each in tables}:
-        of_topic = {each.input.partition: each for each in tables if each.input.topic == topic}
-        for partition, end in (await log.resolve(topic, of_topic, EventPosition.latest())).items():
-            of_topic[partition].known_end = end
+    if any(each.reader.trouble or each.reader.failure for each in tables):
+        return False  # the streams wait for such a table anyway
+    try:
+        async with asyncio.timeout(log.settings.retries.request_timeout):
+            for topic in {each.input.topic for each in tables}:
+                of_topic = {each.input.partition: each for each in tables if each.input.topic == topic}
+                for partition, end in (await log.resolve(topic, of_topic, EventPosition.latest())).items():
+                    of_topic[partition].known_end = end
+    except (EventProcError, TimeoutError):  # if it lasts, the table's reader reports it
+        await asyncio.sleep(_PAUSE)
+        return True
     for stream, end in zip(streams, ends, strict=True):
         stream.known_end = end
     return True

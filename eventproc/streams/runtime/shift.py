@@ -135,6 +135,7 @@ class Shift:
                 await self._settle()
             self._fill()
             if await look_at_tables(self._shared.log, self.intakes):
+                self._commit_if_due()
                 continue
             self._grant()
             if self._at_stop() and not told_of_stop:
