@@ -124,6 +124,10 @@ class FilePartitionManager(PartitionManager):
             except FileNotFoundError as error:
                 self._missing(error)
                 return
+            except NotADirectoryError:
+                if not record.is_file():
+                    raise
+                break
             if len(heads) == 1:  # a listing during a rename can show none, or two
                 yield heads[0].removeprefix("head.")
             time.sleep(0.0002 * look)

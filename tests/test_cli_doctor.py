@@ -31,7 +31,7 @@ async def test_a_sound_system_and_then_its_schemas_faults(cli, client):
     assert list(await findings(cli, status=0)) == [("ok", each) for each in areas]
     assert cli.store.list("") == before
     cli.store.delete(*cli.store.list("catalog/topics/topic-t/spare"))
-    assert "no spare" in (await findings(cli, status=0))["warning", "schemas"]
+    assert "a new spare" in (await findings(cli, status=0))["warning", "schemas"]
     cli.store.delete(*cli.store.list("catalog/topics/topic-t/schema"))
     cli.store.write("catalog/commands/0000000000", b"?", None)
     found = await findings(cli, status=1)

@@ -171,7 +171,7 @@ async def test_a_port_that_is_taken_is_named(cli):
 
 async def test_without_the_extra_only_serving_fails(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "h2", None)
-    assert "eventproc[server]" in await cli.refusal("serve", "--port=0")
+    assert ".[server]" in await cli.refusal("serve", "--port=0")
     script = "import sys, eventproc.cli; print({'uvicorn', 'h2', 'starlette', 'httpx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 

@@ -37,6 +37,11 @@ def members(kind):
         return
     ours = [each for each in kind.__mro__ if each.__module__.startswith(PACKAGES)]
     names = {name for each in ours for name in (*vars(each), *vars(each).get("__annotations__", ()))}
+    for each in ours:
+        if inspect.isfunction(make := vars(each).get("__init__")) and not dataclasses.is_dataclass(each):
+            names.update(
+                re.findall(r"self\.(\w+)(?=[^()\n]* = )", inspect.getsource(make).replace("= self", ""))
+            )
     for name in sorted(name for name in names if not name.startswith("_")):
         member = getattr(kind, name, None)
         is_field = dataclasses.is_dataclass(kind) and name in kind.__dataclass_fields__

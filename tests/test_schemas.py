@@ -1,6 +1,7 @@
 """Seeing and repairing schemas: in the store, through the admin API, and on the command line."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -177,8 +178,42 @@ def test_a_broken_index_is_named_and_rebuilt(t, fault):
         with pytest.raises(DamagedRecordError, match=f"its index, '{t.index}', is {fault}"):
             call()
     assert t.admin.listing(State())[0]["status"] == "broken"
-    assert len(t.repair()["actions"]) == 2
+    assert f"rebuild the {fault} index" in t.repair()["actions"][0]
     assert t.statuses() == dict.fromkeys(range(3), "ok") and t.admin.get("t", None) == current
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda index: index.update(topic="other"),
+        lambda index: index.update(format=0),
+        lambda index: index["versions"].pop(),
+        lambda index: index["versions"].clear(),
+        lambda index: index["versions"].reverse(),
+        lambda index: index["versions"][1].update(id=7),
+        lambda index: index["versions"][1].update(checksum="0"),
+    ],
+)
+def test_an_index_that_can_be_read_and_is_wrong_costs_no_version(t, edit):
+    before = [t.admin.get("t", n) for n in (0, 1, 2, None)]
+    edit(index := json.loads(t.manager.read(t.index)[0]))
+    overwrite(t.manager, t.index, json.dumps(index).encode())
+    assert t.repair()["lost_versions"] == []
+    assert [t.admin.get("t", n) for n in (0, 1, 2, None)] == before and len(t.statuses()) == 3
+
+
+def test_records_that_are_swapped_or_have_another_checksum_are_restored(t):
+    first, second, third = (t.manager.read(key)[0] for key in t.keys)
+    for key, data in zip(t.keys, [second, first, third.replace(b'sum": "', b'sum": "0')], strict=True):
+        overwrite(t.manager, key, data)
+    assert set(t.statuses().values()) == {"corrupt"}
+    t.repair()
+    assert t.statuses() == dict.fromkeys(range(3), "ok")
+
+
+def test_epl_cannot_declare_what_a_column_contradicts(t):
+    with pytest.raises(ConfigurationError, match="the field N cannot be both"):
+        QueryEngine(partition_manager=t.manager).open_target("t", {"N": "hash"})
 
 
 def test_a_version_with_no_copy_left_is_given_up_until_a_backup_brings_it_back(t):
@@ -194,9 +229,11 @@ def test_a_version_with_no_copy_left_is_given_up_until_a_backup_brings_it_back(t
 def test_a_record_whose_file_is_gone_is_restored(t, tmp_path):
     (body,) = (tmp_path / "store/format-1" / f"{t.keys[0]}@record").glob("*.json")
     body.unlink()
-    assert t.statuses()[0] == "corrupt"
+    shutil.rmtree(record := tmp_path / "store/format-1" / f"{t.keys[1]}@record")
+    record.touch()
+    assert t.statuses() == {0: "corrupt", 1: "corrupt", 2: "ok"}
     t.admin.repair("t", False, State())
-    assert t.statuses()[0] == "ok"
+    assert set(t.statuses().values()) == {"ok"}
 
 
 def test_the_records_of_a_newer_release_are_not_repaired(t):

@@ -31,7 +31,7 @@ def test_the_sql_reference(tmp_path):
             eventually(lambda select=select: wire.rows(select), rows)
 
 
-@pytest.mark.parametrize("page", ["server.md", "schemas.md", "admin-api.md"])
+@pytest.mark.parametrize("page", ["server.md", "server-epl.md", "schemas.md", "admin-api.md"])
 def test_the_commands(page, tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 

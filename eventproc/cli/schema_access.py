@@ -5,9 +5,10 @@ from typing import Any
 import msgspec
 
 from eventproc.cli.arguments import Args, UsageError, setting
+from eventproc.cli.output import note
 from eventproc.cli.server_access import DEFAULT_STORE, client_options
 from eventproc.coordination.store import PartitionManager
-from eventproc.model.errors import ConfigurationError, EventProcError
+from eventproc.model.errors import ConfigurationError, DamagedRecordError, EventProcError
 from eventproc.query.stored import Stored
 from eventproc.server.commands import CommandLog, State
 from eventproc.server.schema_admin import Json, SchemaAdmin, Upload
@@ -27,7 +28,7 @@ class InStore:
             )
 
     def listing(self) -> list[Json]:
-        return self._admin.listing(self._state())
+        return self._admin.listing(self._any_state())
 
     def upload(self, topic: str, data: bytes) -> Json:
         try:
@@ -37,7 +38,15 @@ class InStore:
         return self._admin.upload(topic, upload, self._state())
 
     def repair(self, topic: str, dry_run: bool) -> Json:
-        return self._admin.repair(topic, dry_run, self._state())
+        return self._admin.repair(topic, dry_run, self._any_state())
+
+    def _any_state(self) -> State:
+        """It only says who reads a topic, so a damaged command need not stop a repair."""
+        try:
+            return self._state()
+        except DamagedRecordError as error:
+            note(f"eventproc: warning: the streams and tables are not known, as {error}")
+            return State()
 
     def _state(self) -> State:
         (commands := CommandLog(self._stored)).replay()
@@ -74,7 +83,7 @@ class OnServer:
         try:
             import httpx
         except ImportError:
-            raise ConfigurationError("--server needs httpx: pip install 'eventproc[client]'") from None
+            raise ConfigurationError("--server needs httpx: pip install '.[client]'") from None
         from eventproc.ksql.tls import context_for
 
         options, url, method = self._options, self._base + path, "GET" if body is None else "POST"

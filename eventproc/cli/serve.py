@@ -117,6 +117,9 @@ def _serve(args: Args) -> None:
             write_timeout=args.write_timeout,
             lease_duration=args.lease_duration,
         )
+        for name, each in namespaces.known.items():
+            if each.server not in (None, args.name, *namespaces.servers):
+                output.note(f"eventproc: warning: the server of {name}, {each.server!r}, is not in [servers]")
         if warning:
             output.note(f"eventproc: warning: {warning}")
         if users and os.name == "posix" and os.stat(users).st_mode & 0o007:

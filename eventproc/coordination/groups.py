@@ -107,6 +107,13 @@ class GroupReader:
             partitions[number] = PartitionView(record, broken, checkpoint, state)
         return GroupView(self._topic, self._group, plan, damage, members, partitions)
 
+    def read_or_fault(self) -> GroupView:
+        """For a look at many groups, which one that cannot be read must not stop."""
+        try:
+            return self.read()
+        except StoreError as error:
+            return GroupView(self._topic, self._group, None, str(error), {}, {})
+
     def _read_partitions(self, plan: Plan | None) -> None:
         def read(number: int) -> tuple[PartitionRecord | None, str | None, str | None]:
             known = self._records.get(number)

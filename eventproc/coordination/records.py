@@ -110,7 +110,7 @@ def decode(kind: type[R], key: str, data: bytes) -> R:
             f"the store's record {key!r} is damaged ({error}); stop the group's workers, "
             "then mend it or restore it from a backup"
         ) from error
-    raise NewerRecordError(
+    raise (NewerRecordError if version > FORMAT else DamagedRecordError)(
         f"the store's record {key!r} has format {version}, and this release reads format {FORMAT}; "
         "upgrade eventproc"
     )

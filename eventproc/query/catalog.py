@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from eventproc.coordination.records import Record, segment
 from eventproc.coordination.store import PartitionManager
 from eventproc.model.errors import ConfigurationError
-from eventproc.query.schemas import Field, Origin, Schemas
+from eventproc.query.schemas import Field, Origin, Schema, Schemas
+from eventproc.query.sql.compatibility import check_fields
 from eventproc.query.stored import Stored
 
 
@@ -44,11 +45,12 @@ class Catalog:
     def amend(self, topic: str, fields: Mapping[str, Field]) -> dict[str, Field]:
         """Return all the topic's fields. A declaration replaces a type that was only seen."""
         origin: Origin = "declared" if any(each.declared for each in fields.values()) else "inferred"
-        return (
-            Schemas(self._stored, topic)
-            .change(lambda known: replace(known, fields=merged(topic, known.fields, fields), origin=origin))
-            .fields
-        )
+
+        def changed(known: Schema) -> Schema:
+            check_fields(known.columns, fields)
+            return replace(known, fields=merged(topic, known.fields, fields), origin=origin)
+
+        return Schemas(self._stored, topic).change(changed).fields
 
     def pin(self, key: str, fields: dict[str, Field], declared: dict[str, Field]) -> dict[str, Field]:
         """Add the fields that the record lacks, and return all. Only `declared` replace any."""

@@ -1,43 +1,56 @@
-"""Mends a topic's schema records. It only adds records, and keeps a copy of the index that it replaces."""
+"""Mends a topic's schema records. It only adds records, and keeps a copy of the index that it replaces.
+
+The index may be what is wrong, even if it can be read, so every record under the topic is looked at.
+"""
 
 import secrets
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from eventproc.coordination.groups import persist
 from eventproc.coordination.records import NewerRecordError, decode
 from eventproc.model.errors import DamagedRecordError, StoreError
-from eventproc.query.schemas import NEWER, Index, IndexEntry, Schema, Schemas
+from eventproc.query.schemas import Index, IndexEntry, Schema, Schemas
 from eventproc.query.stored import for_each
 
 
-@dataclass
 class Repair:
     """What is to be done. Making one only reads, and blocks."""
 
-    schemas: Schemas
-    #: In words, each starting with a verb.
-    actions: list[str] = field(default_factory=list)
-    #: The versions that cannot be restored.
-    lost: list[int] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
+    def __init__(self, schemas: Schemas) -> None:
+        #: In words, each starting with a verb.
+        self.actions: list[str] = []
+        self._schemas = schemas
         self._new: dict[str, Schema] = {}
-        self._former, former = self._index()
-        entries = sorted((*former.versions, *former.lost), key=lambda each: each.version)
-        versions, lost = [], []
-        for entry in entries:
-            if mended := self._mended(entry, listed=entry in former.versions):
-                versions.append(mended)
-            else:
-                lost.append(entry)
-        self.checksums = {each.checksum for each in versions}
-        self.lost = [each.version for each in lost]
-        self._wanted = replace(former, versions=versions, lost=tuple(lost))
+        self._former, index = self._read_index()
+        listed = (*index.versions, *index.lost) if index else ()
+        whole, unreadable = self._records({each.checksum for each in listed})
+        if index is None:
+            self.actions.append(
+                f"rebuild the {'corrupt' if self._former else 'missing'} index from the records"
+            )
+            self.actions += [f"pass over {key!r}, which cannot be read" for key in unreadable]
+        # By checksum. One that the index lists wins over its copies under other ids.
+        found = {entry.checksum: entry for entry in sorted(whole, key=listed.__contains__)}
+        places = {(entry.id, entry.version) for entry in whole}  # where only the index's checksum is wrong
+        lost = [it for it in listed if it.checksum not in found and (it.id, it.version) not in places]
+        for entry in (each for each in lost if index and each in index.versions):
+            self.actions.append(
+                f"give up version {entry.version}, as neither {schemas.key(entry)!r} nor its spare is whole"
+            )
+        versions = []
+        # Of two with one number, the one that the index has counts as the later.
+        for entry in sorted(found.values(), key=lambda each: (each.version, each in listed)):
+            if index and entry not in index.versions:
+                self.actions.append(f"put version {entry.version} back into the index")
+            versions.append(self._mended(entry, whole[entry]))
+        self.checksums, self.lost = set(found), [each.version for each in lost]
+        self._wanted = Index(topic=schemas.topic, versions=versions, lost=tuple(lost))
+        if index and not self.actions and index.versions != versions:
+            self.actions.append("put the index in order")
 
     def carry_out(self) -> None:
-        schemas, stored = self.schemas, self.schemas.stored
+        schemas, stored = self._schemas, self._schemas.stored
         if not self.actions:
             return
         for key, schema in self._new.items():
@@ -48,56 +61,59 @@ class Repair:
         if not stored.write(schemas.index_key, self._wanted, former[1] if former else None):
             raise StoreError(f"the schema of topic {schemas.topic!r} changed during the repair; repeat it")
 
-    def _index(self) -> tuple[tuple[bytes, str] | None, Index]:
-        schemas, fault = self.schemas, "missing"
+    def _read_index(self) -> tuple[tuple[bytes, str] | None, Index | None]:
+        schemas = self._schemas
         try:
             found = persist(schemas.stored.manager.read, schemas.index_key)
         except DamagedRecordError as error:  # it has no version, so nothing can take its place
             raise DamagedRecordError(f"{error}; or move it out of the store, and repair again") from error
         try:
-            if found:
-                return found, decode(Index, schemas.index_key, found[0])
+            index = decode(Index, schemas.index_key, found[0]) if found else None
         except NewerRecordError:
             raise
         except DamagedRecordError:
-            fault = "corrupt"
-        entries = self._found_entries()
-        self.actions.append(f"rebuild the {fault} index from the records of {len(entries)} versions")
-        return found, Index(topic=schemas.topic, versions=entries)
+            index = None
+        return found, index if index and index.topic == schemas.topic else None
 
-    def _found_entries(self) -> list[IndexEntry]:
-        """A version whose writer lost a race has no spare, so one that has is preferred."""
-        schemas = self.schemas
+    def _records(self, listed: set[str]) -> tuple[dict[IndexEntry, Schema], list[str]]:
+        """Those that are whole and were once committed, and the keys of those that are not whole."""
+        schemas, keys = self._schemas, {}
+        for key in sorted(schemas.stored.list(schemas.root)):
+            kind, _, digits = key.removeprefix(schemas.root).partition("-")
+            if kind in ("schema", "spare") and digits.isdecimal():
+                keys[key] = kind, int(digits)
+        whole, spared, unreadable = {}, set(), []
+        for (key, (kind, number)), schema in zip(keys.items(), for_each(self._read, keys), strict=True):
+            if schema is None:
+                unreadable.append(key)
+                continue
+            whole[IndexEntry(schema.version, number, schema.checksum)] = schema
+            if kind == "spare":
+                spared.add(schema.checksum)
+        # A writer that lost a race may have left a record, with no spare, under the winner's number.
+        committed = spared | listed
+        taken = {each.version for each in whole if each.checksum in committed}
+        kept = {
+            it: schema for it, schema in whole.items() if it.checksum in committed or it.version not in taken
+        }
+        return kept, unreadable
 
-        def entry_at(key: str) -> IndexEntry | None:
-            kind, _, number = key.removeprefix(schemas.root).partition("-")
-            if kind not in ("schema", "spare") or not number.isdecimal():
-                return None
-            try:
-                schema, _ = schemas.stored.read(Schema, key)
-            except NewerRecordError:
-                raise
-            except DamagedRecordError:
-                return None
-            whole = schema and schema.topic == schemas.topic and schema.digest() == schema.checksum
-            return IndexEntry(schema.version, int(number), schema.checksum) if schema and whole else None
-
-        keys = sorted(schemas.stored.list(schemas.root))  # which puts the spares last
-        return list({each.version: each for each in for_each(entry_at, keys) if each}.values())
-
-    def _mended(self, entry: IndexEntry, *, listed: bool) -> IndexEntry | None:
-        schemas, version = self.schemas, f"version {entry.version}"
-        own, spare = schemas.look(entry), schemas.look(entry, "spare")
-        if NEWER in (own.fault, spare.fault):
-            raise NewerRecordError(f"{version} of topic {schemas.topic!r} {NEWER}; upgrade eventproc")
-        if not (schema := own.schema or spare.schema):
-            if listed:
-                self.actions.append(
-                    f"give up {version}, whose record is {own.status} and spare {spare.status}"
-                )
+    def _read(self, key: str) -> Schema | None:
+        try:
+            schema, _ = self._schemas.stored.read(Schema, key)
+        except NewerRecordError:
+            raise
+        except DamagedRecordError:
             return None
-        if not listed:
-            self.actions.append(f"take back {version}, which is there again")
+        return (
+            schema
+            if schema and (schema.topic, schema.digest()) == (self._schemas.topic, schema.checksum)
+            else None
+        )
+
+    def _mended(self, entry: IndexEntry, schema: Schema) -> IndexEntry:
+        schemas, version = self._schemas, f"version {entry.version}"
+        own, spare = schemas.look(entry), schemas.look(entry, "spare")
         if own.schema and spare.schema:
             return entry
         if own.schema:

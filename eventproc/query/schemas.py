@@ -19,7 +19,6 @@ from eventproc.query.sql.relations import ColumnDef, Relation
 from eventproc.query.stored import Stored, for_each
 
 TOPICS = "catalog/topics/"
-NEWER = "was written by a newer release"
 _ATTEMPTS = 100
 
 Status = Literal["ok", "missing", "corrupt"]
@@ -83,10 +82,11 @@ class Schemas:
         try:
             schema, _ = self.stored.read(Schema, self.key(entry, kind))
         except DamagedRecordError as error:
-            return Look("corrupt", None, NEWER if isinstance(error, NewerRecordError) else "is damaged")
+            newer = isinstance(error, NewerRecordError)
+            return Look("corrupt", None, "was written by a newer release" if newer else "is damaged")
         if schema is None:
             return Look("missing", None, "is missing")
-        if schema.digest() != entry.checksum:
+        if not schema.digest() == schema.checksum == entry.checksum:
             return Look("corrupt", None, "does not match its checksum")
         return Look("ok", schema)
 
@@ -143,11 +143,14 @@ class Schemas:
 
     def _read_index(self) -> tuple[Index | None, str | None]:
         try:
-            return self.stored.read(Index, self.index_key)
+            index, stored_as = self.stored.read(Index, self.index_key)
         except NewerRecordError:
             raise
         except DamagedRecordError as error:
             raise self.broken(f"its index, {self.index_key!r}, is corrupt") from error
+        if index and index.topic != self.topic:
+            raise self.broken(f"its index, {self.index_key!r}, is corrupt: it is another topic's")
+        return index, stored_as
 
     def whole(self, entries: list[IndexEntry]) -> list[Schema]:
         looks = list(zip(entries, for_each(self.look, entries), strict=True))

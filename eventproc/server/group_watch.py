@@ -51,17 +51,15 @@ class GroupWatch:
             # A few at a time, so that the requests of users still find threads.
             room = asyncio.Semaphore(4)
             log_errors: list[str] = []
-            failures = await asyncio.gather(
-                *(self._look(each, room, log_errors) for each in groups.values()), return_exceptions=True
-            )
-            for failure in filter(None, failures):
+            looks = (self._look(each, room, log_errors) for each in groups.values())
+            for failure in filter(None, await asyncio.gather(*looks, return_exceptions=True)):
                 raise failure
             self._groups, self._looked_at = groups, clock()
 
     async def _look(self, watched: Watched, room: asyncio.Semaphore, log_errors: list[str]) -> None:
         """The store has much to say when the broker is away, so that is waited for only once."""
         async with room:
-            view, extents = await self._backend.blocking(watched.reader.read), None
+            view, extents = await self._backend.blocking(watched.reader.read_or_fault), None
             fault = next(iter(log_errors), None)
             try:
                 async with asyncio.timeout(_LOG_PATIENCE):

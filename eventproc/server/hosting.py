@@ -28,7 +28,7 @@ def require_extra() -> None:
         try:
             importlib.import_module(module)
         except ImportError:
-            raise ConfigurationError(f"the server needs {module}: pip install 'eventproc[server]'") from None
+            raise ConfigurationError(f"the server needs {module}: pip install '.[server]'") from None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from eventproc.model.endpoints import check_topic
-from eventproc.model.errors import ConfigurationError, DamagedRecordError
+from eventproc.model.errors import ConfigurationError, DamagedRecordError, StoreError
 from eventproc.query.catalog import merged
 from eventproc.query.errors import QueryError, located
 from eventproc.query.fields import declared_fields
@@ -100,7 +100,8 @@ class SchemaAdmin:
         return _shown(schemas.change(changed))
 
     def repair(self, topic: str, dry_run: bool, state: State) -> Json:
-        if not self._stored.list((schemas := Schemas(self._stored, check_topic(topic))).root):
+        schemas = Schemas(self._stored, check_topic(topic))
+        if not (self._stored.list(schemas.root) or _readers(topic, state)):
             raise _no_schema(topic)
         repair = Repair(schemas)
         if not dry_run:
@@ -115,6 +116,8 @@ class SchemaAdmin:
 
     def _indexed(self, topic: str) -> tuple[Schemas, Index]:
         index, stored_as = (schemas := Schemas(self._stored, check_topic(topic))).index()
+        if stored_as is None and self._stored.list(schemas.root):
+            raise schemas.broken(f"its index, {schemas.index_key!r}, is missing")
         if stored_as is None:
             raise _no_schema(topic)
         return schemas, index
@@ -131,7 +134,7 @@ class SchemaAdmin:
             for each in readers:
                 if all(each.checksum != entry.checksum for entry in index.versions):
                     raise schemas.lacks(each)
-        except DamagedRecordError as error:
+        except StoreError as error:
             summary |= {"status": "broken", "error": str(error)}
         return {**summary, "readers": [each.name for each in readers]}
 
@@ -150,7 +153,8 @@ def _readers(topic: str, state: State) -> list[Relation]:
 
 def _no_schema(topic: str) -> NoSchemaError:
     return NoSchemaError(
-        f"topic {topic!r} has no schema in this store; `eventproc schemas list` shows those that do"
+        f"topic {topic!r} has no schema in this store; `eventproc schemas list` shows those that do. If it "
+        "had one, restore its records from a backup"
     )
 
 
@@ -175,6 +179,8 @@ def _columns(given: list[_Column]) -> tuple[ColumnDef, ...]:
             raise ConfigurationError(
                 f"the column {name!r:.80} needs a name of its own, of up to 255 characters"
             )
+        if not (unquoted(each.name) or (name.isprintable() and name == name.strip())):
+            raise ConfigurationError(f"the column {name!r:.80} has spaces around it, or a control character")
         try:
             with located(each.type):
                 columns[name] = ColumnDef(name, parse_type(each.type), each.key)

@@ -59,7 +59,9 @@ async def ksql(node: Node, request: Request) -> list[Entity]:
         try:
             with about(step.text):
                 if entity := await _execute(node, request, step):
-                    entities.append({"warnings": [], **entity, "statementText": step.text})
+                    entities.append(
+                        entity | {"statementText": step.text, "warnings": entity.get("warnings", [])}
+                    )
         except Refusal as refusal:
             refusal.entities = entities
             raise

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from eventproc.cli.checkup.findings import Finding
 from eventproc.cli.output import counted
-from eventproc.model.errors import DamagedRecordError
+from eventproc.model.errors import DamagedRecordError, StoreError
+from eventproc.query.repairing import Repair
 from eventproc.query.schemas import Schemas
 from eventproc.query.stored import Stored
 from eventproc.server.commands import CommandLog, State
@@ -27,12 +28,23 @@ def check(stored: Stored, topics: Mapping[str, int] | None) -> Iterator[Finding]
 
 
 def _schema(stored: Stored, topic: str, error: str | None) -> Iterator[Finding]:
-    schemas, fix = Schemas(stored, topic), f"run `eventproc schemas repair {topic}`, first with --dry-run"
+    fix = f"run `eventproc schemas repair {topic}`, first with --dry-run"
+    try:
+        repair = Repair(Schemas(stored, topic))
+    except StoreError as failure:
+        yield Finding("error", "schemas", f"topic {topic!r}: {failure}", "do that, and then repeat this")
+        return
+    restore = "restore its records from a backup, and repair it; or DROP and CREATE what stands on it"
     if error:
-        yield Finding("error", "schemas", error.partition(". `eventproc")[0], fix)
-    elif any(schemas.look(each, "spare").fault for each in schemas.index()[0].versions):
         yield Finding(
-            "warning", "schemas", f"a version of topic {topic!r} has no spare to restore it from", fix
+            "error", "schemas", error.partition(". `eventproc")[0], fix if repair.actions else restore
+        )
+    elif repair.actions:
+        yield Finding("warning", "schemas", f"for topic {topic!r}, a repair would {repair.actions[0]}", fix)
+    elif repair.lost:
+        text = f"version {repair.lost[-1]} of topic {topic!r} has been given up"
+        yield Finding(
+            "warning", "schemas", text, "if you need it, restore it from a backup, and repair again"
         )
 
 
