@@ -211,6 +211,23 @@ def test_records_that_are_swapped_or_have_another_checksum_are_restored(t):
     assert t.statuses() == dict.fromkeys(range(3), "ok")
 
 
+def test_a_repair_adopts_no_record_that_was_never_committed(t):
+    index = t.manager.read(t.index)[0]
+    t.upload({"c": "string"})
+    t.manager.delete(t.admin.metadata("t")["info"]["location"].replace("schema-", "spare-"))
+    overwrite(t.manager, t.index, index)
+    assert t.repair()["actions"] == [] and len(t.statuses()) == 3
+
+
+def test_after_an_older_index_was_restored_and_built_on_the_current_version_stays(t):
+    index = t.manager.read(t.index)[0]
+    t.upload({"abandoned": "string"})
+    overwrite(t.manager, t.index, index)
+    current = t.upload({"kept": "string"})
+    t.repair()
+    assert t.admin.get("t", None) == current
+
+
 def test_epl_cannot_declare_what_a_column_contradicts(t):
     with pytest.raises(ConfigurationError, match="the field N cannot be both"):
         QueryEngine(partition_manager=t.manager).open_target("t", {"N": "hash"})

@@ -39,8 +39,9 @@ class Repair:
                 f"give up version {entry.version}, as neither {schemas.key(entry)!r} nor its spare is whole"
             )
         versions = []
-        # Of two with one number, the one that the index has counts as the later.
-        for entry in sorted(found.values(), key=lambda each: (each.version, each in listed)):
+        # Of two with one number, the index says which is the later. One that it lacks was abandoned.
+        order = {each.checksum: place for place, each in enumerate(listed)}
+        for entry in sorted(found.values(), key=lambda each: (each.version, order.get(each.checksum, -1))):
             if index and entry not in index.versions:
                 self.actions.append(f"put version {entry.version} back into the index")
             versions.append(self._mended(entry, whole[entry]))
@@ -90,13 +91,12 @@ class Repair:
             whole[IndexEntry(schema.version, number, schema.checksum)] = schema
             if kind == "spare":
                 spared.add(schema.checksum)
-        # A writer that lost a race may have left a record, with no spare, under the winner's number.
+        # A writer that died or lost a race leaves a record with no spare, which is in no index.
         committed = spared | listed
-        taken = {each.version for each in whole if each.checksum in committed}
-        kept = {
-            it: schema for it, schema in whole.items() if it.checksum in committed or it.version not in taken
-        }
-        return kept, unreadable
+        for entry in whole if not listed else ():
+            if all(each.version != entry.version for each in whole if each.checksum in committed):
+                committed.add(entry.checksum)
+        return {entry: schema for entry, schema in whole.items() if entry.checksum in committed}, unreadable
 
     def _read(self, key: str) -> Schema | None:
         try:
