@@ -164,6 +164,22 @@ def test_a_deletion_comes_at_its_records_time(wire, home, s):
     assert wire.rows(f"SELECT t FROM {s} LEFT JOIN {s}_t ON pier = k EMIT CHANGES LIMIT 1;") == [[1]]
 
 
+def test_a_backlog_is_joined_rightly_though_its_records_are_out_of_order_or_unreadable(wire, home):
+    day, log = 86_400_000, f"local://{home}/log"
+    wire.ksql(
+        """CREATE TABLE prices (k STRING PRIMARY KEY, p INT, t BIGINT) WITH (PARTITIONS = 1, TIMESTAMP = 't');
+        CREATE STREAM uses (k STRING KEY, t BIGINT) WITH (PARTITIONS = 1, TIMESTAMP = 't');"""
+    )
+    with EventHubClient(log, "PRICES") as prices, EventHubClient(log, "USES") as uses:
+        wire.insert("prices", [{"k": "other", "p": 0, "t": 99 * day}, {"k": "a", "p": 0, "t": 0}])
+        prices.send_blocking([EventData(None, "other"), EventData(None, "a")])
+        wire.insert("prices", [{"k": "a", "p": n, "t": 2 * n * day} for n in (1, 2, 3)])
+        uses.send_blocking(EventData('{"t": "oops"}', "a"))
+        wire.insert("uses", [{"k": "a", "t": 2 * n * day + 1} for n in range(4)])
+    text = "SELECT p FROM uses u LEFT JOIN prices r ON u.k = r.k EMIT CHANGES LIMIT 4;"
+    assert wire.rows(text) == [[0], [1], [2], [3]]
+
+
 def test_inserts_end_at_the_first_error_and_keep_what_came_before(wire, s):
     acks = wire.insert(
         s.lower(), [{"`PIER`": "a", "other": 1}, {"Pier": None, "riders": 2}, {"riders": 3}, {"pier": "z"}]

@@ -1,5 +1,6 @@
 """What a SELECT means."""
 
+import itertools
 import math
 from decimal import Decimal
 
@@ -248,7 +249,22 @@ def test_a_table_that_is_ahead_is_read_as_it_was(desk):
         None,
         "Bern",
     ]
-    assert desk.skipped == {("join-1", "late"): 1}
+    assert desk.skipped == {("join-1", "only newer rows"): 2}
+
+
+def test_a_wrong_clock_costs_no_history_and_a_quiet_stream_keeps_none_for_ever(desk):
+    day, text = 86_400_000, "SELECT city FROM orders LEFT JOIN people ON who = name"
+    desk.add("PEOPLE", 1, name="ann", city="Oslo")
+    desk.add("PEOPLE", 2 * day, name="ann", city="Rome")
+    desk.add("PEOPLE", 4 * day, name="ann", city="Bern")
+    desk.add("PEOPLE", 4 * day, name="bob", city="Graz")
+    desk.clock = lambda: 2 * day
+    order(desk, "ann", at=900 * day)
+    order(desk, "ann", at=2 * day - 1)
+    assert desk.run(text) == [["Bern"], ["Oslo"]]
+    del desk.records[4]
+    desk.clock = itertools.count(10 * day, day).__next__
+    assert desk.run(text) == [[None]]
 
 
 def test_the_spellings_of_a_json_key_are_one_key():

@@ -68,7 +68,7 @@ class Pipeline:
 
     def _turn(self) -> list[Any]:
         engine, self.until = self.engine, clock() + _SLICE
-        if failure := (engine.scope.behind and engine.tick(self)) or engine.run(self):
+        if failure := (engine.has_ticks and engine.tick(self)) or engine.run(self):
             raise failure.error
         for spec in engine.seal().changes:
             self._stores[spec].committed({})

@@ -39,6 +39,7 @@ class Desk:
 
     def __init__(self, script):
         self.state, self.records = State(), []
+        self.clock = lambda: 1 << 40
         for text in statements_in(script):
             self.create(text)
 
@@ -75,11 +76,11 @@ class Desk:
         )
         with contextlib.closing(StateFile()) as file:
             stores = {spec: Store(file.table(name), Budget()) for spec, name in plan.store_names.items()}
-            engine = Engine(plan, 0, {topic: [0] for topic in plan.sources}, stores, lambda: 0, {})
+            engine = Engine(plan, 0, {topic: [0] for topic in plan.sources}, stores, self.clock, {})
             for record in self.records:
                 for each in engine.inputs:
                     each.events = [record] * (each.topic == record.topic)
-                if failure := engine.run(self):
+                if failure := engine.run(self) or engine.tick(self):
                     raise failure.error
             self.skipped = dict(engine.scope.skipped)
         return [Gone(row) if type(row) is Deletion else row for row in rows]

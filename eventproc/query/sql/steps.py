@@ -42,8 +42,10 @@ class Unread(NamedTuple):
 class RecordReader:
     """Turns an input's records into rows."""
 
-    def __init__(self, source: Input) -> None:
+    def __init__(self, source: Input, ahead: bool = False) -> None:
+        """With `ahead`, all its records go before those of other inputs, whatever their times."""
         relation = self._relation = source.relation
+        self._ahead = ahead
         self._used = source.used
         self._read_values = value_reader(relation.values)
         self._read_key, self._windows = codec_of(relation).reader(), window_serde(relation)
@@ -69,12 +71,13 @@ class RecordReader:
 
     @property
     def timestamp_of(self) -> Callable[[Any, Any], Any] | None:
-        """A tombstone has no column to tell its time."""
-        return (
-            None
-            if self._time is None
-            else lambda _, values: values[-1] if type(values) is tuple else OWN_TIME
-        )
+        """Decides the order in which the records of several partitions are taken."""
+        if self._ahead:
+            return lambda *_: 0
+        if self._time is None:
+            return None
+        # A tombstone has no column to tell its time. What cannot be read must not hold up what follows it.
+        return lambda _, values: values[-1] if type(values) is tuple else OWN_TIME if values is None else 0
 
     def key_of(self, key: bytes) -> tuple[Sequence[Any], Sequence[int]]:
         """The key's columns, and its window. Raises one of UNREADABLE."""
@@ -91,7 +94,7 @@ class RecordReader:
             not self._used.isdisjoint({"ROWPARTITION", "ROWOFFSET"}),
         )
         respell = codec_of(relation).writer() if no_key and relation.keyed_by_others else None
-        stored = [*relation.keys, *relation.values]
+        ahead, stored = self._ahead, [*relation.keys, *relation.values]
         order = None if tuple(stored) == relation.columns else list(map(stored.index, relation.columns))
 
         def read(key: bytes | None, values: Any, timestamp: int) -> None:
@@ -114,6 +117,8 @@ class RecordReader:
             if respell and key is not None and (key := respell(keys)) is None and is_table:
                 return skip(relation.name, "null key", "a table's record has no key")
             event: Any = scope.event
+            if ahead:
+                timestamp = values[-1] if timed and values else event.timestamp
             if values is None:
                 return forward(key, None, timestamp)
             row = [*keys, *(values[:-1] if timed else values)]

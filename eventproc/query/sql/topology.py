@@ -45,8 +45,8 @@ def result_of(plan: SelectPlan, causes: Causes) -> Flow:
     return _selected(grouper.grouped(flow), having, not plan.grouping.final, causes)
 
 
-def _read(topology: Topology, source: Input, causes: Causes) -> Flow:
-    reader, relation = RecordReader(source), source.relation
+def _read(topology: Topology, source: Input, causes: Causes, ahead: bool = False) -> Flow:
+    reader, relation = RecordReader(source, ahead), source.relation
     values = built_in("json", bytes, reader.decode)
     node = source_node(
         None, relation.topic, Serdes.bytes, values, reader.timestamp_of, is_table=relation.kind == "TABLE"
@@ -61,7 +61,8 @@ def _selected(flow: Flow, selection: Selection, is_table: bool, causes: Causes) 
 
 def _joined(left: Flow, before: list[Input], join: Join, code: Code, causes: Causes) -> Flow:
     name, parts = f"join-{len(before)}", [each.part for each in before]
-    right = _read(left.topology, join.input, causes)
+    looks_up = (before[0].relation.kind, join.input.relation.kind) == ("STREAM", "TABLE")
+    right = _read(left.topology, join.input, causes, ahead=looks_up)
     if join.left_key:
         left = _rekeyed(left, code.over(row=parts), join.left_key, join.codec, causes, f"{name}-left")
     if join.right_key:
@@ -86,7 +87,7 @@ def _joined(left: Flow, before: list[Input], join: Join, code: Code, causes: Cau
             0, before=milliseconds(early), after=milliseconds(late), grace=milliseconds(grace)
         )
         flow = join_streams(kind, left, right, joiner, window, name).then("bound", _bounded)
-    elif before[0].relation.kind == "STREAM":
+    elif looks_up:
         flow = _with_table(left, right, joiner, kind != "join", name)
     else:
         one, other = kept_table(left, f"{name}-left"), kept_table(right, f"{name}-right")

@@ -1,7 +1,7 @@
 """Joins a stream with a table as it was at each record's time.
 
-Behind a repartition the table runs ahead of the stream, so its current row may be from the record's future.
-A row that is replaced is therefore kept, until the grace is over and the stages before have caught up.
+The table is read ahead of the stream, since its records need not be in the order of time. So a row that is
+replaced is kept, until the stream's time has passed the grace, and the stages before have caught up.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,9 @@ from eventproc.streams.windows import Patience
 
 #: A former row's key ends in this less its time, so that a scan finds the newest first.
 _END_OF_TIME = 1 << 60
+#: Beside a stream that has nothing waiting, the table's times count too, this many milliseconds later.
+QUIET_STREAM = 3_600_000
+_ONLY_NEWER = "only newer rows"
 
 
 class VersionedJoin:
@@ -42,41 +45,56 @@ class VersionedJoin:
         self._store, self._prefix_of = step.store(spec), prefixer(Serdes.bytes, "a key")
         self._clock = WindowClock(step, self._store, Patience(grace, None))
         self._expire = self._clock.agenda(EXPIRING, self._delete)
+        #: The table's latest time: now, and as of the last look at whether the stream is quiet.
+        self._newest = self._newest_before = self._look_at = 0
+        step.ticks.append(self._tick)
 
     def __call__(self, key: bytes | None, tagged: tuple[int, Any], timestamp: int) -> None:
         is_table, row = tagged
         if is_table:
             return self._update(self._prefix_of(key), row, timestamp)
-        found = None if key is None else self._row_at(self._prefix_of(key), timestamp)
-        if found is None and not self._keeps_unmatched:
-            self._step.skip("null key" if key is None else "no row")
-        else:
+        found, reason = (None, "null key") if key is None else self._row_at(self._prefix_of(key), timestamp)
+        if found is None and (reason == _ONLY_NEWER or not self._keeps_unmatched):
+            self._step.skip(reason)
+        if found is not None or self._keeps_unmatched:
             self._forward(key, self._joiner(row, found), timestamp)
-        self._clock.advance(timestamp)
+        if timestamp > self._clock.latest:
+            self._advance(timestamp)
         return None
 
+    def _advance(self, time: int) -> None:
+        """One row from a wrong clock must not use up the grace of all others."""
+        self._clock.advance(min(time, self._step.scope.now_ms()))
+
+    def _tick(self, now: int, _: int) -> None:
+        """Or a busy table would grow without end beside a quiet stream."""
+        inputs = self._step.scope.inputs
+        if now >= self._look_at and not any(it.meets_table and (it.events or it.awaited) for it in inputs):
+            self._advance(self._newest_before)
+            self._look_at, self._newest_before = now + QUIET_STREAM, self._newest
+
     def _update(self, prefix: bytes, row: Any, time: int) -> None:
+        self._newest = max(self._newest, time)
         if (former := self._store.get(prefix)) is None:
             if row is None:
                 return
-        else:
-            # The table's order is that of its offsets, whatever their timestamps say.
-            since = time_at(former[:TIME_BYTES])
-            if (time := max(time, since)) > since:
-                self._store.put(kept := prefix + time_bytes(_END_OF_TIME - since), former)
-                self._expire(time, b"f" + kept)
+        elif time > (since := time_at(former)):
+            self._store.put(kept := prefix + time_bytes(_END_OF_TIME - since), former)
+            self._expire(time, b"f" + kept)
+        elif len(former) > TIME_BYTES:
+            # A key's order is that of its offsets. A deletion's time may be just that of its writing.
+            time = since
         self._store.put(prefix, time_bytes(time) + (b"" if row is None else pack(row)))
         if row is None:
             self._expire(time, b"d" + prefix)
-        self._clock.advance(time)
 
-    def _row_at(self, prefix: bytes, time: int) -> Any:
-        if (entry := self._store.get(prefix)) and time_at(entry[:TIME_BYTES]) > time:
+    def _row_at(self, prefix: bytes, time: int) -> tuple[Any, str]:
+        """With the reason, should there be none."""
+        if (entry := self._store.get(prefix)) and time_at(entry) > time:
             formers = self._store.scan(prefix + time_bytes(_END_OF_TIME - time), prefix + LAST)
-            entry = next(formers, (None, None))[1]
-            if entry is None and time < self._clock.mark:
-                self._step.skip("late")
-        return unpack(entry[TIME_BYTES:]) if entry and len(entry) > TIME_BYTES else None
+            if (entry := next(formers, (None, None))[1]) is None:
+                return None, _ONLY_NEWER
+        return unpack(entry[TIME_BYTES:]) if entry and len(entry) > TIME_BYTES else None, "no row"
 
     def _delete(self, time: int, item: bytes) -> None:
         """A former row, or a deletion that is still the current one."""

@@ -1,0 +1,67 @@
+"""Streams joined with tables' histories on a real server, against a lookup in the whole history."""
+
+import asyncio
+import bisect
+import random
+import time
+
+import pytest
+
+from eventproc import EventHubClient
+from tests.support.query_server import running_server
+from tests.support.sql import Wire, eventually
+
+HOUR, KEYS = 3_600_000, 12
+
+
+class History:
+    def __init__(self, rng, start, end):
+        """Each key's rows are in order. The keys come one after another, as from an export."""
+        self._times = [sorted(rng.sample(range(start, end), 25)) for _ in range(KEYS)]
+        self._values = [[rng.randrange(KEYS) for _ in times] for times in self._times]
+        self.rows = [
+            {"k": key, "v": value, "t": t}
+            for key in range(KEYS)
+            for t, value in zip(self._times[key], self._values[key], strict=True)
+        ]
+
+    def at(self, key, t):
+        earlier = 0 if key is None else bisect.bisect_right(self._times[key], t)
+        return self._values[key][earlier - 1] if earlier else None
+
+
+async def create_uncompacted(url, topic, partitions):
+    async with EventHubClient(url, topic) as client:
+        await client.create_topic(partitions)
+
+
+@pytest.mark.parametrize(("url", "streams", "tables"), [("local", 4, 1), ("kafka", 2, 3)], indirect=["url"])
+def test_chained_joins_meet_the_rows_of_their_time(url, topic, tmp_path, streams, tables):
+    rng, end = random.Random(streams), int(time.time() * 1000)
+    start = end - 150 * HOUR  # far past the grace, and within Kafka's retention
+    plans, prices = History(rng, start, end), History(rng, start, end)
+    uses = [
+        {"id": n, "who": rng.randrange(KEYS), "t": t - rng.randrange(10 * HOUR)}
+        for n, t in enumerate(sorted(rng.sample(range(start, end), 3000)))
+    ]
+    wanted = [[use["id"], plan := plans.at(use["who"], use["t"]), prices.at(plan, use["t"])] for use in uses]
+    with running_server(tmp_path, log=url) as server, Wire(server) as wire:
+        for name, history in ("plans", plans), ("prices", prices):
+            asyncio.run(create_uncompacted(url, f"{topic}-{name}", tables))
+            wire.ksql(
+                f"""CREATE TABLE {name} (k INT PRIMARY KEY, v INT, t BIGINT)
+                    WITH (KAFKA_TOPIC = '{topic}-{name}', TIMESTAMP = 't');"""
+            )
+            wire.insert(name, history.rows)
+        wire.ksql(
+            f"""CREATE STREAM uses (id INT KEY, who INT, t BIGINT)
+                WITH (KAFKA_TOPIC = '{topic}', PARTITIONS = {streams}, TIMESTAMP = 't');"""
+        )
+        wire.insert("uses", uses)
+        joined = "FROM uses LEFT JOIN plans a ON who = a.k LEFT JOIN prices b ON a.v = b.k"
+        assert sorted(wire.rows(f"SELECT id, a.v, b.v {joined} EMIT CHANGES LIMIT {len(uses)};")) == wanted
+        wire.ksql(
+            f"""CREATE STREAM bills WITH (KAFKA_TOPIC = '{topic}-bills') AS
+                SELECT id, a.v plan, b.v price {joined};"""
+        )
+        eventually(lambda: sorted(wire.rows("SELECT id, plan, price FROM bills;")), wanted)
