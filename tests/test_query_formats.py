@@ -39,6 +39,8 @@ STORED = [
 ]
 EVENTS = random_events(120, 1000)
 EVENTS += closing(EVENTS)
+#: At the tests' usual interval, this many groups would spend the whole process on renewing leases.
+CALM = {"load_balancing": {"interval": 1.0, "lease_duration": 30}}
 
 
 async def run(home, *portions):
@@ -52,7 +54,7 @@ async def run(home, *portions):
         for number, text in enumerate(STORED):
             if making:
                 await log.create_topic(f"q.out{number}", 1)
-            app = query_app(url, "q", text, str(number), max_delay=10**10, idle_timeout=None)
+            app = query_app(url, "q", text, str(number), max_delay=10**10, idle_timeout=None, **CALM)
             apps.append(await stack.enter_async_context(app.running(manager)))
         for portion in portions:
             if making:  # first a snapshot, and then entries on top of it
