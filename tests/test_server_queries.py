@@ -180,6 +180,14 @@ def test_a_backlog_is_joined_rightly_though_its_records_are_out_of_order_or_unre
     assert wire.rows(text) == [[0], [1], [2], [3]]
 
 
+def test_a_streams_null_record_does_not_hold_up_its_partition(wire, home):
+    wire.ksql("CREATE STREAM ticks (t BIGINT) WITH (PARTITIONS = 2, TIMESTAMP = 't');")
+    with EventHubClient(f"local://{home}/log", "TICKS") as ticks:
+        ticks.create_producer(0).send_blocking([EventData(None, "k"), EventData('{"t": 1}')])
+        ticks.create_producer(1).send_blocking(EventData('{"t": 2}'))
+    assert wire.rows("SELECT t FROM ticks EMIT CHANGES LIMIT 2;") == [[1], [2]]
+
+
 def test_inserts_end_at_the_first_error_and_keep_what_came_before(wire, s):
     acks = wire.insert(
         s.lower(), [{"`PIER`": "a", "other": 1}, {"Pier": None, "riders": 2}, {"riders": 3}, {"pier": "z"}]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from decimal import Decimal
 
 import pytest
@@ -265,6 +266,35 @@ def test_a_wrong_clock_costs_no_history_and_a_quiet_stream_keeps_none_for_ever(d
     del desk.records[4]
     desk.clock = itertools.count(10 * day, day).__next__
     assert desk.run(text) == [[None]]
+
+
+def test_a_slow_replay_is_not_taken_for_a_quiet_stream(desk):
+    day = 86_400_000
+    desk.add("PEOPLE", 1, name="ann", city="Oslo")
+    desk.add("PEOPLE", 2 * day, name="ann", city="Rome")
+    desk.add("PEOPLE", 30 * day, name="ann", city="Bern")
+    for at in range(1, 31):  # with a moment between them in which the stream has nothing waiting
+        order(desk, "ann", at=at)
+        desk.add("PEOPLE", 30 * day, name="bob", city="Graz")
+    desk.clock = itertools.count(31 * day, 300_000).__next__
+    assert desk.run("SELECT city FROM orders JOIN people ON who = name") == [["Oslo"]] * 30
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_reload_after_a_deletion_replaces_the_history_from_its_time_on(desk, seed):
+    chance, day, history = random.Random(seed), 86_400_000, []
+    for n in range(12):
+        at, city = chance.randrange(1, 12) * day, None if n % 3 == 2 else str(n)
+        desk.add("PEOPLE", at, name="ann", city=city) if city else desk.delete("PEOPLE", "ann", at=at)
+        if history and history[-1][1]:
+            at = max(at, history[-1][0])
+        history = [each for each in history if each[0] < at] + [(at, city)]
+    desk.add("PEOPLE", 12 * day, name="ann", city="last")
+    times = range(day // 2, 12 * day, day // 2)
+    for at in times:
+        order(desk, "ann", at=at)
+    wanted = [[next((city for since, city in history[::-1] if since <= at), None)] for at in times]
+    assert desk.run("SELECT city FROM orders LEFT JOIN people ON who = name") == wanted
 
 
 def test_the_spellings_of_a_json_key_are_one_key():

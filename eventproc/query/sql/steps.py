@@ -77,7 +77,8 @@ class RecordReader:
         if self._time is None:
             return None
         # A tombstone has no column to tell its time. What cannot be read must not hold up what follows it.
-        return lambda _, values: values[-1] if type(values) is tuple else OWN_TIME if values is None else 0
+        of_null = OWN_TIME if self._relation.kind == "TABLE" else 0
+        return lambda _, values: values[-1] if type(values) is tuple else of_null if values is None else 0
 
     def key_of(self, key: bytes) -> tuple[Sequence[Any], Sequence[int]]:
         """The key's columns, and its window. Raises one of UNREADABLE."""

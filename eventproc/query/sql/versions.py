@@ -13,13 +13,13 @@ from eventproc.streams.operators.window_clock import WindowClock
 from eventproc.streams.operators.window_rows import EXPIRING, LAST, prefixer
 from eventproc.streams.records import Forward
 from eventproc.streams.serdes import Serdes
-from eventproc.streams.state.agenda import TIME_BYTES, time_at, time_bytes
+from eventproc.streams.state.agenda import TIME_BYTES, Agenda, time_at, time_bytes
 from eventproc.streams.step import Step
 from eventproc.streams.windows import Patience
 
 #: A former row's key ends in this less its time, so that a scan finds the newest first.
 _END_OF_TIME = 1 << 60
-#: Beside a stream that has nothing waiting, the table's times count too, this many milliseconds later.
+#: Beside a stream that has had no row for this many milliseconds, the table's times count too.
 QUIET_STREAM = 3_600_000
 _ONLY_NEWER = "only newer rows"
 
@@ -47,12 +47,14 @@ class VersionedJoin:
         self._expire = self._clock.agenda(EXPIRING, self._delete)
         #: The table's latest time: now, and as of the last look at whether the stream is quiet.
         self._newest = self._newest_before = self._look_at = 0
+        self._heard = False
         step.ticks.append(self._tick)
 
     def __call__(self, key: bytes | None, tagged: tuple[int, Any], timestamp: int) -> None:
         is_table, row = tagged
         if is_table:
             return self._update(self._prefix_of(key), row, timestamp)
+        self._heard = True
         found, reason = (None, "null key") if key is None else self._row_at(self._prefix_of(key), timestamp)
         if found is None and (reason == _ONLY_NEWER or not self._keeps_unmatched):
             self._step.skip(reason)
@@ -63,15 +65,16 @@ class VersionedJoin:
         return None
 
     def _advance(self, time: int) -> None:
-        """One row from a wrong clock must not use up the grace of all others."""
+        """One row from a wrong clock must not use up the grace of the rows that are current."""
         self._clock.advance(min(time, self._step.scope.now_ms()))
 
     def _tick(self, now: int, _: int) -> None:
         """Or a busy table would grow without end beside a quiet stream."""
         inputs = self._step.scope.inputs
         if now >= self._look_at and not any(it.meets_table and (it.events or it.awaited) for it in inputs):
-            self._advance(self._newest_before)
-            self._look_at, self._newest_before = now + QUIET_STREAM, self._newest
+            if not self._heard:
+                self._advance(self._newest_before)
+            self._look_at, self._newest_before, self._heard = now + QUIET_STREAM, self._newest, False
 
     def _update(self, prefix: bytes, row: Any, time: int) -> None:
         self._newest = max(self._newest, time)
@@ -84,9 +87,21 @@ class VersionedJoin:
         elif len(former) > TIME_BYTES:
             # A key's order is that of its offsets. A deletion's time may be just that of its writing.
             time = since
+        elif time < since:
+            self._rewind(prefix, since, time)
         self._store.put(prefix, time_bytes(time) + (b"" if row is None else pack(row)))
         if row is None:
             self._expire(time, b"d" + prefix)
+
+    def _rewind(self, prefix: bytes, until: int, time: int) -> None:
+        """Forget a key's history from `time` on. Each former row is due to expire as the next one begins."""
+        expiries = Agenda(self._store, EXPIRING)
+        for kept, entry in self._store.scan(prefix + time_bytes(_END_OF_TIME - until), prefix + LAST):
+            expiries.remove(until, b"f" + kept)
+            if (until := time_at(entry)) < time:
+                self._expire(time, b"f" + kept)
+                break
+            self._store.delete(kept)
 
     def _row_at(self, prefix: bytes, time: int) -> tuple[Any, str]:
         """With the reason, should there be none."""
