@@ -5,6 +5,7 @@ import inspect
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,7 +99,7 @@ class Tokens:
     async def _ask(self, call: Callable[[], object], read: Callable[[Any], Token]) -> Token:
         try:
             async with asyncio.timeout(self._timeout):
-                result = await asyncio.wrap_future(self._threads.submit(call))  # a plain credential blocks
+                result = await _result_of(self._threads.submit(call))  # a plain credential blocks
                 token = read(await _on_callers_loop(result) if inspect.isawaitable(result) else result)
         except TimeoutError as error:
             raise NoTokenError(f"the credential gave no token in {self._timeout:.3g} s") from error
@@ -115,6 +116,20 @@ def _extensions(provider: object) -> Mapping[str, str]:
     return dict(getattr(provider, "extensions", dict)())
 
 
+async def _result_of(call: Future[object]) -> object:
+    try:
+        return await asyncio.wrap_future(call)
+    except asyncio.CancelledError:
+        call.add_done_callback(_close_coroutine)
+        raise
+
+
+def _close_coroutine(call: Future[object]) -> None:
+    """A thread cannot be stopped, and Python would blame the user for a coroutine that nobody awaits."""
+    if not call.cancelled() and call.exception() is None and inspect.iscoroutine(result := call.result()):
+        result.close()
+
+
 async def _on_callers_loop(pending: Awaitable[object]) -> object:
     """An async credential's HTTP session belongs to the user's loop, and a client has a loop of its own."""
     loop = caller_loop.get()
@@ -124,4 +139,6 @@ async def _on_callers_loop(pending: Awaitable[object]) -> object:
     async def finish() -> object:
         return await pending
 
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(finish(), loop))
+    # A wrapper that is cancelled before it begins would leave a coroutine unawaited.
+    work = pending if inspect.iscoroutine(pending) else finish()
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
