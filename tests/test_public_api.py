@@ -36,7 +36,7 @@ def members(kind):
         yield from kind.__members__
         return
     ours = [each for each in kind.__mro__ if each.__module__.startswith(PACKAGES)]
-    names = {name for each in ours for name in (*vars(each), *vars(each).get("__annotations__", ()))}
+    names = {name for each in ours for name in (*vars(each), *inspect.get_annotations(each))}
     for each in ours:
         if inspect.isfunction(make := vars(each).get("__init__")) and not dataclasses.is_dataclass(each):
             names.update(

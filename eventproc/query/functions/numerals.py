@@ -55,14 +55,21 @@ def to_double(value: Any) -> float:
         return math.inf if value > 0 else -math.inf
 
 
+def _packed_single(value: float) -> bytes:
+    try:
+        return struct.pack("<f", value)
+    except OverflowError:
+        return struct.pack("<f", math.copysign(math.inf, value))
+
+
 def to_single(value: Any) -> float:
     """Round to 32 bits, then keep only the digits Java would print, so that 0.1 stays 0.1."""
-    packed = struct.pack("f", to_double(value))
-    single: float = struct.unpack("f", packed)[0]
+    packed = _packed_single(to_double(value))
+    single: float = struct.unpack("<f", packed)[0]
     if single.is_integer() and abs(single) <= 2**63:
         return single  # Fewer digits would make it another integer.
     shorter = (float(f"{single:.{places}e}") for places in range(1, 9))
-    return next((each for each in shorter if struct.pack("f", each) == packed), single)
+    return next((each for each in shorter if _packed_single(each) == packed), single)
 
 
 def _radix(value: Any) -> int:
