@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 
-from eventproc.query import QueryLimitError
+from eventproc.query import QueryError, QueryLimitError
 from eventproc.query.sql import topology
 from eventproc.query.sql.constants import evaluate
 from tests.support.sql import Desk, Gone
@@ -278,6 +278,43 @@ def test_a_slow_replay_is_not_taken_for_a_quiet_stream(desk):
         desk.add("PEOPLE", 30 * day, name="bob", city="Graz")
     desk.clock = itertools.count(31 * day, 300_000).__next__
     assert desk.run("SELECT city FROM orders JOIN people ON who = name") == [["Oslo"]] * 30
+
+
+@pytest.mark.parametrize(("waiting", "found"), [(set(), None), ({"ORDERS"}, "Oslo")])
+def test_a_stream_falls_quiet_after_a_row_unless_it_waits_for_the_table(desk, waiting, found):
+    day = 86_400_000
+    desk.add("PEOPLE", 1, name="ann", city="Oslo")
+    order(desk, "ann", at=1)
+    for days in range(2, 8):
+        desk.add("PEOPLE", days * day, name="ann", city="Rome")
+    order(desk, "ann", at=2)
+    desk.clock, desk.awaited = itertools.count(10 * day, day).__next__, waiting
+    assert desk.run("SELECT city FROM orders LEFT JOIN people ON who = name") == [["Oslo"], [found]]
+
+
+def test_deleting_a_deleted_key_costs_no_history(desk):
+    desk.add("PEOPLE", 10, name="ann", city="Oslo")
+    for at in 100, 5, 200:
+        desk.delete("PEOPLE", "ann", at=at)
+    for at in 20, 150:
+        order(desk, "ann", at=at)
+    assert desk.run("SELECT city FROM orders LEFT JOIN people ON who = name") == [["Oslo"], [None]]
+
+
+def test_the_version_before_a_reload_still_expires(desk):
+    desk.add("PEOPLE", 10, name="ann", city="Oslo")
+    desk.delete("PEOPLE", "ann", at=100)
+    desk.add("PEOPLE", 50, name="ann", city="Rome")
+    for at in 20, 2 * 86_400_000, 20:
+        order(desk, "ann", at=at)
+    assert desk.run("SELECT city FROM orders LEFT JOIN people ON who = name") == [["Oslo"], ["Rome"], [None]]
+
+
+@pytest.mark.parametrize("between", ["", "JOIN people ON who = people.name"])
+def test_a_stream_is_not_joined_with_a_table_on_its_own_topic(desk, between):
+    desk.create("CREATE TABLE latest (id INT PRIMARY KEY, who STRING) WITH (KAFKA_TOPIC = 'ORDERS')")
+    with pytest.raises(QueryError, match=r"LATEST is on the topic of ORDERS.*CREATE TABLE \.\.\. AS SELECT"):
+        desk.plan(f"SELECT * FROM orders {between} JOIN latest ON orders.id = latest.id")
 
 
 @pytest.mark.parametrize("seed", range(20))

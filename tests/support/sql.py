@@ -40,6 +40,8 @@ class Desk:
     def __init__(self, script):
         self.state, self.records = State(), []
         self.clock = lambda: 1 << 40
+        #: The topics that, at each tick, are known to have more records to come.
+        self.awaited = set()
         for text in statements_in(script):
             self.create(text)
 
@@ -79,8 +81,11 @@ class Desk:
             engine = Engine(plan, 0, {topic: [0] for topic in plan.sources}, stores, self.clock, {})
             for record in self.records:
                 for each in engine.inputs:
-                    each.events = [record] * (each.topic == record.topic)
-                if failure := engine.run(self) or engine.tick(self):
+                    each.events, each.awaited = [record] * (each.topic == record.topic), False
+                failure = engine.run(self)
+                for each in engine.inputs:
+                    each.awaited = each.topic in self.awaited
+                if failure := failure or engine.tick(self):
                     raise failure.error
             self.skipped = dict(engine.scope.skipped)
         return [Gone(row) if type(row) is Deletion else row for row in rows]

@@ -81,6 +81,8 @@ class VersionedJoin:
         if (former := self._store.get(prefix)) is None:
             if row is None:
                 return
+        elif row is None and len(former) == TIME_BYTES:
+            return  # deleted already
         elif time > (since := time_at(former)):
             self._store.put(kept := prefix + time_bytes(_END_OF_TIME - since), former)
             self._expire(time, b"f" + kept)
