@@ -210,7 +210,7 @@ async def test_a_lost_position_parks_until_the_user_chooses(bench, manager, erro
         await bench.log.create_topic(bench.source, 1)
         await bench.send("4", key="k")
     async with bench.app(summing(bench), exactly_once=True).running(manager, errors) as app:
-        await until(lambda: app.status().tasks["0"].state == "parked")
+        await until(lambda: app.status().tasks["0"].state == "parked" and errors)
         assert f"on_data_loss={{{loss!r}" in str(errors.of(PositionError)[0])
     async with bench.app(summing(bench), exactly_once=True, on_data_loss={loss: "earliest"}).running(
         manager
