@@ -1,6 +1,7 @@
 """A topology on a log: restarts, moves, fencing, restoring, and transient runs."""
 
 import asyncio
+import gc
 import sqlite3
 import threading
 import time
@@ -24,6 +25,7 @@ from eventproc.coordination.resetting import reset_checkpoints
 from eventproc.logs.checked_writer import CheckedWriter
 from eventproc.streams import Processor, Serdes, StateUnavailableError, StreamsBuilder
 from eventproc.streams.runtime import copying
+from eventproc.streams.runtime.shared import WorkThread
 from eventproc.streams.state.store import Store
 from tests.conftest import on_logs
 from tests.support.helpers import SHORT_LEASE, our_threads, stored_record, until
@@ -452,6 +454,22 @@ async def test_a_stuck_function_is_reported_and_does_not_block_the_loop_or_the_s
     assert await bench.events() == []
     async with app.running(manager):
         await bench.output(1)
+
+
+async def test_work_that_is_given_up_on_is_still_done_and_fails_in_silence(caplog):
+    thread, go_on, done = WorkThread(), threading.Event(), []
+
+    def work():
+        done.append(go_on.wait())
+        raise OSError
+
+    with closing(thread):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(thread.run(work), 0.01)
+        go_on.set()
+        assert await thread.run(done.copy) == [True]
+    gc.collect()
+    assert not caplog.records
 
 
 async def test_headers_and_timestamps_pass_through(bench, manager):

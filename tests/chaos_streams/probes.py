@@ -97,7 +97,8 @@ async def _to_the_end(call):
     """A woken worker races to cancel the call, and mostly wins. Here it loses, so only the log can refuse."""
     task = asyncio.ensure_future(call)
     try:
-        return await asyncio.shield(task)
+        await asyncio.wait([task])
+        return task.result()
     except asyncio.CancelledError:
         await asyncio.gather(task, return_exceptions=True)
         raise

@@ -49,7 +49,8 @@ class WorkThread:
             self._context = contextvars.copy_context()
         done = asyncio.wrap_future(self._thread.submit(self._context.run, self._timed, function, *args))
         done.add_done_callback(lambda it: it.cancelled() or it.exception())  # which counts as having looked
-        result: _T = await asyncio.shield(done)
+        await asyncio.wait([done])  # from Python 3.14, `shield` prints a failure that nobody waits for
+        result: _T = done.result()
         return result
 
     def close(self) -> None:
