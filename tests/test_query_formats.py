@@ -6,7 +6,7 @@ The fixture is what `python -m tests.test_query_formats DIRECTORY` leaves. It mu
 import asyncio
 import shutil
 import sys
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from checkpoint_stores import FilePartitionManager
@@ -39,42 +39,60 @@ STORED = [
 ]
 EVENTS = random_events(120, 1000)
 EVENTS += closing(EVENTS)
-#: At the tests' usual interval, this many groups would spend the whole process on renewing leases.
-CALM = {"load_balancing": {"interval": 1.0, "lease_duration": 30}}
+OPTIONS = {
+    "max_delay": 10**10,
+    "idle_timeout": None,
+    "load_balancing": {"interval": 1.0, "lease_duration": 30},
+}
 
 
-async def run(home, *portions):
-    """Return each query's output."""
-    manager, making = FilePartitionManager(home / "store"), len(portions) > 1
-    async with opened(url := f"local://{home}/log") as log, AsyncExitStack() as stack:
-        bench, apps = Bench(url, log), []
+@asynccontextmanager
+async def bench_in(home):
+    async with opened(url := f"local://{home}/log") as log:
+        bench = Bench(url, log)
         bench.source, bench.sink, bench.other = "q.in", "q.out", "q.other"
-        if making:
-            await bench.create(PARTITIONS)
+        yield bench
+
+
+async def caught_up(app, count_before):
+    await until(lambda: app.status().events_in > count_before)
+    await at_rest(app, tasks=PARTITIONS)
+
+
+async def make(home):
+    manager = FilePartitionManager(home / "store")
+    async with bench_in(home) as bench, AsyncExitStack() as stack:
+        await bench.create(PARTITIONS)
+        apps = []
         for number, text in enumerate(STORED):
-            if making:
-                await log.create_topic(f"q.out{number}", 1)
-            app = query_app(url, "q", text, str(number), max_delay=10**10, idle_timeout=None, **CALM)
+            await bench.log.create_topic(f"q.out{number}", 1)
+            app = query_app(bench.url, "q", text, str(number), **OPTIONS)
             apps.append(await stack.enter_async_context(app.running(manager)))
-        for portion in portions:
-            if making:  # first a snapshot, and then entries on top of it
-                journal._LEAST_BETWEEN = 0 if portion is portions[0] else 1 << 30
+        # First a snapshot, and then entries on top of it.
+        for portion, least_between in (EVENTS[:55], 0), (EVENTS[55:80], 1 << 30):
+            journal._LEAST_BETWEEN = least_between
             before = [app.status().events_in for app in apps]
             await send_events(bench, portion)
             for app, count in zip(apps, before, strict=True):
-                await until(lambda app=app, count=count: app.status().events_in > count)
-                await at_rest(app, tasks=PARTITIONS)
-        counts = [0 if making else len(answer(text, EVENTS)) for text in STORED]
-        return [await written(bench, count, str(number)) for number, count in enumerate(counts)]
+                await caught_up(app, count)
 
 
 async def test_queries_go_on_from_format_1(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
-    engine = QueryEngine(partition_manager=FilePartitionManager(tmp_path / "store"))
+    manager = FilePartitionManager(tmp_path / "store")
+    engine = QueryEngine(partition_manager=manager)
     engine.open_target("A")
     assert engine.fields("A") == {"n": "integer", "k": "string", "v": "integer"}
-    assert await run(tmp_path, EVENTS[80:]) == [answer(text, EVENTS) for text in STORED]
+
+    async with bench_in(tmp_path) as bench:
+        await send_events(bench, EVENTS[80:])
+        # One at a time: together, their heartbeats fill the process, so that they seldom come to rest.
+        for number, text in enumerate(STORED):
+            wanted = answer(text, EVENTS)
+            async with query_app(bench.url, "q", text, str(number), **OPTIONS).running(manager) as app:
+                await caught_up(app, 0)
+                assert await written(bench, len(wanted), str(number)) == wanted, text
 
 
 if __name__ == "__main__":
-    asyncio.run(run(Path(sys.argv[1]).absolute(), EVENTS[:55], EVENTS[55:80]))
+    asyncio.run(make(Path(sys.argv[1]).absolute()))
