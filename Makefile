@@ -10,12 +10,14 @@ ALONE := tests/test_fleet.py tests/test_chaos.py tests/test_streams_chaos.py
 demo: $(VENV)/.installed
 	$(BIN)/python samples/demo.py
 
+# Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 test: $(VENV)/.dev-installed
+	$(BIN)/python -m compileall -q eventproc checkpoint_stores tests/support
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -n 3 --dist loadfile $(ALONE:%=--ignore %)
-	$(BIN)/python -m pytest $(ALONE)
+	$(BIN)/python -m pytest -m "not extra" -n 3 --dist loadfile $(ALONE:%=--ignore %)
+	$(BIN)/python -m pytest -m "not extra" $(ALONE)
 endif
 
 soak: $(VENV)/.installed

@@ -11,10 +11,13 @@ from tests.support.fleet import Fleet
 from tests.support.fleet_worker import CHECKPOINT_INTERVAL, INTERVAL, LEASE
 from tests.support.http_proxy import Unreliable
 
-STORES = ["file", "blob", "s3", "blob-proxied", "s3-proxied"]
-pytestmark = pytest.mark.parametrize(
-    ("url", "store"), [("local", "file"), *(("kafka", store) for store in STORES)], indirect=True
-)
+SETUPS = [
+    ("local", "file"),
+    *(("kafka", store) for store in ("file", "blob-proxied", "s3-proxied")),
+    # The proxied runs make the same checks on the same servers, with delays and lost replies on top.
+    *(pytest.param("kafka", store, marks=pytest.mark.extra) for store in ("blob", "s3")),
+]
+pytestmark = pytest.mark.parametrize(("url", "store"), SETUPS, indirect=True)
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def test_it_installs_into_a_fresh_virtualenv_and_runs(source, tmp_path):
         target = f"git+{copy.as_uri()}"
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     python = tmp_path / "venv/bin/python"
-    run(python, "-m", "pip", "install", target, cwd=tmp_path)
+    run(python, "-m", "pip", "install", "--no-compile", target, cwd=tmp_path)
     shutil.rmtree(copy)
 
     run(python, "-c", CHECK, cwd=tmp_path)
