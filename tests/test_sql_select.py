@@ -313,8 +313,17 @@ def test_the_version_before_a_reload_still_expires(desk):
 @pytest.mark.parametrize("between", ["", "JOIN people ON who = people.name"])
 def test_a_stream_is_not_joined_with_a_table_on_its_own_topic(desk, between):
     desk.create("CREATE TABLE latest (id INT PRIMARY KEY, who STRING) WITH (KAFKA_TOPIC = 'ORDERS')")
-    with pytest.raises(QueryError, match=r"LATEST is on the topic of ORDERS.*CREATE TABLE \.\.\. AS SELECT"):
+    with pytest.raises(QueryError, match=r"LATEST is on the topic of ORDERS.*a topic of its own"):
         desk.plan(f"SELECT * FROM orders {between} JOIN latest ON orders.id = latest.id")
+
+
+def test_nor_is_a_stream_joined_after_a_table_on_its_topic(desk):
+    desk.create("CREATE TABLE latest (id INT PRIMARY KEY, who STRING) WITH (KAFKA_TOPIC = 'ORDERS')")
+    desk.create("CREATE STREAM returned (id INT KEY, why STRING) WITH (KAFKA_TOPIC = 'RETURNED')")
+    with pytest.raises(QueryError, match=r"ORDERS is on the topic of LATEST.*a topic of its own"):
+        desk.plan(
+            "SELECT * FROM returned r JOIN latest l ON r.id = l.id JOIN orders o WITHIN 1 HOUR ON o.id = r.id"
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))

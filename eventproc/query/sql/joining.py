@@ -72,11 +72,12 @@ def _check_sides(scope: Scope, written: From, new: Input) -> None:
         raise FaultAt(at, f"a {name} JOIN of a stream with a table is not supported; use JOIN or LEFT JOIN")
     for other in (each.relation for each in scope.inputs):
         # One topic has one position, so the table could not be read ahead of the stream.
-        if (other.kind, new.relation.kind) == ("STREAM", "TABLE") and other.topic == new.relation.topic:
+        if {other.kind, new.relation.kind} == {"STREAM", "TABLE"} and other.topic == new.relation.topic:
             raise FaultAt(
                 at,
                 f"{new.relation.name} is on the topic of {other.name}, and such a join is not supported; "
-                "join a copy, made with CREATE TABLE ... AS SELECT",
+                "give the table a topic of its own. If a query fills that, the join does not wait for it, "
+                "and can meet an older row or none",
             )
 
 
