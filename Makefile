@@ -63,5 +63,5 @@ $(VENV)/.installed: setup.cfg pyproject.toml
 	touch $@
 
 $(VENV)/.dev-installed: $(VENV)/.installed requirements-dev.txt
-	$(BIN)/python -m pip install --quiet --editable '.[blob,s3,postgres,metrics,tracing,server,client]' --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --editable '.[all]' --requirement requirements-dev.txt
 	touch $@

@@ -1,5 +1,7 @@
 """Every error that eventproc raises or reports."""
 
+from concurrent.futures import Future
+
 
 class EventProcError(Exception):
     """The base class of all eventproc errors.
@@ -77,6 +79,18 @@ class StallError(EventProcError):
 
 class SerdeError(EventProcError, ValueError):
     """A serde could not serialize or deserialize a key or a value."""
+
+
+class RegistryError(EventProcError):
+    """The schema registry could not be reached, or refused a request. No failure policy blames the event."""
+
+
+class SchemaPendingError(RegistryError):
+    """A serde on an event loop needs a schema that is being fetched. Wait for `fetch`, and try again."""
+
+    def __init__(self, *args: object, fetch: Future[object]) -> None:
+        super().__init__(*args)
+        self.fetch = fetch
 
 
 def summary(error: BaseException) -> str:

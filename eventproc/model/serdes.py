@@ -1,4 +1,4 @@
-"""How keys and values become bytes, and back. None is never passed to a serde: it stays a null."""
+"""The built-in serdes, and the forms that a serde takes for keys and for state."""
 
 # Serde is public, so the rest of eventproc reaches its private fields through the functions in this module.
 # ruff: noqa: SLF001
@@ -6,7 +6,7 @@
 import builtins
 import struct
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar, final, overload
+from typing import Any, TypeVar, final, overload
 
 from msgspec import msgpack
 
@@ -16,85 +16,17 @@ from eventproc.model.fidelity import change_in, is_json
 from eventproc.model.json_codec import ANY_JSON, JsonReader, encode_json, may_hold_non_finite, unchecked_json
 from eventproc.model.keys import KeyFormat, Speller
 from eventproc.model.plain_data import Windowed
+from eventproc.model.serde import CUSTOM, FastPath, Serde, SerdeLike, built_in, only_bytes
 from eventproc.model.text import decode_text, encode_text
 from eventproc.model.timing import Duration, seconds
 
 T = TypeVar("T")
 
-_CUSTOM = "custom"
 _TIME, _END_AND_START = struct.Struct(">q"), struct.Struct(">qq")
-
-
-class FastPath(NamedTuple, Generic[T]):
-    """A serde's functions for the common case. Per-event code tries these first, which saves it a call."""
-
-    write: Callable[[T], bytes]
-    read: Callable[[bytes], T]
-    #: After one of these errors, try again with the serde's full `serialize` or `deserialize`.
-    fallback_errors: tuple[type[Exception], ...] = ()
-    #: Whether `write` turns a NaN into null. Then a result with a null needs `may_hold_non_finite`.
-    loses_nan: bool = False
-
-
-@final
-class Serde(Generic[T]):
-    """A serializer and a deserializer for keys or values. Neither is ever called for a null.
-
-    `Serdes` has the built-in ones. A plain `(serialize, deserialize)` tuple works wherever a `Serde` does.
-    Example: `Serde(lambda id: id.bytes, lambda data: uuid.UUID(bytes=data))`
-
-    Attributes:
-        serialize: Turns a value into bytes.
-        deserialize: Turns bytes into a value.
-    """
-
-    def __init__(self, serialize: Callable[[T], bytes], deserialize: Callable[[bytes], T]) -> None:
-        if not (callable(serialize) and callable(deserialize)):
-            raise ConfigurationError("a Serde takes two functions: one to bytes, and one from bytes")
-        self.serialize: Callable[[T], bytes] = lambda value: _only_bytes(serialize(value))
-        self.deserialize = deserialize
-        #: The name of the byte format, which is stored in each store's layout.
-        self._format = _CUSTOM
-        #: The only way to tell two custom formats apart.
-        self._user_function: object = serialize
-        self._fast: FastPath[T] = FastPath(self.serialize, deserialize)
-        #: If equal keys can have different bytes, makes the function that writes them alike.
-        self._write_key: Callable[[Speller], Callable[[T], bytes]] | None = None
-        #: If a value can come back changed, the serde that takes its place in state.
-        self._exact: Serde[T] | None = None
-        #: For such a serde, the one whose place it takes.
-        self._inexact: Serde[T] | None = None
-
-    def __repr__(self) -> str:
-        return f"<Serde {self._format}>"
-
-
-SerdeLike = Serde[T] | tuple[Callable[[T], bytes], Callable[[bytes], T]]
-
-
-def built_in(
-    name: str,
-    serialize: Callable[[T], bytes],
-    deserialize: Callable[[bytes], T],
-    fast: FastPath[T] | None = None,
-) -> Serde[T]:
-    """Make a serde with a named format, whose `serialize` is trusted to return bytes."""
-    serde = Serde(serialize, deserialize)
-    serde.serialize, serde._format = serialize, name
-    serde._fast = fast or FastPath(serialize, deserialize)
-    return serde
 
 
 def _fast_json(write: Callable[[Any], bytes], read: Callable[[bytes], Any]) -> FastPath[Any]:
     return FastPath(write, read, (ValueError,), loses_nan=True)
-
-
-def _only_bytes(data: object) -> bytes:
-    if type(data) is bytes:
-        return data
-    if isinstance(data, bytes | bytearray | memoryview):
-        return bytes(data)
-    raise TypeError(f"expected bytes, not {type(data).__name__}")
 
 
 def _number(name: str, layout: str) -> Serde[Any]:
@@ -182,7 +114,7 @@ class Serdes:
         json: Any JSON value. It reads whatever `json.loads` reads.
     """
 
-    bytes: Serde[builtins.bytes] = built_in("bytes", _only_bytes, builtins.bytes)
+    bytes: Serde[builtins.bytes] = built_in("bytes", only_bytes, builtins.bytes)
     text: Serde[str] = built_in(
         "text", encode_text, decode_text, FastPath(str.encode, builtins.bytes.decode, (UnicodeError,))
     )
@@ -344,7 +276,7 @@ def with_check(serde: Serde[T] | None) -> Serde[T] | None:
 
 def is_custom(serde: Serde[Any]) -> bool:
     """Whether it calls the user's functions."""
-    return _CUSTOM in serde._format
+    return CUSTOM in serde._format
 
 
 def pair_serde(first: Serde[Any], second: Serde[Any]) -> Serde[tuple[Any, Any]]:

@@ -2,7 +2,8 @@
 
 from eventproc.model.errors import SerdeError
 from eventproc.model.plain_data import Windowed
-from eventproc.model.serdes import Serde, Serdes
+from eventproc.model.serde import Serde
+from eventproc.model.serdes import Serdes
 from eventproc.streams.app import StreamsApp
 from eventproc.streams.dsl.builder import StreamsBuilder
 from eventproc.streams.dsl.grouped import KGroupedStream, KWindowedStream

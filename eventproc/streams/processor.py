@@ -8,16 +8,8 @@ from typing import Any, Generic, Literal, final
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
-from eventproc.model.serdes import (
-    PLAIN_DATA,
-    Serde,
-    SerdeLike,
-    encoder,
-    for_state,
-    layout_of,
-    optional_serde,
-    state_decoder,
-)
+from eventproc.model.serde import Serde, SerdeLike
+from eventproc.model.serdes import PLAIN_DATA, encoder, for_state, layout_of, optional_serde, state_decoder
 from eventproc.model.timing import Duration, seconds
 from eventproc.streams.engine.dated_ahead import DatedAhead
 from eventproc.streams.engine.step import Step

@@ -9,7 +9,8 @@ from typing import Any, Literal, Self, TypeVar, final
 
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError
-from eventproc.model.serdes import READABLE, SerdeLike, Serdes, optional_serde, required_serde
+from eventproc.model.serde import SerdeLike
+from eventproc.model.serdes import READABLE, Serdes, optional_serde, required_serde
 from eventproc.streams.planning.describe import as_mermaid, as_text
 from eventproc.streams.planning.graph import Node, Sink, Source, check_functions, check_name
 from eventproc.streams.planning.plan import Plan

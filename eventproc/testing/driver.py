@@ -11,7 +11,8 @@ from eventproc.model.checks import partition_number, whole_number
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData, Origin, make_event
 from eventproc.model.keys import CANONICAL
-from eventproc.model.serdes import READABLE, Serde, SerdeLike, encoder, optional_serde, respeller
+from eventproc.model.serde import Serde, SerdeLike
+from eventproc.model.serdes import READABLE, encoder, optional_serde, respeller
 from eventproc.model.timing import Duration, seconds, wall_ms
 from eventproc.streams.engine.engine import Engine
 from eventproc.streams.engine.inputs import Failure

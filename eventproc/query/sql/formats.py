@@ -9,7 +9,8 @@ from typing import Any
 
 from eventproc.model.json_codec import JsonReader
 from eventproc.model.plain_data import Windowed
-from eventproc.model.serdes import Serde, Serdes
+from eventproc.model.serde import Serde
+from eventproc.model.serdes import Serdes
 from eventproc.query.catalog.relations import ColumnDef, KeyFormat, Relation
 from eventproc.query.catalog.types import BIGINT, RANGES, STRING, DataType, TypeMismatchError
 from eventproc.query.common.encoding import as_json, finite_json

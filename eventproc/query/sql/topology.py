@@ -6,7 +6,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from eventproc.model.serdes import Serdes, built_in
+from eventproc.model.serde import built_in
+from eventproc.model.serdes import Serdes
 from eventproc.query.catalog.relations import Window
 from eventproc.query.common.aggregates import Accumulator
 from eventproc.query.common.encoding import pack, unpack

@@ -3,7 +3,8 @@
 from typing import Any, Self, final
 
 from eventproc.model.endpoints import check_topic
-from eventproc.model.serdes import SerdeLike, Serdes, required_serde
+from eventproc.model.serde import SerdeLike
+from eventproc.model.serdes import Serdes, required_serde
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.late import check_late_steps
 from eventproc.streams.dsl.stream import KStream

@@ -6,15 +6,8 @@ from functools import partial
 from typing import Any, Literal
 
 from eventproc.model.errors import ConfigurationError
-from eventproc.model.serdes import (
-    PLAIN_DATA,
-    Serde,
-    SerdeLike,
-    for_state,
-    layout_of,
-    optional_serde,
-    with_check,
-)
+from eventproc.model.serde import Serde, SerdeLike
+from eventproc.model.serdes import PLAIN_DATA, for_state, layout_of, optional_serde, with_check
 from eventproc.streams.operators import stateless, tables
 from eventproc.streams.planning.graph import (
     Node,

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, final
 from eventproc.model.copies import copy_of
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.plain_data import Windowed
-from eventproc.model.serdes import SerdeLike, Serdes, layout_of
+from eventproc.model.serde import SerdeLike
+from eventproc.model.serdes import Serdes, layout_of
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.late import LateSource
 from eventproc.streams.dsl.table import KTable, aggregated

@@ -9,15 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, final
 
 from eventproc.model.errors import ConfigurationError
-from eventproc.model.serdes import (
-    SerdeLike,
-    Serdes,
-    built_in,
-    format_name,
-    layout_of,
-    pair_serde,
-    same_partitioning,
-)
+from eventproc.model.serde import SerdeLike, built_in
+from eventproc.model.serdes import Serdes, format_name, layout_of, pair_serde, same_partitioning
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.operators import table_join, tables
 from eventproc.streams.operators.stateless import Function

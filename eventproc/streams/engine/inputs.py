@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from eventproc.model.events import EventData
-from eventproc.model.serdes import Serde
+from eventproc.model.serde import Serde
 from eventproc.streams.engine.dated_ahead import DatedAhead
 from eventproc.streams.engine.stream_time import TimeSource
 from eventproc.streams.records import END, NEVER, Forward

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from eventproc.model.copies import copy_of
-from eventproc.model.serdes import Serde, state_decoder
+from eventproc.model.serde import Serde
+from eventproc.model.serdes import state_decoder
 from eventproc.streams.engine.step import Step
 from eventproc.streams.operators.late import LateChannel, reporter
 from eventproc.streams.operators.stateless import Function

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from eventproc.model.copies import copy_of
-from eventproc.model.serdes import Serde, state_decoder
+from eventproc.model.serde import Serde
+from eventproc.model.serdes import state_decoder
 from eventproc.streams.engine.step import Step
 from eventproc.streams.operators.stateless import Function
 from eventproc.streams.operators.table_history import History, VersionedTable

@@ -11,7 +11,8 @@ from datetime import datetime
 from typing import Any, Generic
 
 from eventproc.model.plain_data import Windowed
-from eventproc.model.serdes import Serde, state_decoder
+from eventproc.model.serde import Serde
+from eventproc.model.serdes import state_decoder
 from eventproc.streams.engine.step import Step
 from eventproc.streams.records import K, V, as_timestamp
 from eventproc.streams.state.timer_queue import TIME_BYTES, time_at, time_bytes

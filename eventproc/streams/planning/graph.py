@@ -7,7 +7,7 @@ from inspect import iscoroutinefunction, signature
 from typing import Any, Literal, NamedTuple
 
 from eventproc.model.errors import ConfigurationError
-from eventproc.model.serdes import Serde
+from eventproc.model.serde import Serde
 from eventproc.streams.records import Forward
 from eventproc.streams.state.views import CommittedStores
 

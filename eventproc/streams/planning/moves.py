@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from eventproc.model.serdes import built_in
+from eventproc.model.serde import built_in
 from eventproc.streams.planning.graph import Node, Operator, Repartition, Source
 from eventproc.streams.records import Forward
 

@@ -16,7 +16,8 @@ from eventproc.logs.base import Log, TopicMetadata
 from eventproc.logs.buffers import wait_for_event
 from eventproc.model.errors import EventProcError
 from eventproc.model.keys import KeyFormat
-from eventproc.model.serdes import PLAIN_DATA, Serde, Serdes, for_keys, format_name
+from eventproc.model.serde import Serde
+from eventproc.model.serdes import PLAIN_DATA, Serdes, for_keys, format_name
 from eventproc.streams.planning.graph import Sink
 from eventproc.streams.planning.plan import Plan
 

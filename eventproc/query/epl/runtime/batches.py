@@ -9,7 +9,7 @@ import msgspec
 from msgspec import msgpack
 
 from eventproc.logs.writer import TopicPartition
-from eventproc.model.serdes import built_in
+from eventproc.model.serde import built_in
 from eventproc.query.common.encoding import pack
 
 #: The time by which it is ordered, its target and its values. Its arrival time follows, if that is another.

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from eventproc.model.serdes import Serdes, built_in
+from eventproc.model.serde import built_in
+from eventproc.model.serdes import Serdes
 from eventproc.query.common.encoding import as_json
 from eventproc.query.epl.machine.machine import Machine
 from eventproc.query.epl.runtime.batches import BATCHES
