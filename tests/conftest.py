@@ -13,6 +13,7 @@ from tests.support.kafka import running_broker
 from tests.support.postgres import PostgresSpace, running_postgres
 from tests.support.proxy import KafkaProxy
 from tests.support.reading import admin_client
+from tests.support.registry import running_registry
 from tests.support.secured import running_secured_broker
 from tests.support.servers import MissingTool
 from tests.support.streams import Bench
@@ -113,6 +114,12 @@ async def proxy(broker):
 async def admin(broker):
     async with admin_client(broker.address) as admin:
         yield admin
+
+
+@pytest.fixture
+def registry():
+    with running_registry() as registry:
+        yield registry
 
 
 @pytest.fixture
