@@ -195,9 +195,8 @@ class ProcessorHarness:
         self._now = 0.0
         began = time.time()
         self._log = ListLog(self._settings, partitions, lambda: int((began + self._now) * 1000))
-        self._dead_letters: list[EventData] = []
-        if dead_letter_topic := self._settings.on_failure.dead_letter_topic:
-            self._log.events[dead_letter_topic] = [self._dead_letters]
+        for name in self._settings.on_failure.dead_letter_topics:
+            self._log.events[name] = [[]]
         self._partitioner = Partitioner(self._settings.connection.partitioner, first_turn=0)
         self._checkpoints: dict[str, list[int | None]] = {}
         for name in self._subscription.names:
@@ -273,8 +272,8 @@ class ProcessorHarness:
 
     @property
     def dead_letters(self) -> list[EventData]:
-        """The events that have been written to the dead-letter topic."""
-        return list(self._dead_letters)
+        """The events that have been written to any dead-letter topic. `sent(topic)` gives those of one."""
+        return [each for each in self._log.sent if each.topic in self._settings.on_failure.dead_letter_topics]
 
     def sent(self, topic: str | None = None) -> list[EventData]:
         """Return what hooks have sent to `topic`, or to any, in the order in which it was stored.
@@ -282,11 +281,11 @@ class ProcessorHarness:
         Every topic exists, with as many partitions as the harness. Sends that failed are left out, as are
         those that `exactly_once` has not committed. Dead letters are left out unless `topic` is theirs.
         """
-        letters = self._settings.on_failure.dead_letter_topic
+        letters = self._settings.on_failure.dead_letter_topics
         return [
             each
             for each in self._log.sent
-            if topic == each.topic or (topic is None and each.topic != letters)
+            if topic == each.topic or (topic is None and each.topic not in letters)
         ]
 
     def fail_sends(

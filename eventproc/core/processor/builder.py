@@ -125,9 +125,12 @@ class EventProcessorBuilder:
         """Choose how keys pick partitions: "murmur2" (default), "crc32", or a function of key and count."""
         return self._set(partitioner=choice)
 
-    def on_failure(self, policy: FailurePolicy) -> Self:
-        """Choose what follows when a handler fails. The default is 3 retries, and then parking."""
-        return self._set(on_failure=policy)
+    def on_failure(self, policy: FailurePolicy, *more: FailurePolicy) -> Self:
+        """Choose what follows when a handler fails. The default is 3 retries, and then parking.
+
+        The first policy whose `on` matches the error applies. Any other error parks the partition.
+        """
+        return self._set(on_failure=[policy, *more] if more else policy)
 
     def on_data_loss(
         self, *, deleted: LossChoice = "park", truncated: LossChoice = "park", recreated: LossChoice = "park"

@@ -19,7 +19,6 @@ from eventproc.core.worker.lease_guard import Condition, HaltedError
 from eventproc.core.worker.user_code import end_child, resolve
 from eventproc.model.errors import EventProcError, LogError, OwnershipLostError
 from eventproc.model.events import EventData
-from eventproc.model.timing import seconds
 
 _OFFSET = attrgetter("offset")
 #: After a call that blocked the loop for this long, the next is timed too. A sample would mostly be noise.
@@ -55,7 +54,7 @@ class Delivery:
         self._counters = run.counters[partition]
         self._dispatcher = caller.dispatcher
         self._guard = caller.guard
-        self._policy = run.settings.on_failure
+        self._policies = run.settings.on_failure
         self._name = "process_events" if self.batched else "process_event"
 
     async def deliver(self, events: list[EventData]) -> None:
@@ -191,20 +190,19 @@ class Delivery:
                 raise HaltedError
             self._counters.failures += 1
             state = state or RetryState(error)
-            state.record(error, self._policy, self._policy.retries if retry else 0, blameless=blameless)
+            state.record(error, self._policies, blameless=blameless, retry=retry)
             span = Span(caller.context.topic, self._claim.task, events[0].offset, events[-1].offset)
             caller.failing, caller.parked = error, state.parked
             caller.parked_on = span if state.parked and not blameless else None
             what = "partition parked" if state.parked else f"{self._name} failed"
-            attempt = state.own_failures + state.other_failures
-            await caller.report(error, what, attempt=attempt, offset=events[0].offset)
+            await caller.report(error, what, attempt=state.attempts, offset=events[0].offset)
             skipping = partial(self._asked_to_skip, span, state)
             if not (state.given_up or skipping()):
                 await self._instances.before_retry(
                     state.pause, span.first, parked=state.parked, unless=skipping
                 )
             if state.given_up or skipping():
-                await (self._split(events) if len(events) > 1 else self.give_up(events[0], error))
+                await (self._split(events) if len(events) > 1 else self.give_up(events[0], state))
                 break
             await asyncio.sleep(0)
             error = await self._call(events)
@@ -212,8 +210,8 @@ class Delivery:
 
     def _is_blameless(self, events: list[EventData], error: Exception) -> bool:
         """Trouble with checkpoints or sends would hit every event, also as a time-out while waiting."""
-        limit = self._policy.timeout if isinstance(error, HandlerTimeoutError) else None
-        if limit is not None and self._outbox.congested_at >= self._guard.now() - seconds("timeout", limit):
+        limit = self._policies.timeout if isinstance(error, HandlerTimeoutError) else None
+        if limit is not None and self._outbox.congested_at >= self._guard.now() - limit:
             return True
         return includes(error, OwnershipLostError) or self._marks.was_flushing(events[-1].offset)
 
@@ -229,10 +227,10 @@ class Delivery:
             await asyncio.sleep(0)
             await self.handle_error(half, await self._call(half), retry=len(half) == 1)
 
-    async def give_up(self, event: EventData, error: Exception) -> None:
+    async def give_up(self, event: EventData, state: RetryState) -> None:
         self._guard.check()
-        if topic := self._policy.dead_letter_topic:
-            await self.caller.until_done("dead-lettering", partial(self._send, topic, event, error))
+        if topic := self._policies.dead_letter_topic(state.policy):
+            await self.caller.until_done("dead-lettering", partial(self._send, topic, event, state.error))
             self._counters.dead_lettered += 1
         else:
             self._counters.skipped += 1

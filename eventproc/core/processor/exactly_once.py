@@ -328,7 +328,7 @@ class TransactionalOutbox(Outbox):
     async def _partitions(
         self, topic: str, events: list[EventData], partition: int | None
     ) -> Mapping[int, list[EventData]]:
-        letters = topic == self._run.settings.on_failure.dead_letter_topic
+        letters = topic in self._run.settings.on_failure.dead_letter_topics
         return await self._run.producer.place(topic, events, partition, dead_letters=letters)
 
     async def _take_over(self) -> Logged | None:

@@ -24,7 +24,7 @@ from eventproc.core.worker.lease_guard import HaltedError
 from eventproc.core.worker.user_code import refuse_lazy, resolve
 from eventproc.model.errors import ConfigurationError, StallError
 from eventproc.model.positions import CloseReason, EventPosition
-from eventproc.model.timing import clock, seconds
+from eventproc.model.timing import clock
 
 _POLL = 0.1
 _LATEST = EventPosition.latest()
@@ -166,7 +166,7 @@ class Instances:
         if timeout is not None or settings.tracing:
             hook = with_result_check(hook)
         if timeout is not None:
-            hook = with_timeout(hook, seconds("timeout", timeout))
+            hook = with_timeout(hook, timeout)
         if settings.tracing:
             from eventproc.core.processor.tracing import traced  # which needs an extra
 

@@ -10,6 +10,7 @@ from functools import partial
 from eventproc.core.processor.delivery import Delivery
 from eventproc.core.processor.dispatch import HookCaller
 from eventproc.core.processor.marks import KeyedMarks
+from eventproc.core.worker.failure_policy import RetryState
 from eventproc.core.worker.lease_guard import Gate, HaltedError
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
@@ -73,11 +74,11 @@ class KeyConcurrency:
             task.add_done_callback(self._ended)
         return bool(self._queues or self._backlog)
 
-    async def give_up(self, event: EventData, error: Exception) -> None:
+    async def give_up(self, event: EventData, state: RetryState) -> None:
         """Dead-letter or skip the next event, without a call."""
         self._marks.track([event])
         slot = self._free.pop() if self._free else self._new_slot()
-        await slot.give_up(event, error)
+        await slot.give_up(event, state)
         self._free.append(slot)
 
     def in_flight(self) -> int:

@@ -28,7 +28,6 @@ from eventproc.model.checks import partition_number
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import CheckpointError, ConfigurationError
 from eventproc.model.events import EventData, event_list, size_of
-from eventproc.model.timing import seconds
 
 #: The memory that a send's own objects take, in bytes.
 SEND_OVERHEAD = 200
@@ -60,7 +59,7 @@ class Outbox(ABC):
         self._topic = run.settings.connection.topic
         self._checked_topic: str | None = None
         timeout = run.settings.on_failure.timeout
-        self._long_wait = math.inf if timeout is None else seconds("timeout", timeout) / 4
+        self._long_wait = math.inf if timeout is None else timeout / 4
         #: Whether the task's main loop waits for progress here.
         self._awaited = False
         self._writing: asyncio.Task[None] | None = None

@@ -73,7 +73,7 @@ class SendFailures:
 
     async def count(self, outbox: Outbox, caller: HookCaller, *, closed: bool = False) -> None:
         """Report the new failures, and decide what follows for each. A `closed` instance is not told."""
-        policy = self._run.settings.on_failure
+        policies = self._run.settings.on_failure
         while fresh := outbox.failures[self._seen :]:
             self._seen += len(fresh)
             for send, error, certain, own in fresh:
@@ -85,11 +85,13 @@ class SendFailures:
                 # One outage fails every send in flight, and counts once.
                 if send.first in self._counted or (self._counted and not refused):
                     continue
-                if refused and send.collected and send.first is not None and policy.then != "park":
+                if refused and send.collected and send.first is not None and policies.blames_event(error):
                     error = _cause_unknown(error)
                 call = self._call_of(send, error)
-                retries = 0 if call.split and call.first < call.last else policy.retries
-                call.state.record(error, policy, retries, blameless=not from_event or send.first is None)
+                retry = not (call.split and call.first < call.last)
+                call.state.record(
+                    error, policies, blameless=not from_event or send.first is None, retry=retry
+                )
                 if not self._counted or self._current is None or call.first < self._current.first:
                     self._current = call
                 self._counted.add(send.first)
@@ -97,7 +99,7 @@ class SendFailures:
                 what = "send failed" if own is None else "handler failed"
                 what = "partition parked" if call.state.parked else what
                 details = {
-                    "attempt": call.state.own_failures + call.state.other_failures,
+                    "attempt": call.state.attempts,
                     "offset": send.hold if send.first is None else send.first,
                 }
                 if closed:
@@ -157,7 +159,7 @@ class SendFailures:
             else:
                 await guard.sleep()
                 call.state.given_up = True  # an operator's request may be gone by the next time
-                await delivery.give_up(events.pop(0), call.state.error)
+                await delivery.give_up(events.pop(0), call.state)
                 if self._current is call:
                     self._current = None
 
@@ -175,7 +177,7 @@ class SendFailures:
 
     def _given_up(self, call: _FailedCall) -> bool:
         state = call.state
-        has_failed = state.own_failures + state.other_failures > 0
+        has_failed = state.attempts > 0
         skippable = has_failed and not state.blameless and (state.parked or call.first < call.last)
         return state.given_up or (skippable and self._claim.asked_to_skip(self._span(call)))
 

@@ -8,12 +8,11 @@ from typing import Annotated, Any, TypedDict
 
 from eventproc.core.processor.partition_processor import PartitionProcessor, check_class
 from eventproc.core.processor.subscription import Subscription, own_topics, several_topics
-from eventproc.core.worker.failure_policy import FailurePolicy
+from eventproc.core.worker.failure_policy import FailurePolicies, PolicyChoice, check_policies
 from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.core.worker.settings import (
     WorkerOptions,
     WorkerSettings,
-    check_policy,
     checked_options,
     seconds_or_zero,
 )
@@ -60,8 +59,8 @@ class ProcessorOptions(WorkerOptions, total=False):
     """Mark each event when its handler returns (default: off). Unsafe if the handler only buffers it."""
     exactly_once: Annotated[bool | None, _flag]
     """Commit what hooks send with `self.send`, and the checkpoint, in one transaction (default: off)."""
-    on_failure: Annotated[FailurePolicy | None, check_policy]
-    """What follows when a handler fails. The default is 3 retries, and then parking the partition."""
+    on_failure: Annotated[PolicyChoice | None, check_policies]
+    """A `FailurePolicy`, or a list whose first match applies. The default is 3 retries, and then parking."""
     key_concurrency: Annotated[int | None, _concurrency]
     """Run this many calls of `process_event` at once in each partition, keeping each key's order."""
     tracing: Annotated[object, _tracing]
@@ -93,7 +92,7 @@ def processor_settings(
     faults = ErrorCollector()
     values = checked_options(options, ProcessorOptions, faults)
     with faults.noted():
-        own = own_topics(values.get("on_failure", FailurePolicy()))
+        own = own_topics(values.get("on_failure", FailurePolicies()))
         values["connection"], values["subscription"] = _input(connection, topic, own, options)
     with faults.noted():
         values["consumer_group"] = check_group(group)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from eventproc.coordination.records import TaskId
-from eventproc.core.worker.failure_policy import FailurePolicy
+from eventproc.core.worker.failure_policy import FailurePolicies
 from eventproc.logs.internal_topics import is_internal
 from eventproc.model.checks import partition_number
 from eventproc.model.endpoints import check_topic
@@ -18,9 +18,9 @@ TopicChoice = str | Collection[str] | re.Pattern[str]
 _LABELLED = 5
 
 
-def own_topics(policy: FailurePolicy) -> frozenset[str]:
+def own_topics(policies: FailurePolicies) -> frozenset[str]:
     """The topics to which the processor itself sends failed events. It must never take them as input."""
-    return frozenset(filter(None, [policy.dead_letter_topic]))
+    return frozenset(policies.dead_letter_topics)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,20 @@
 """What to do about an event whose handler keeps failing."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, final
 
 from eventproc.model.checks import ErrorCollector, whole_number
 from eventproc.model.endpoints import check_topic
-from eventproc.model.errors import ConfigurationError
+from eventproc.model.errors import ConfigurationError, RegistryError
 from eventproc.model.timing import Duration, doubling_pause, seconds
 
 #: The longest pause between retries, and how often a parked event is tried again.
 MAX_PAUSE = 30.0
+#: The values of `then`, from the one that loses least to the one that loses most.
+_CAUTION = ("park", "defer", "dead_letter", "skip")
 
 
 @final
@@ -18,14 +23,15 @@ class FailurePolicy:
     """What to do when a handler fails: retry, and then park the partition, or dead-letter or skip the event.
 
     A parked partition stays at the event, shows as unhealthy, and tries it again every 30 s.
+    `on_failure` takes several policies too, and applies the first whose `on` matches the error.
 
     Args:
         retries: How many calls follow the first.
         backoff: Seconds before the first retry. The pause doubles, up to 30 s.
         then: What follows the last retry.
-        on: The errors that are the event's fault. Others park, so that an outage discards no good event.
+        on: The errors that it applies to. Those of no policy park, so that an outage discards no good event.
         dead_letter_topic: An existing topic on the same log, for `then="dead_letter"`.
-        timeout: A handler call that takes more seconds than this fails with a `TimeoutError`.
+        timeout: Any handler call that takes more seconds than this fails with a `TimeoutError`.
     """
 
     retries: int = 3
@@ -44,7 +50,7 @@ class FailurePolicy:
         with faults.noted():
             if self.timeout is not None:
                 seconds("FailurePolicy's timeout", self.timeout)
-        kinds = self.on if isinstance(self.on, tuple) else (self.on,)
+        kinds = _kinds(self)
         if not kinds or not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             faults.found.append(
                 "FailurePolicy's on must be a tuple of exception classes, as in (ValueError,)"
@@ -66,9 +72,85 @@ class FailurePolicy:
             check_topic(self.dead_letter_topic)
 
 
+PolicyChoice = FailurePolicy | list[FailurePolicy] | tuple[FailurePolicy, ...]
+
+
+@dataclass(frozen=True)
+class FailurePolicies:
+    """The checked `on_failure` option, which chooses a policy by the error."""
+
+    each: tuple[FailurePolicy, ...] = field(default_factory=lambda: (FailurePolicy(),))
+
+    @cached_property
+    def timeout(self) -> float | None:
+        """The limit of every handler call, in seconds. The policies that give one agree."""
+        return min(_timeouts(self.each), default=None)
+
+    @cached_property
+    def dead_letter_topics(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, (policy.dead_letter_topic for policy in self.each))))
+
+    def dead_letter_topic(self, policy: FailurePolicy | None) -> str | None:
+        """For an event that `policy` gave up. With None an operator did, and a copy is kept if it can be."""
+        return policy.dead_letter_topic if policy else next(iter(self.dead_letter_topics), None)
+
+    def matching(self, error: Exception) -> FailurePolicy | None:
+        """The first policy whose `on` matches. For a group, the most cautious of its members' policies."""
+        indexes = set(self._first_matches(error, len(self.each)))
+        if len(self.each) in indexes:
+            return None
+        return min((self.each[index] for index in sorted(indexes)), key=lambda it: _CAUTION.index(it.then))
+
+    def blames_event(self, error: Exception) -> bool:
+        """Whether an event that keeps failing with `error` is given up, so that its partition goes on."""
+        if includes(error, ConfigurationError) or caused_by(error, RegistryError):
+            return False
+        policy = self.matching(error)
+        return policy is not None and policy.then != "park"
+
+    def _first_matches(self, error: Exception, limit: int) -> Iterator[int]:
+        """For each error in a group, the index of the first policy for it or its group, or else `limit`."""
+        first = next((index for index in range(limit) if isinstance(error, self.each[index].on)), limit)
+        if isinstance(error, ExceptionGroup):
+            for member in error.exceptions:
+                yield from self._first_matches(member, first)
+        else:
+            yield first
+
+
+def check_policies(name: str, value: object) -> FailurePolicies:
+    each = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not each or not all(isinstance(policy, FailurePolicy) for policy in each):
+        raise ConfigurationError(f"{name} must be a FailurePolicy, or a list of one or more")
+    faults, taken = ErrorCollector(), list[type[Exception]]()
+    for number, policy in enumerate(each, 1):
+        kinds = _kinds(policy)
+        if all(issubclass(kind, tuple(taken)) for kind in kinds):
+            faults.found.append(
+                f"{name}'s policy {number} can never apply, since earlier ones match every "
+                f"{' and '.join(kind.__name__ for kind in kinds)}: move it before them, or narrow their on"
+            )
+        taken += kinds
+    if len(limits := sorted(_timeouts(each))) > 1:
+        faults.found.append(
+            f"{name}'s policies have timeouts of {' and '.join(f'{limit:g} s' for limit in limits)}, but a "
+            "call gets its limit before its error is known: give one timeout, which holds for every call"
+        )
+    faults.raise_any()
+    return FailurePolicies(each)
+
+
+def _kinds(policy: FailurePolicy) -> tuple[type[Exception], ...]:
+    return policy.on if isinstance(policy.on, tuple) else (policy.on,)
+
+
+def _timeouts(policies: Iterable[FailurePolicy]) -> set[float]:
+    return {seconds("timeout", policy.timeout) for policy in policies if policy.timeout is not None}
+
+
 @dataclass
 class RetryState:
-    """Applies a FailurePolicy to the repeated failures of one event, batch or timer."""
+    """Applies the failure policies to the repeated failures of one event, batch or timer."""
 
     error: Exception
     #: How long to wait before the next attempt.
@@ -78,22 +160,28 @@ class RetryState:
     parked: bool = False
     #: Whether the event is to be skipped or dead-lettered.
     given_up: bool = False
+    #: The policy that blames the event for the last failure. It is None while the event is parked.
+    policy: FailurePolicy | None = None
     #: Whether the last failure cannot be the event's own, so that skipping the event would not help.
     blameless: bool = False
-    #: Counted separately, so that an outage does not use up an event's retries.
-    own_failures: int = 0
-    other_failures: int = 0
+    #: By policy and by whether the event was blamed, so that one cause does not use up another's retries.
+    _failures: Counter[tuple[FailurePolicy, bool]] = field(default_factory=Counter)
 
-    def record(self, error: Exception, policy: FailurePolicy, retries: int, *, blameless: bool) -> None:
-        """Count a failure, and decide what follows. A `blameless` one never counts against `retries`."""
-        self.blameless = blameless
-        blameless = blameless or includes(error, ConfigurationError)
-        at_fault = not blameless and policy.then != "park" and isinstance(error, policy.on)
-        self.own_failures += at_fault
-        self.other_failures += not at_fault
-        count = self.own_failures if at_fault else self.other_failures
-        self.error = error
-        self.given_up = at_fault and count > retries
+    @property
+    def attempts(self) -> int:
+        return self._failures.total()
+
+    def record(
+        self, error: Exception, policies: FailurePolicies, *, blameless: bool, retry: bool = True
+    ) -> None:
+        """Count a failure, and decide what follows. Without `retry`, one that is blamed gives up at once."""
+        # The last policy sets the pace for an error that none matches.
+        policy = policies.matching(error) or policies.each[-1]
+        at_fault = not blameless and policies.blames_event(error)
+        self._failures[policy, at_fault] += 1
+        count = self._failures[policy, at_fault]
+        self.error, self.blameless, self.policy = error, blameless, policy if at_fault else None
+        self.given_up = at_fault and (count > policy.retries or not retry)
         self.parked = not at_fault and count > policy.retries
         backoff = seconds("backoff", policy.backoff, allow_zero=True)
         longest = max(MAX_PAUSE, backoff)
@@ -103,3 +191,17 @@ class RetryState:
 def includes(error: Exception, kind: type[Exception]) -> bool:
     """Like `isinstance`, but it also looks inside exception groups."""
     return ExceptionGroup("", [error]).subgroup(kind) is not None
+
+
+def caused_by(error: BaseException, kind: type[Exception]) -> bool:
+    """Like `includes`, but it also follows causes and contexts, even those that `from None` hides."""
+    seen, waiting = set[int](), list[BaseException | None]([error])
+    while waiting:
+        if (each := waiting.pop()) is None or id(each) in seen:
+            continue
+        if isinstance(each, kind):
+            return True
+        seen.add(id(each))
+        waiting += each.__cause__, each.__context__
+        waiting += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return False

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated, Any, Literal, TypedDict, is_typeddict
 
 from eventproc.coordination.state import STALL_LEASES
-from eventproc.core.worker.failure_policy import FailurePolicy
+from eventproc.core.worker.failure_policy import FailurePolicies
 from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.model.checks import ErrorCollector, kind, nearest, whole_number
 from eventproc.model.connection import CONNECTION_OPTIONS, ConnectionOptions, ConnectionSettings, checks_of
@@ -45,7 +45,6 @@ _initial_position = kind(
     "an EventPosition, such as EventPosition.latest(), or a function that returns one",
     _is_position_or_function,
 )
-check_policy = kind("a FailurePolicy", lambda value: isinstance(value, FailurePolicy))
 check_budget = partial(whole_number, minimum=64 << 10)
 seconds_or_zero = partial(seconds, allow_zero=True)
 
@@ -95,7 +94,7 @@ class WorkerSettings:
     handoff_timeout: float = 15.0
     by: BalanceBy = "load"
     checkpoint_interval: float = 5.0
-    on_failure: FailurePolicy = field(default_factory=FailurePolicy)
+    on_failure: FailurePolicies = field(default_factory=FailurePolicies)
     deleted: LossChoice = "park"
     truncated: LossChoice = "park"
     recreated: LossChoice = "park"

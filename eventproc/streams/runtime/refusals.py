@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from eventproc.core.worker.dead_letters import dead_letter, unwritten_letter
-from eventproc.core.worker.failure_policy import MAX_PAUSE, FailurePolicy, RetryState
+from eventproc.core.worker.failure_policy import MAX_PAUSE, FailurePolicies, FailurePolicy, RetryState
 from eventproc.core.worker.lease_guard import LeaseGuard
 from eventproc.logs.base import NOT_STORED
 from eventproc.logs.writer import TopicPartition
@@ -29,7 +29,7 @@ from eventproc.streams.runtime.run_context import Positions, StreamsRunContext
 
 #: The reason under which a dropped result, or an EPL query's event, is counted.
 REFUSED = "refused"
-_SKIP = FailurePolicy(retries=0, then="skip")
+_SKIP = FailurePolicies((FailurePolicy(retries=0, then="skip"),))
 
 
 class RollBackError(Exception):
@@ -61,7 +61,7 @@ class Refusals:
     ) -> None:
         self._run, self._guard, self._committer, self._retries = run, guard, committer, retries
         self._causes = run.settings.refusal_causes
-        self._policy = run.settings.on_failure if self._causes is None else _SKIP
+        self._policies = run.settings.on_failure if self._causes is None else _SKIP
         #: Since the last commit began.
         self.work = Work()
 
@@ -74,8 +74,9 @@ class Refusals:
     def give_up(self, engine: Engine, event: EventData, retry: RetryState) -> None:
         """The dead letter commits with the position, and if that is rolled back, this is done again."""
         error, what = retry.error, (event.topic, "failed")
+        topic = self._policies.dead_letter_topic(retry.policy)
         # Only an operator gives up a record whose dead letter is refused.
-        if (topic := self._policy.dead_letter_topic) and not isinstance(error, _LetterRefusedError):
+        if topic and not isinstance(error, _LetterRefusedError):
             engine.send(topic, letter := dead_letter(event, self._run.settings.consumer_group, error))
             what, self.work.letters[letter] = (event.topic, "dead-lettered"), retry
         elif self._causes is not None and isinstance(error, RefusedError):
@@ -99,8 +100,8 @@ class Refusals:
                 else:
                     self._retries.search.note_committed(work.records)
                     return ends
-                if self._run.plan.transient and self._policy.then == "park":  # nobody could make it go on
-                    raise error
+                if self._run.plan.transient and not self._policies.blames_event(error):
+                    raise error  # nobody could make it go on
                 if error.event not in work.result_letters and self._blame(error, work):
                     raise RollBackError
                 await self._hold(commit, error, work)
@@ -160,7 +161,7 @@ class Refusals:
         events.remove(result)
         self._retries.held = None
         commit.skipped[self._counted_as(error)] += 1
-        if topic := self._policy.dead_letter_topic:
+        if topic := self._policies.dead_letter_topic(retry.policy):
             whole, shorter = self._letters_for(result, error)
             commit.output.setdefault(topic, []).append(whole)
             work.result_letters[whole] = shorter
@@ -180,7 +181,7 @@ class Refusals:
     def _record(
         self, retry: RetryState, error: Exception, what: str, topic: str | None, *, blameless: bool = False
     ) -> None:
-        retry.record(error, self._policy, self._policy.retries, blameless=blameless)
+        retry.record(error, self._policies, blameless=blameless)
         retry.retry_at = self._guard.now() + retry.pause
         outcome = "given up" if retry.given_up else "tried again"
         self._run.report(self._committer.claim, error, f"{what}, and it is {outcome}", topic)

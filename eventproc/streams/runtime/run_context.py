@@ -125,7 +125,7 @@ class StreamsRunContext(RunContext):
         if topic not in self._partitioners:
             placed = self.placement.writers() if self.placement else {}
             choice = placed.get(topic, self.settings.connection.partitioner)
-            if topic == self.settings.on_failure.dead_letter_topic and topic not in self.plan.sinks:
+            if topic in self.settings.on_failure.dead_letter_topics and topic not in self.plan.sinks:
                 choice = "murmur2"  # the user's function may fail on the key of a bad record
             # State and tables need every key, even an empty one, to stay in one partition.
             self._partitioners[topic] = Partitioner(choice, pin_empty_key=True)

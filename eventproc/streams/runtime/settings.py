@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from eventproc.core.worker.failure_policy import FailurePolicy
+from eventproc.core.worker.failure_policy import PolicyChoice, check_policies
 from eventproc.core.worker.settings import (
     WorkerOptions,
     WorkerSettings,
     check_budget,
-    check_policy,
     checked_options,
     seconds_or_zero,
 )
@@ -41,8 +40,8 @@ class AppOptions(WorkerOptions, total=False):
 class StreamsOptions(AppOptions, total=False):
     """The `**options` of StreamsApp. `stop_at` is only for a run without a partition manager."""
 
-    on_failure: Annotated[FailurePolicy | None, check_policy]
-    """What follows when a record fails: by default 3 retries, and then parking. It can have no `timeout`."""
+    on_failure: Annotated[PolicyChoice | None, check_policies]
+    """A `FailurePolicy` or a list, as for a processor, but with no `timeout` and no `then="defer"`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +98,12 @@ def streams_settings(
             faults.found.append(
                 "a topology's functions cannot be interrupted: leave out FailurePolicy's timeout"
             )
-        if values["on_failure"].dead_letter_topic in plan.sources:
+        if any(policy.then == "defer" for policy in values["on_failure"].each):
+            faults.found.append(
+                "a StreamsApp cannot defer, since its state depends on the order of records: use "
+                "then='dead_letter', or do the step that fails in an EventProcessor"
+            )
+        if set(values["on_failure"].dead_letter_topics) & set(plan.sources):
             faults.found.append(
                 "dead_letter_topic is a topic being read, so it would never end; name another"
             )

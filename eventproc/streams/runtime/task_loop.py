@@ -264,9 +264,8 @@ class TaskLoop:
             retry = retries[topic, failure.input.partition].setdefault(offset, RetryState(error))
             what = f"cannot {'decode' if failure.undecodable else 'process'} an event"
             error.add_note(f"at offset {offset} of topic {topic!r} partition {failure.input.partition}")
-        policy = self._run.settings.on_failure
         blameless = failure.blameless or includes(error, LocalStateError)
-        retry.record(error, policy, policy.retries, blameless=blameless)
+        retry.record(error, self._run.settings.on_failure, blameless=blameless)
         retry.retry_at = self._guard.now() + retry.pause
         self._report(error, f"{what}, and it is {'given up' if retry.given_up else 'tried again'}", topic)
         for each in self.inputs:

@@ -37,7 +37,7 @@ class Topics:
         self._settings = settings
         #: The topology's own plan, and the one to run, in which topics may have been moved.
         self._given = self.plan = plan
-        dead_letters = filter(None, [settings.on_failure.dead_letter_topic])
+        dead_letters = settings.on_failure.dead_letter_topics
         self._user_topics = sorted({*plan.sources, *plan.sinks, *plan.globals.values(), *dead_letters})
         self.ordering = Ordering(plan, exactly_once=bool(settings.exactly_once))
         self._internal = self._given_internal = internal_topics(plan)
