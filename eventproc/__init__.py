@@ -17,6 +17,7 @@ from eventproc.model.errors import (
     LogError,
     OwnershipLostError,
     PositionError,
+    RegistryError,
     StallError,
     StoreError,
     TopicExistsError,
@@ -25,6 +26,7 @@ from eventproc.model.errors import (
 from eventproc.model.events import EventData
 from eventproc.model.positions import CloseReason, EventPosition
 from eventproc.model.receipts import FailedSend, SendError, SendReceipt
+from eventproc.model.registry.client import SchemaRegistry
 from eventproc.model.retry import RetryOptions
 from eventproc.model.security import TransportType
 
@@ -48,7 +50,9 @@ __all__ = [
     "PartitionManager",
     "PartitionProcessor",
     "PositionError",
+    "RegistryError",
     "RetryOptions",
+    "SchemaRegistry",
     "SendError",
     "SendReceipt",
     "StallError",

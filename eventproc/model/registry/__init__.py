@@ -1,0 +1,1 @@
+"""Serdes in Confluent's wire format, and the client of the schema registry that they use."""
