@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from eventproc.cli import output
-from eventproc.cli.arguments import Parser, UsageError, without_urls
+from eventproc.cli.arguments import Args, Parser, UsageError, without_urls
 from eventproc.cli.commands import (
     checkpoints,
     dead_letters,
@@ -57,16 +57,17 @@ class _Terminated(KeyboardInterrupt):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
+    args = Args(report_failure=output.note)  # a command may replace it
     try:
         with SignalHandler(_terminate, signal.SIGTERM):
-            args = _parser().parse_args(words)
+            _parser().parse_args(words, args)
             args.argv = words
             return int(args.command(args) or 0)
     except output.ReaderGoneError:
         return _SIGNALLED + _SIGPIPE
     except KeyboardInterrupt as interrupt:
         if hasattr(interrupt, "__notes__"):  # it cut a write short, and the user must know where
-            output.note(f"eventproc: {output.one_line(interrupt, 'interrupted')}")
+            args.report_failure(f"eventproc: {output.one_line(interrupt, 'interrupted')}")
         return _SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except (EventProcError, OSError) as error:
         # An error in a query goes on to show its place.
@@ -75,10 +76,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             lines = str(error).splitlines()
             # A query that mentions a URL is not a misplaced one.
             words = [word for word in words if not re.search(r"(?i)\b(select|from)\s", word)]
-        output.note(*(without_urls(line, words) for line in [f"eventproc: {lines[0]}", *lines[1:]]))
+        args.report_failure(*(without_urls(line, words) for line in [f"eventproc: {lines[0]}", *lines[1:]]))
         return _USAGE_ERROR if isinstance(error, UsageError) else _FAILED
     except Exception:
-        output.note(*without_urls(traceback.format_exc(), words).splitlines())
+        args.report_failure(*without_urls(traceback.format_exc(), words).splitlines())
         return _FAILED
 
 

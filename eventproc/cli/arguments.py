@@ -86,7 +86,7 @@ def setting(args: Args, name: str) -> str | None:
     given: str | None = getattr(args, name)
     if given == "":
         raise UsageError(f"--{name} is empty")
-    return given or os.environ.get(f"EVENTPROC_{name.upper()}") or None
+    return given or os.environ.get(f"EVENTPROC_{name.upper()}", "").strip() or None
 
 
 def required_url(args: Args, name: str) -> str:
@@ -98,7 +98,7 @@ def required_url(args: Args, name: str) -> str:
 def without_urls(text: str, words: Iterable[str]) -> str:
     """Hide URLs that may hold a secret. Errors from argparse and from third-party stores can quote them."""
     values = [word.partition("=")[2] if word.startswith("--") else word for word in words]
-    values += [os.environ.get(name, "") for name in ("EVENTPROC_LOG", "EVENTPROC_STORE")]
+    values += [os.environ.get(name, "").strip() for name in ("EVENTPROC_LOG", "EVENTPROC_STORE")]
     for value in sorted(filter(_MAY_HOLD_A_SECRET.search, values), key=len, reverse=True):
         text = text.replace(value, "<URL>").replace(repr(value)[1:-1], "<URL>")
     return text

@@ -113,13 +113,13 @@ class ProgressLine:
 
 def log_to_stderr(level: int) -> None:
     """Log to stderr, unless the user's code configures logging, before or after this call."""
-    logging.lastResort = _LogHandler()
+    logging.lastResort = LogHandler()
     logger = logging.getLogger(LOGGER_NAME)
     if not (logger.hasHandlers() or logger.level):
         logger.setLevel(level)
 
 
-class _LogHandler(logging.Handler):
+class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             time = datetime.fromtimestamp(record.created, UTC)

@@ -32,13 +32,16 @@ class Logger:
 
     def _log(self, level: int, event: str, values: dict[str, object]) -> None:
         with suppress(Exception):
-            write = _to_structlog if structlog.is_configured() else _to_logging
-            write(level, event, self.bound | values)
+            if structlog.is_configured():
+                _to_structlog(level, event, self.bound | values)
+            else:
+                with_fields(LOGGER_NAME, level, event, self.bound | values)
 
 
-def _to_logging(level: int, event: str, fields: dict[str, Any]) -> None:
+def with_fields(logger_name: str, level: int, event: str, fields: dict[str, Any]) -> None:
+    """Log through the standard library, with the fields both in the message and in `record.eventproc`."""
     # Not looked up at import, since dictConfig disables the loggers that exist when it is called.
-    logger = logging.getLogger(LOGGER_NAME)
+    logger = logging.getLogger(logger_name)
     if logger.isEnabledFor(level):
         exc_info = fields.pop("exc_info", None)
         # The fields are an argument, so that error trackers group the records by their event.

@@ -1,15 +1,14 @@
 """`eventproc run`: runs a processor or a StreamsApp, in this process or in several."""
 
 import argparse
-import logging
 import re
 from contextlib import nullcontext
 
 from eventproc.cli.arguments import Args, Commands, add_command, duration, number
+from eventproc.cli.commands.run.logs import FORMATS, LEVELS, Logs, log_failure
 from eventproc.cli.commands.run.supervisor import Supervisor
 from eventproc.cli.commands.run.target import load
 from eventproc.cli.commands.run.worker import SupervisorLink
-from eventproc.cli.output import log_to_stderr
 from eventproc.core.worker.run import DEFAULT_STOP_TIMEOUT
 from eventproc.monitoring import MonitoringServer
 
@@ -46,22 +45,50 @@ def register(commands: Commands) -> None:
         metavar="SECONDS",
         help=f"how long a stop may take. Default: {DEFAULT_STOP_TIMEOUT:g}",
     )
+    parser.add_argument(
+        "--log-level",
+        type=str.lower,
+        choices=LEVELS,
+        help="for eventproc's logs and yours; or set EVENTPROC_LOG_LEVEL. Default: info",
+    )
+    parser.add_argument(
+        "--log-format",
+        type=str.lower,
+        choices=FORMATS,
+        help="json prints one object a line; or set EVENTPROC_LOG_FORMAT. Default: text",
+    )
 
 
 def _run(args: Args) -> int:
+    logs = Logs(args)
+    logs.before_import()
+    if logs.json:
+        args.report_failure = log_failure
+    try:
+        return _start(args, logs)
+    except SystemExit as request:
+        if not logs.json or isinstance(request.code, int | None):
+            raise
+        log_failure(str(request.code))  # which Python would print as text
+        return 1
+
+
+def _start(args: Args, logs: Logs) -> int:
     if link := SupervisorLink.inherited(args.stop_timeout):
-        return link.report_outcome(lambda: _work(args, link))
+        return link.report_outcome(lambda: _work(args, logs, link))
     if args.workers:
-        log_to_stderr(logging.INFO)
+        logs.apply()
         return Supervisor(args.argv, args.workers, args.stop_timeout).run()
-    _work(args, None)
+    _work(args, logs, None)
     return 0
 
 
-def _work(args: Args, link: SupervisorLink | None) -> None:
+def _work(args: Args, logs: Logs, link: SupervisorLink | None) -> None:
     """The life of one worker process."""
-    processor, manager = load(args)
-    log_to_stderr(logging.INFO)  # after the import, which may have set up logging with a level of its own
+    try:
+        processor, manager = load(args)
+    finally:
+        logs.apply()
     host, port = args.monitor or ("", 0)
     index = link.index if link else 0  # which a restart keeps
     with MonitoringServer(processor, host=host, port=port + index) if args.monitor else nullcontext():
