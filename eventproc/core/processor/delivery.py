@@ -16,6 +16,7 @@ from eventproc.core.processor.outbox import Outbox
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.worker.failure_policy import MAX_PAUSE, RetryState, includes
 from eventproc.core.worker.lease_guard import Condition, HaltedError
+from eventproc.core.worker.partition_context import failed_at
 from eventproc.core.worker.user_code import end_child, resolve
 from eventproc.model.errors import EventProcError, LogError, OwnershipLostError
 from eventproc.model.events import EventData
@@ -168,7 +169,7 @@ class Delivery:
         return [first for first, call in self.overruns.items() if first <= high and call.last_offset >= low]
 
     def _record_overrun(self, events: list[EventData], began: float, cpu: float | None) -> None:
-        self._run.overruns.record(self.caller.context, events[0].offset, events[-1].offset, began, cpu)
+        self._run.overruns.record(self.caller.context, events, began, cpu)
 
     def _count(self, began: float, handled: int, *, timed: bool) -> None:
         counters = self._counters
@@ -195,7 +196,8 @@ class Delivery:
             caller.failing, caller.parked = error, state.parked
             caller.parked_on = span if state.parked and not blameless else None
             what = "partition parked" if state.parked else f"{self._name} failed"
-            await caller.report(error, what, attempt=state.attempts, offset=events[0].offset)
+            about = failed_at(caller.context, span.first, events[0] if len(events) == 1 else None)
+            await caller.report(error, what, about, attempt=state.attempts, offset=events[0].offset)
             skipping = partial(self._asked_to_skip, span, state)
             if not (state.given_up or skipping()):
                 await self._instances.before_retry(
@@ -230,7 +232,10 @@ class Delivery:
     async def give_up(self, event: EventData, state: RetryState) -> None:
         self._guard.check()
         if topic := self._policies.dead_letter_topic(state.policy):
-            await self.caller.until_done("dead-lettering", partial(self._send, topic, event, state.error))
+            about = failed_at(self.caller.context, event.offset, event)
+            await self.caller.until_done(
+                "dead-lettering", partial(self._send, topic, event, state.error), about
+            )
             self._counters.dead_lettered += 1
         else:
             self._counters.skipped += 1

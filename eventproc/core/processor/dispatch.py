@@ -302,7 +302,9 @@ class HookCaller:
             return Outcome(called=self.guard.allows(gate))
         return await self.dispatcher.call(getattr(processor, name), *args, gate=gate)
 
-    async def until_done(self, what: str, attempt: Callable[[], Awaitable[Outcome]]) -> Any:
+    async def until_done(
+        self, what: str, attempt: Callable[[], Awaitable[Outcome]], about: PartitionContext | None = None
+    ) -> Any:
         failures, before = 0, self.failing
         while True:
             outcome = await attempt()
@@ -313,15 +315,18 @@ class HookCaller:
                 return outcome.value
             failures += 1
             self.failing = outcome.error
-            await self.report(outcome.error, f"{what} failed", attempt=failures)
+            await self.report(outcome.error, f"{what} failed", about, attempt=failures)
             await self.guard.sleep(doubling_pause(_FIRST_RETRY, failures, MAX_PAUSE))
 
     def sent_too_late(self, error: Exception) -> bool:
         return includes(error, TooLateError) and not self.guard.allows(Gate.CLOSE)
 
-    async def report(self, error: Exception, what: str, **details: object) -> None:
+    async def report(
+        self, error: Exception, what: str, about: PartitionContext | None = None, /, **details: object
+    ) -> None:
+        """`about` is the context that names the failed event, if there is one."""
         if self.sent_too_late(error):
             return
-        self._reporter.report(error, self.context, what, **details)
+        self._reporter.report(error, about or self.context, what, **details)
         if failure := (await self.call_hook(self.processor, "process_error", error, gate=Gate.CLOSE)).error:
             self._reporter.report(failure, self.context, "process_error failed")

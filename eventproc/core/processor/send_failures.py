@@ -5,8 +5,10 @@ partition goes back to its last safe checkpoint with a fresh instance, as after 
 calls whose sends failed, so that each is retried alone, split or given up when its events come again.
 """
 
+import asyncio
 import math
 from bisect import bisect_left, bisect_right
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -17,14 +19,17 @@ from eventproc.core.processor.delivery import Delivery
 from eventproc.core.processor.dispatch import HookCaller
 from eventproc.core.processor.key_concurrency import KeyConcurrency
 from eventproc.core.processor.marks import Marks, Send
-from eventproc.core.processor.outbox import Outbox
+from eventproc.core.processor.outbox import Failure, Outbox
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.worker.failure_policy import RetryState
-from eventproc.core.worker.lease_guard import LeaseGuard
+from eventproc.core.worker.lease_guard import Gate, LeaseGuard
+from eventproc.core.worker.partition_context import failed_at
 from eventproc.model.errors import ConfigurationError, RefusedError
 from eventproc.model.events import EventData
 
 _OFFSET, _FIRST, _LAST = attrgetter("offset"), attrgetter("first"), attrgetter("last")
+#: How long a failure's report waits for its event to be read again, and how many are decoded at a time.
+_READ_TIMEOUT, _CHUNK = 2.0, 500
 
 
 @dataclass(eq=False)
@@ -75,6 +80,7 @@ class SendFailures:
         """Report the new failures, and decide what follows for each. A `closed` instance is not told."""
         policies = self._run.settings.on_failure
         while fresh := outbox.failures[self._seen :]:
+            events = await self._events_of(fresh)
             self._seen += len(fresh)
             for send, error, certain, own in fresh:
                 refused = isinstance(error, RefusedError)
@@ -102,10 +108,41 @@ class SendFailures:
                     "attempt": call.state.attempts,
                     "offset": send.hold if send.first is None else send.first,
                 }
+                event = events.get(send.first) if send.first == send.last else None
+                about = failed_at(caller.context, send.first, event)
                 if closed:
-                    self._run.reporter.report(error, caller.context, what, **details)
+                    self._run.reporter.report(error, about, what, **details)
                 else:
-                    await caller.report(error, what, **details)
+                    await caller.report(error, what, about, **details)
+
+    async def _events_of(self, failures: list[Failure]) -> dict[int | None, EventData]:
+        """Read the events for the error handler. Keeping them with the sends would defeat the memory budget.
+
+        A send that fails in an outage is left out, since its event could not be read either.
+        """
+        wanted = {
+            send.first
+            for send, error, certain, own in failures
+            if certain and send.first is not None and send.first == send.last
+            if own is not None or isinstance(error, RefusedError | ConfigurationError)
+        }
+        found: dict[int | None, EventData] = {}
+        if not (wanted and self._run.reporter.has_handler):
+            return found
+        guard, topic, wake = self._guard, self._run.settings.connection.topic, asyncio.Event()
+        last, deadline = max(wanted), guard.now() + _READ_TIMEOUT
+        with closing(self._run.log.read(topic, self._claim.task, min(wanted), wake)) as reader:
+            reader.expect(self._claim.checkpoints[topic].identity, None)
+            while reader.position <= last and guard.now() < deadline and guard.allows(Gate.CLOSE):
+                events = reader.take(min(_CHUNK, last + 1 - reader.position))
+                found |= {event.offset: event for event in events if event.offset in wanted}
+                if events:
+                    await asyncio.sleep(0)
+                elif reader.failure or reader.transient_error:
+                    break
+                elif reader.position <= last:
+                    await guard.wait_for(wake, deadline - guard.now())
+        return found
 
     def report_unplaced(self, caller: HookCaller) -> None:
         """For when the partition closes, so that no repeat will report it."""

@@ -26,6 +26,10 @@ class ErrorReporter:
         self._several_topics = several_topics
         self._queue: asyncio.Queue[tuple[Exception, PartitionContext | None]] = asyncio.Queue(_MAX_BACKLOG)
 
+    @property
+    def has_handler(self) -> bool:
+        return self._handler is not None
+
     def report(
         self, error: Exception, context: PartitionContext | None, what: str, **details: object
     ) -> None:

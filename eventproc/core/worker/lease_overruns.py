@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from eventproc.coordination.coordinator import Stall
 from eventproc.core.worker.error_reporting import ErrorReporter
-from eventproc.core.worker.partition_context import PartitionContext
+from eventproc.core.worker.partition_context import PartitionContext, failed_at
 from eventproc.model.errors import StallError
+from eventproc.model.events import EventData
 from eventproc.model.logger import Logger
 
 #: A call that used the CPU for this share of a standstill caused it. It may have had to share a core.
@@ -40,12 +41,14 @@ class LeaseOverruns:
         self._explained: float | None = None
 
     def record(
-        self, context: PartitionContext, first: int, last: int, began: float, cpu: float | None
+        self, context: PartitionContext, events: list[EventData], began: float, cpu: float | None
     ) -> None:
         """A call has ended after its lease. `cpu` is None if it was not timed; its repeat will be."""
         standstill = self._last_standstill()
         if standstill is None or began > standstill.end:
             return
+        first, last = events[0].offset, events[-1].offset
+        event = events[0] if first == last else None
         length = standstill.end - standstill.start
         certain = cpu is not None and cpu > length * _MIN_CPU_SHARE
         if certain:
@@ -75,4 +78,6 @@ class LeaseOverruns:
             "between tries: move that work to a subprocess, raise lease_duration, or reset the checkpoint "
             "past it"
         )
-        self._reporter.report(call.error, context, "a handler cost the lease", offset=first)
+        self._reporter.report(
+            call.error, failed_at(context, first, event), "a handler cost the lease", offset=first
+        )

@@ -1,7 +1,9 @@
 """PartitionContext, which handlers, error handlers and `initial_position` functions are given."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, final
+
+from eventproc.model.events import EventData
 
 
 @final
@@ -16,6 +18,10 @@ class PartitionContext:
     consumer_group: str
     epoch: int
     """Rises with each claim of the partition, so your own sinks can use it as a fencing token."""
+    event: EventData | None = field(default=None, compare=False)
+    """In the error handler, the event that failed. None for a batch of several, or an error of no event."""
+    offset: int | None = field(default=None, compare=False)
+    """In the error handler, the offset of that event, or the first of the batch. Otherwise None."""
     #: In a processor, the claim's Marks.
     _marks: Any = field(default=None, repr=False, compare=False)
 
@@ -23,3 +29,8 @@ class PartitionContext:
     def event_hub_name(self) -> str:
         """The same as `topic`."""
         return self.topic
+
+
+def failed_at(context: PartitionContext, offset: int | None, event: EventData | None) -> PartitionContext:
+    """A copy for the error handler, which runs later, while other events fail too."""
+    return replace(context, offset=offset, event=event)

@@ -47,8 +47,8 @@ class Work:
     records: int = 0
     #: Set if the records were processed in one traced run, and nothing else was done.
     trace: Trace | None = None
-    #: Each record's dead letter, with the failure of that record.
-    letters: dict[EventData, RetryState] = field(default_factory=dict)
+    #: Each record's dead letter, with that record and its failure.
+    letters: dict[EventData, tuple[EventData, RetryState]] = field(default_factory=dict)
     #: Each dropped result's dead letter, with a shorter one to try next, if there is one.
     result_letters: dict[EventData, EventData | None] = field(default_factory=dict)
 
@@ -78,7 +78,7 @@ class Refusals:
         # Only an operator gives up a record whose dead letter is refused.
         if topic and not isinstance(error, _LetterRefusedError):
             engine.send(topic, letter := dead_letter(event, self._run.settings.consumer_group, error))
-            what, self.work.letters[letter] = (event.topic, "dead-lettered"), retry
+            what, self.work.letters[letter] = (event.topic, "dead-lettered"), (event, retry)
         elif self._causes is not None and isinstance(error, RefusedError):
             what = self._counted_as(error)
         engine.context.skipped[what] += 1
@@ -111,8 +111,8 @@ class Refusals:
 
     def _blame(self, error: RefusedError, work: Work) -> bool:
         """Return whether the task has to roll back: for a record's failure, or to find the record."""
-        if isinstance(error.event, EventData) and (retry := work.letters.get(error.event)):
-            self._park_for_letter(retry, error)
+        if isinstance(error.event, EventData) and (failed := work.letters.get(error.event)):
+            self._park_for_letter(*failed, error)
             return True
         if not work.records:
             return False
@@ -126,7 +126,7 @@ class Refusals:
         retry = self._retries[event.topic, int(event.partition_id)].setdefault(
             event.offset, RetryState(error)
         )
-        self._record(retry, error, "the log refuses the output of an event", event.topic)
+        self._record(retry, error, "the log refuses the output of an event", event)
         self._retries.search.start_slowly()
         return True
 
@@ -136,14 +136,14 @@ class Refusals:
                 return isinstance(error.event, EventData) and (spec, error.event.key) in trace.changed
         return error.topic != self._run.topics.ordering.topic and error.event not in trace.fired
 
-    def _park_for_letter(self, retry: RetryState, refusal: RefusedError) -> None:
+    def _park_for_letter(self, event: EventData, retry: RetryState, refusal: RefusedError) -> None:
         retry.error = error = _LetterRefusedError(
             f"an event's dead letter cannot be written: {refusal}. To pass the event without one, use "
             f"`eventproc checkpoints skip`. The event failed with {type(retry.error).__name__}",
             topic=refusal.topic,
         )
         retry.given_up, retry.parked, retry.retry_at = False, True, self._guard.now() + MAX_PAUSE
-        self._run.report(self._committer.claim, error, "cannot write a dead letter", refusal.topic)
+        self._run.report(self._committer.claim, error, "cannot write a dead letter", event.topic, event)
 
     async def _hold(self, commit: Commit, error: RefusedError, work: Work) -> None:
         """Return when the commit is to be tried again, with or without the refused result."""
@@ -179,12 +179,24 @@ class Refusals:
         return what
 
     def _record(
-        self, retry: RetryState, error: Exception, what: str, topic: str | None, *, blameless: bool = False
+        self,
+        retry: RetryState,
+        error: Exception,
+        what: str,
+        event: EventData | None,
+        *,
+        blameless: bool = False,
     ) -> None:
         retry.record(error, self._policies, blameless=blameless)
         retry.retry_at = self._guard.now() + retry.pause
         outcome = "given up" if retry.given_up else "tried again"
-        self._run.report(self._committer.claim, error, f"{what}, and it is {outcome}", topic)
+        self._run.report(
+            self._committer.claim,
+            error,
+            f"{what}, and it is {outcome}",
+            event.topic if event else None,
+            event,
+        )
 
     def _explained(self, refusal: RefusedError) -> RefusedError:
         """The log's message names the topic and its setting. This adds what an internal topic is for."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from eventproc.coordination.claim import Claim
 from eventproc.coordination.records import Checkpoint
+from eventproc.core.worker.partition_context import failed_at
 from eventproc.core.worker.run import RunContext
 from eventproc.core.worker.user_code import HookExit, end_child
 from eventproc.logs.partitioner import Partitioner
@@ -137,5 +138,13 @@ class StreamsRunContext(RunContext):
             return [(topic, number) for topic in self.inputs for number in range(counts[topic])]
         return [(topic, task) for topic in self.inputs if task < counts[topic]]
 
-    def report(self, claim: Claim, error: Exception, what: str, topic: str | None = None) -> None:
-        self.reporter.report(error, self.partition_context(claim.task, claim.epoch, topic), what)
+    def report(
+        self,
+        claim: Claim,
+        error: Exception,
+        what: str,
+        topic: str | None = None,
+        event: EventData | None = None,
+    ) -> None:
+        context = self.partition_context(claim.task, claim.epoch, topic)
+        self.reporter.report(error, failed_at(context, event.offset, event) if event else context, what)

@@ -246,9 +246,9 @@ class TaskLoop:
         work.records += waiting - engine.waiting
         if not guard.leased and (event := (failure and failure.event) or self._engine.last_event):
             # From here, because the loss of the lease cancels whoever awaits this slice.
-            run, at, cpu = self._run, event.offset, time.thread_time() - cpu
+            run, cpu = self._run, time.thread_time() - cpu
             context = run.partition_context(int(event.partition_id), self._committer.claim.epoch, event.topic)
-            run.on_loop(partial(run.overruns.record, context, at, at, began, cpu))
+            run.on_loop(partial(run.overruns.record, context, [event], began, cpu))
         return failure
 
     def _handle_failure(self, failure: Failure) -> bool:
@@ -267,7 +267,8 @@ class TaskLoop:
         blameless = failure.blameless or includes(error, LocalStateError)
         retry.record(error, self._run.settings.on_failure, blameless=blameless)
         retry.retry_at = self._guard.now() + retry.pause
-        self._report(error, f"{what}, and it is {'given up' if retry.given_up else 'tried again'}", topic)
+        outcome = "given up" if retry.given_up else "tried again"
+        self._report(error, f"{what}, and it is {outcome}", topic, failure.event)
         for each in self.inputs:
             if failure.undecodable and each.input is failure.input:
                 each.put_back()
