@@ -142,6 +142,10 @@ class EventProcessorBuilder:
         """Run up to `n` calls of `process_event` at once in each partition, keeping each key's order."""
         return self._set(key_concurrency=n)
 
+    def rate_limit(self, events_per_second: float) -> Self:
+        """Limit how fast this worker's handlers get events. Its busy partitions share the rate equally."""
+        return self._set(rate_limit=events_per_second)
+
     def progress_timeout(self, duration: Duration) -> Self:
         """Set how long a partition may make no progress before it counts as stalled (default: 25 leases)."""
         return self._set(progress_timeout=duration)

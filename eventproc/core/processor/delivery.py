@@ -56,6 +56,7 @@ class Delivery:
         self._dispatcher = caller.dispatcher
         self._guard = caller.guard
         self._policies = run.settings.on_failure
+        self._limiter = run.rate_limiter
         self._name = "process_events" if self.batched else "process_event"
 
     async def deliver(self, events: list[EventData]) -> None:
@@ -72,16 +73,21 @@ class Delivery:
             await asyncio.sleep(0)
         while events:
             await self._guard.sleep()
+            allowed, limiter = events, self._limiter
+            if limiter:
+                allowed = events[: await limiter.take_some(self._guard, events[0].offset, len(events))]
             began, error, returned = self._guard.now(), None, False
             self._marks.in_hand = events
             try:
-                error = await self._dispatcher.call_each(self._instances.handler, events)
+                error = await self._dispatcher.call_each(self._instances.handler, allowed)
                 returned = error is None
             finally:
                 handled = bisect_left(events, self._marks.position, key=_OFFSET)
                 if not self._guard.leased and 0 <= (latest := handled - returned) < len(events):
                     self._record_overrun([events[latest]], began, self._dispatcher.cpu_seconds)
             self._count(began, handled, timed=returned)
+            if limiter:
+                limiter.settle(self._guard, len(allowed), handled + (error is not None))
             del events[:handled]
             if error is not None:
                 await self.handle_error([events.pop(0)], error)
@@ -97,7 +103,8 @@ class Delivery:
     def needs_measuring(self) -> bool:
         """Whether calls must be timed and paced, which rules out `call_fast`."""
         dispatcher = self._dispatcher
-        return dispatcher.cpu_heavy or dispatcher.blocked_seconds > _BLOCKING or bool(self.overruns)
+        heavy = dispatcher.cpu_heavy or dispatcher.blocked_seconds > _BLOCKING
+        return heavy or bool(self.overruns) or self._limiter is not None
 
     async def call_fast(self, event: EventData) -> Exception | None:
         """The fast path from a slot to an async handler. The slot has checked the lease guard."""
@@ -133,6 +140,8 @@ class Delivery:
     async def call_if(self, gate: Condition, events: list[EventData]) -> Exception | None:
         """Call the handler once, and return its error. Raises HaltedError if `gate` refuses."""
         was_parked = bool(self.overruns) and await self._park_if_overrun(events)
+        if self._limiter:
+            await self._limiter.take(self._guard, events[0].offset, len(events))
         # A copy, since the handler may change its list.
         argument, began = events.copy() if self.batched else events[0], self._guard.now()
         outcome, last = Outcome(), events[-1].offset
@@ -143,6 +152,8 @@ class Delivery:
             if outcome.called and not self._guard.leased:
                 self._record_overrun(events, began, self._dispatcher.cpu_seconds)
         if not outcome.called:
+            if self._limiter:
+                self._limiter.settle(self._guard, len(events), 0)
             raise HaltedError
         if self.overruns and self._guard.leased:
             for first in self._overruns_among(events):

@@ -9,6 +9,7 @@ from typing import Self
 from eventproc.coordination.claim import Claim
 from eventproc.core.processor.pacing import FirstCalls, LoopPacer
 from eventproc.core.processor.position_store import PositionStore
+from eventproc.core.processor.rate_limit import RateLimiter
 from eventproc.core.processor.settings import ProcessorSettings
 from eventproc.core.worker.log_positions import OwnershipCheck
 from eventproc.core.worker.producer import Producer
@@ -71,6 +72,12 @@ class ProcessorRunContext(RunContext):
     position_store: Callable[[Claim], PositionStore] | None = None
     #: Set when the stop's deadline has come, so that the next cancellation is final.
     deadline_passed: asyncio.Event = field(default_factory=asyncio.Event)
+    #: Made here if `rate_limit` is set, and shared by the copies for each topic.
+    rate_limiter: RateLimiter | None = None
+
+    def __post_init__(self) -> None:
+        if self.settings.rate_limit and not self.rate_limiter:
+            self.rate_limiter = RateLimiter(self.settings.rate_limit, self.runtime.now)
 
     def for_topic(self, topic: str) -> Self:
         """What a task gets. It has settings, logs and counters as if the run read only this topic."""

@@ -1,5 +1,6 @@
 """A processor's options, and the checks that turn them into its settings."""
 
+import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -35,6 +36,14 @@ def _tracing(name: str, value: object) -> object:
     return check(name, value)
 
 
+def _rate(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigurationError(
+            f"{name} must be a number of events per second above 0, not {value!r}; leave it out for no limit"
+        )
+    return value
+
+
 _flag = kind("True or False", lambda value: isinstance(value, bool))
 _thread_pool = kind(
     "an executor of threads, such as a ThreadPoolExecutor",
@@ -63,6 +72,8 @@ class ProcessorOptions(WorkerOptions, total=False):
     """A `FailurePolicy`, or a list whose first match applies. The default is 3 retries, and then parking."""
     key_concurrency: Annotated[int | None, _concurrency]
     """Run this many calls of `process_event` at once in each partition, keeping each key's order."""
+    rate_limit: Annotated[float | None, _rate]
+    """The most events per second that this worker's handlers get, shared fairly among its partitions."""
     tracing: Annotated[object, _tracing]
     """True or a `TracerProvider`, to open an OpenTelemetry span for each handler call."""
     mirror_offsets: Annotated[bool | None, _flag]
@@ -82,6 +93,7 @@ class ProcessorSettings(WorkerSettings):
     exactly_once: bool = False
     mirror_offsets: bool = True
     key_concurrency: int | None = None
+    rate_limit: float | None = None
     tracing: object = False
     scheduler: Executor | None = None
 
@@ -105,6 +117,8 @@ def processor_settings(
         if isinstance(factory, type):
             check_class(factory, concurrent="key_concurrency" in values)
     faults.raise_any()
+    if rate := values.get("rate_limit"):  # a larger batch would be a burst
+        values["max_size"] = min(values.get("max_size", ProcessorSettings.max_size), max(1, int(rate)))
     return ProcessorSettings(factory=factory, **values)
 
 

@@ -167,7 +167,8 @@ class PartitionMonitor:
         now = self._checked_at = self._guard.now()
         position = self._marks.position
         idle = self._lag() == 0 or self._guard.paused or self.state == "finished"
-        if position != self._position or idle:
+        limited = (limiter := self._run.rate_limiter) and limiter.holds_up(self._guard)
+        if position != self._position or idle or limited:
             self._position, self._moved_at = position, now
         has_error = self._known_error() is not None
         if has_error:  # it has been reported, and a restart would not fix it, so it is no stall
