@@ -74,6 +74,7 @@ async def run(cli, client, *words, setup="", status=0):
 
 
 def by_event(text):
+    assert all(line.startswith("{") for line in text.splitlines()), text
     lines = [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
     assert all(list(line)[:5] == ["timestamp", "level", "logger", "event", "pid"] for line in lines)
     return {line["event"]: line for line in lines}
@@ -101,6 +102,7 @@ async def test_workers_override_the_targets_console_and_keep_the_rest(cli, clien
     assert lines["charged"]["password"] == "***" and "level_" not in lines["charged"]
     assert "KeyError" in lines["process_event failed"]["exception"] and "4111-1111" not in text
     assert "detail" in (cli.home / "own.log").read_text()
+    assert "TypeError" in lines["FileHandler cannot log a record"]["exception"]
 
 
 @pytest.mark.extra

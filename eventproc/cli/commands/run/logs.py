@@ -74,7 +74,7 @@ class Logs:
         logging.captureWarnings(True)
         _route_structlog(any_level=self._level is not None)
         if self.json:
-            _log_uncaught_errors()
+            _log_uncaught_errors(self._handler)
 
 
 def log_failure(*lines: str) -> None:
@@ -123,7 +123,7 @@ def _to_logging(wrapped: object, method: str, fields: Any) -> NoReturn:
     raise structlog.DropEvent
 
 
-def _log_uncaught_errors() -> None:
+def _log_uncaught_errors(handler: logging.Handler) -> None:
     """Python would print them as text."""
 
     def log(level: int, event: str, error: BaseException | None, **fields: object) -> None:
@@ -134,6 +134,13 @@ def _log_uncaught_errors() -> None:
             name = caught.thread and caught.thread.name
             log(logging.ERROR, "uncaught exception in a thread", caught.exc_value, thread=name)
 
+    def in_handler(self: logging.Handler, record: logging.LogRecord) -> None:
+        """Past the loggers, which would call the failed handler again."""
+        event = f"{type(self).__name__} cannot log a record"
+        place = record.pathname, record.lineno
+        handler.handle(logging.LogRecord(LOGGER_NAME, logging.ERROR, *place, event, None, sys.exc_info()))
+
+    logging.Handler.handleError = in_handler  # type: ignore[method-assign]
     threading.excepthook = in_thread
     sys.excepthook = lambda _, error, __: log(logging.CRITICAL, "uncaught exception", error)
     sys.unraisablehook = lambda it: log(logging.ERROR, it.err_msg or "exception ignored", it.exc_value)
