@@ -18,6 +18,7 @@ from eventproc.model.errors import (
     OwnershipLostError,
     PositionError,
     RegistryError,
+    SerdeError,
     StallError,
     StoreError,
     TopicExistsError,
@@ -29,6 +30,8 @@ from eventproc.model.receipts import FailedSend, SendError, SendReceipt
 from eventproc.model.registry.client import SchemaRegistry
 from eventproc.model.retry import RetryOptions
 from eventproc.model.security import TransportType
+from eventproc.model.serde import Serde
+from eventproc.model.serdes import Serdes
 
 __all__ = [
     "CheckpointError",
@@ -55,6 +58,9 @@ __all__ = [
     "SchemaRegistry",
     "SendError",
     "SendReceipt",
+    "Serde",
+    "SerdeError",
+    "Serdes",
     "StallError",
     "StoreError",
     "TopicExistsError",

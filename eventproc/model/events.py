@@ -2,21 +2,40 @@
 
 from abc import ABC
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from datetime import UTC, datetime, timedelta
-from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, cast, final
+from types import GenericAlias, MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Protocol, cast, final
 
 import msgspec
+from msgspec.structs import force_setattr
 
 from eventproc.model.checks import whole_number
+from eventproc.model.decoders import JSON_VALUES, TEXT_KEYS, Decoder, Failed
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.json_codec import ANY_JSON
+from eventproc.model.serde import Serde, SerdeLike
+from eventproc.model.serdes import optional_serde
 from eventproc.model.text import decode_text, encode_text
+
+if TYPE_CHECKING:  # type checkers bring this module along, and Python 3.11 has no defaults for these
+    from typing_extensions import TypeVar
+
+    V = TypeVar("V", covariant=True, default=Any)
+    K = TypeVar("K", covariant=True, default=Any)
+    _T = TypeVar("_T")
+else:
+    from typing import TypeVar
+
+    V, K, _T = TypeVar("V", covariant=True), TypeVar("K", covariant=True), TypeVar("_T")
 
 RawHeaders = Sequence[tuple[str, bytes | None]]
 _Data = bytes | bytearray | memoryview | str | None
+_Headers = Mapping[str, _Data] | Iterable[tuple[str, _Data]] | None
 
 _strict_json = ANY_JSON.strict
+#: A key or value that has not been decoded. It is itself again after pickling.
+_UNREAD: Any = msgspec.UNSET
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -34,6 +53,12 @@ class Origin(NamedTuple):
 
     topic: str
     partition_id: str
+    #: How that reader's events are decoded.
+    keys: Decoder | Failed = TEXT_KEYS
+    values: Decoder | Failed = JSON_VALUES
+
+
+_NOWHERE = Origin("", "")
 
 
 class _Fields:
@@ -46,6 +71,39 @@ class _Fields:
     timestamp: int | Any
     _headers: RawHeaders
     _origin: Origin | None
+    _value: Any
+    _decoded_key: Any
+
+    @property
+    def value(self) -> Any:
+        """The body as the `value_serde` reads it, or as JSON if there is none. None for a tombstone.
+
+        It is decoded on first use, and kept. Raises `SerdeError` if it cannot be decoded.
+        """
+        if (value := self._value) is _UNREAD:
+            if (body := self.body) is None:
+                return None
+            decoder = (self._origin or _NOWHERE).values
+            try:
+                value = decoder.read(body)
+            except Exception as error:
+                value = decoder.recover(body, error, self._place())
+            force_setattr(self, "_value", value)  # type: ignore[arg-type]
+        return value
+
+    @property
+    def decoded_key(self) -> Any:
+        """Like `value`: the key as the `key_serde` reads it, or as text. None if there is no key."""
+        if (decoded := self._decoded_key) is _UNREAD:
+            if (key := self.key) is None:
+                return None
+            decoder = (self._origin or _NOWHERE).keys
+            try:
+                decoded = decoder.read(key)
+            except Exception as error:
+                decoded = decoder.recover(key, error, self._place())
+            force_setattr(self, "_decoded_key", decoded)  # type: ignore[arg-type]
+        return decoded
 
     @property
     def topic(self) -> str | Any:
@@ -87,11 +145,49 @@ class _Fields:
     def __repr__(self) -> str:
         # Bodies, keys and headers can hold personal data, and reprs end up in logs.
         size = "tombstone" if self.body is None else f"{len(self.body)} bytes"
-        place = f" at {self.topic}/{self.partition_id} offset {self.offset}" if self._origin else ""
-        return f"<EventData {size}{place}>"
+        return f"<EventData {size}{self._place()}>"
+
+    def _place(self) -> str:
+        return f" at {self.topic}/{self.partition_id} offset {self.offset}" if self._origin else ""
 
 
-class _Event(_Fields, msgspec.Struct, frozen=True, gc=False, eq=False):
+class _Encoded(_Fields):
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A serde's functions cannot be pickled, so what they make of the event goes in their place."""
+        origin = self._origin or _NOWHERE
+        value, values = self._result("value", self._value, origin.values)
+        key, keys = self._result("decoded_key", self._decoded_key, origin.keys)
+        place = self._origin and (origin.topic, origin.partition_id)
+        stored = self.body, self.key, self.offset, self.timestamp, self._headers
+        return _unpickled, (stored, place, keys, values, value, key)
+
+    def _result(self, name: str, held: object, decoder: object) -> tuple[object, Failed | None]:
+        if decoder is JSON_VALUES or decoder is TEXT_KEYS:
+            return held, None
+        try:
+            return getattr(self, name), None
+        except Exception as error:
+            return _UNREAD, Failed(error)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_Event":
+        stored = self.body, self.key, self.offset, self.timestamp, tuple(self._headers)
+        memo[id(self)] = copy = _Event(*stored, self._origin and Origin(*self._origin))
+        force_setattr(copy, "_value", deepcopy(self._value, memo))
+        force_setattr(copy, "_decoded_key", deepcopy(self._decoded_key, memo))
+        return copy
+
+
+def _unpickled(
+    stored: Any, place: tuple[str, str] | None, keys: Failed | None, values: Failed | None, *decoded: Any
+) -> "_Event":
+    body, key, offset, timestamp, headers = stored
+    origin = place and Origin(*place, keys or TEXT_KEYS, values or JSON_VALUES)
+    return _Event(body, key, offset, timestamp, headers, origin, *decoded)
+
+
+class _Event(_Encoded, msgspec.Struct, frozen=True, gc=False, eq=False):
     """What an EventData is at run time: a struct is built in C, but cannot have its own constructor."""
 
     body: bytes | None
@@ -100,6 +196,8 @@ class _Event(_Fields, msgspec.Struct, frozen=True, gc=False, eq=False):
     timestamp: int | None
     _headers: RawHeaders
     _origin: Origin | None
+    _value: Any = _UNREAD
+    _decoded_key: Any = _UNREAD
 
 
 class Details(Protocol):
@@ -107,7 +205,7 @@ class Details(Protocol):
         """The timestamp and the headers of the event at this offset."""
 
 
-class _LeanEvent(_Fields, msgspec.Struct, frozen=True, gc=False, eq=False):
+class _LeanEvent(_Encoded, msgspec.Struct, frozen=True, gc=False, eq=False):
     """An EventData whose rarely read fields cost nothing until they are read."""
 
     body: bytes | None
@@ -115,6 +213,8 @@ class _LeanEvent(_Fields, msgspec.Struct, frozen=True, gc=False, eq=False):
     offset: int
     _origin: Origin
     _details: Details
+    _value: Any = _UNREAD
+    _decoded_key: Any = _UNREAD
 
     @property
     def timestamp(self) -> int:  # type: ignore[override]
@@ -124,12 +224,43 @@ class _LeanEvent(_Fields, msgspec.Struct, frozen=True, gc=False, eq=False):
     def _headers(self) -> RawHeaders:  # type: ignore[override]
         return self._details.of(self.offset)[1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Event, (self.body, self.key, self.offset, self.timestamp, self._headers, self._origin)
+
+class Unencoded(_Fields, msgspec.Struct, frozen=True, eq=False):
+    """What `EventData.of` makes. A send replaces it with an event that has bytes."""
+
+    _value: Any
+    _decoded_key: Any
+    timestamp: int | None
+    _headers: RawHeaders
+    value_serde: Serde[Any] | None
+    key_serde: Serde[Any] | None
+    offset: None = None
+    _origin: None = None
+
+    @property
+    def body(self) -> NoReturn:  # type: ignore[override]
+        # Not None, which would pass for a tombstone.
+        raise ConfigurationError(
+            "an event from EventData.of has no bytes until it is sent: read its value and decoded_key"
+        )
+
+    key = body
+
+    def holding(self, value: object, key: object) -> "Unencoded":
+        return msgspec.structs.replace(self, _value=value, _decoded_key=key)
+
+    def __repr__(self) -> str:
+        return f"<EventData of a {type(self._value).__name__}>"
+
+
+class SomeUnencoded(list["EventData"]):
+    """Flags a list that has an `Unencoded` in it, so that other sends need not look through theirs."""
+
+    __slots__ = ()
 
 
 @final
-class EventData(_Fields, ABC):
+class EventData(_Fields, ABC, Generic[V, K]):
     """One immutable event (a Kafka record), to send or as received.
 
     Example: `EventData('{"total": 5}', key="ann", headers={"source": "web"})`.
@@ -142,15 +273,28 @@ class EventData(_Fields, ABC):
 
     The attributes `body` and `key` are bytes or None, and `timestamp` is epoch milliseconds. `topic`,
     `partition_id` and `offset` are None on an event that was not read from a log.
+
+    `EventData[Order]` tells a type checker what `value` is, and `EventData[Order, int]` also `decoded_key`.
     """
 
     __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def value(self) -> V: ...
+
+        @property
+        def decoded_key(self) -> K: ...
+
+    else:
+        __class_getitem__ = classmethod(GenericAlias)  # Generic's would insist on both types
 
     def __new__(
         cls,
         body: _Data,
         key: _Data = None,
-        headers: Mapping[str, _Data] | Iterable[tuple[str, _Data]] | None = None,
+        headers: _Headers = None,
         timestamp: int | datetime | None = None,
     ) -> "EventData":
         if cls is not EventData:
@@ -162,17 +306,41 @@ class EventData(_Fields, ABC):
             and (type(key) is bytes or key is None)
         ):
             return make_event(body, key, None, None, (), None)
-        if isinstance(timestamp, datetime):
-            timestamp = epoch_ms(timestamp)
-        if timestamp is not None:
-            whole_number("timestamp (epoch milliseconds)", timestamp, 0, _LAST_MS)
+        timestamp = None if timestamp is None else _milliseconds(timestamp)
         pairs = () if headers is None else _header_pairs(headers)
         return make_event(_bytes("body", body), _bytes("key", key), None, timestamp, pairs, None)
+
+    @staticmethod
+    def of(
+        value: _T,
+        key: object = None,
+        headers: _Headers = None,
+        timestamp: int | datetime | None = None,
+        *,
+        value_serde: SerdeLike[Any] | None = None,
+        key_serde: SerdeLike[Any] | None = None,
+    ) -> "EventData[_T]":
+        """Return an event whose value and key are encoded when it is sent, by the sender's serdes.
+
+        Example: `await client.send(EventData.of(order, key=order.customer))`. With no serdes, the value
+        becomes JSON, and the key must be text or bytes. A value of None makes a tombstone. `value_serde` and
+        `key_serde` take the place of the sender's, as for a topic that holds another type.
+        """
+        event = Unencoded(
+            value,
+            key,
+            None if timestamp is None else _milliseconds(timestamp),
+            () if headers is None else _header_pairs(headers),
+            optional_serde("value_serde", value_serde),
+            optional_serde("key_serde", key_serde),
+        )
+        return cast("EventData[_T]", event)
 
 
 EventData.register(_Event)
 EventData.register(_LeanEvent)
-_Event.__name__ = _LeanEvent.__name__ = "EventData"  # the name that error messages show
+EventData.register(Unencoded)
+_Event.__name__ = _LeanEvent.__name__ = Unencoded.__name__ = "EventData"  # the name in error messages
 _KINDS: tuple[type, ...] = _Event, _LeanEvent
 _EVENT_BYTES = 64
 _LAST_MS = epoch_ms(datetime.max.replace(tzinfo=UTC))
@@ -204,18 +372,28 @@ def is_compressible(event: EventData) -> bool:
 
 
 def event_list(events: EventData | Iterable[EventData]) -> list[EventData]:
-    """Check what a user passes to a send, and return it as a new list."""
+    """Check what a user passes to a send, and return it as a new list, which may be `SomeUnencoded`."""
     if type(events) in _KINDS:
         return [events]  # type: ignore[list-item]
     batch: list[Any] = [events]
+    if type(batch[0]) is Unencoded:
+        return SomeUnencoded(batch)
     if isinstance(events, Iterable) and not isinstance(batch[0], str | bytes | dict):
         batch = list(events)
-    for kind in set(map(type, batch)):
+    for kind in (kinds := set(map(type, batch))):
         if not issubclass(kind, EventData):
             raise ConfigurationError(
-                f"send takes EventData, not {kind.__name__}: wrap each body in EventData(body)"
+                f"send takes EventData, not {kind.__name__}: wrap each body in EventData(body), or each "
+                "value in EventData.of(value)"
             )
-    return batch
+    return SomeUnencoded(batch) if Unencoded in kinds else batch
+
+
+def forget_decoded(events: Iterable[Any]) -> None:
+    """A handler may have changed the values before it failed, so its retry must get fresh ones."""
+    for event in events:
+        force_setattr(event, "_value", _UNREAD)
+        force_setattr(event, "_decoded_key", _UNREAD)
 
 
 def size_of(events: Sequence[EventData]) -> int:
@@ -228,6 +406,12 @@ def size_of(events: Sequence[EventData]) -> int:
     return size
 
 
+def _milliseconds(timestamp: int | datetime) -> int:
+    number = epoch_ms(timestamp) if isinstance(timestamp, datetime) else timestamp
+    whole_number("timestamp (epoch milliseconds)", number, 0, _LAST_MS)
+    return number
+
+
 def _bytes(name: str, value: object) -> bytes | None:
     if value is None or type(value) is bytes:
         return value
@@ -237,7 +421,7 @@ def _bytes(name: str, value: object) -> bytes | None:
         return bytes(value)
     raise ConfigurationError(
         f"an event's {name} must be bytes, str or None, not {type(value).__name__}; "
-        "encode it first, with json.dumps() or str() for example"
+        "encode it first, with json.dumps() or str() for example, or use EventData.of"
     )
 
 

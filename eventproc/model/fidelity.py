@@ -30,7 +30,7 @@ def is_json(value: Any) -> bool:
 def change_in(given: Any, back: Any) -> str | None:
     """Say how `back` differs from `given`, if it does. The text names types, and never shows a value.
 
-    Objects of other classes than dataclasses and Structs are compared by their class alone.
+    Objects other than dataclasses, Structs and pydantic's models are compared by their class alone.
     """
     kind = type(given)
     if kind is not type(back):
@@ -52,6 +52,11 @@ def change_in(given: Any, back: Any) -> str | None:
     elif dataclasses.is_dataclass(given):
         names = [each.name for each in dataclasses.fields(given) if each.compare]
         parts = [getattr(given, it, None) for it in names], [getattr(back, it, None) for it in names]
+    elif hasattr(kind, "__pydantic_private__"):  # a model
+        private = [it.__pydantic_private__ or {} for it in (given, back)]
+        parts = [dict(given), private[0]], [dict(back), private[1]]
+    elif hasattr(kind, "get_secret_value"):
+        parts = [given.get_secret_value()], [back.get_secret_value()]
     elif kind is datetime and has_changing_offset(given) and not has_changing_offset(back):
         return "a datetime would come back without its time zone"
     else:

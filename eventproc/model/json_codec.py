@@ -41,6 +41,7 @@ class JsonReader:
         return self.lenient(data)
 
     def lenient(self, data: bytes | str) -> Any:
+        given = data
         try:
             if not isinstance(data, str):
                 data = bytes(data)
@@ -50,7 +51,7 @@ class JsonReader:
                         return self.strict(data)
             value = self._parse(data)
         except ValueError as error:
-            fault = str(error)
+            fault = _framing(given) or str(error)
         else:
             return value if self._kind is Any else self._typed(value, data)
         # Not the error itself, which holds the whole body.
@@ -65,6 +66,16 @@ class JsonReader:
                 shape = msgspec.to_builtins(rough, builtin_types=[Decimal, msgspec.Raw], str_keys=True)
             value = _with_floats(json.loads(text, parse_float=Decimal), shape)
         return msgspec.convert(value, self._kind, str_keys=True)
+
+
+def _framing(data: bytes | str) -> str | None:
+    # A zero byte, and then an id in four. Registries count from 1, or from some 100,000.
+    if isinstance(data, str) or len(data) < 5 or data[:2] != b"\0\0" or not any(data[2:5]):
+        return None
+    return (
+        f"it starts with a schema registry's framing (schema id {int.from_bytes(data[1:5])}), so read it "
+        "with Serdes.avro, Serdes.protobuf or Serdes.json_schema"
+    )
 
 
 def _has_decimal(info: object, seen: set[int]) -> bool:

@@ -21,8 +21,11 @@ class Schemas(Protocol[T]):
     def for_topic(self, topic: str, *, key: bool) -> "Serde[T]":
         """Return the serde that writes under this topic's subject."""
 
-    def prefetch(self, payloads: Iterable[bytes | None]) -> list[Future[object]]:
-        """Start to fetch the schemas that reading these needs and that are not cached. Never blocks."""
+    def prefetch(self, payloads: Iterable[bytes | None], *, failed: bool = False) -> list[Future[object]]:
+        """Start to fetch the schemas that reading these needs and that are not cached. Never blocks.
+
+        With `failed`, the result also has the fetches that have only just failed, and are not repeated yet.
+        """
 
 
 class FastPath(NamedTuple, Generic[T]):

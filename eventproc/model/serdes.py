@@ -16,6 +16,7 @@ from eventproc.model.fidelity import change_in, is_json
 from eventproc.model.json_codec import ANY_JSON, JsonReader, encode_json, may_hold_non_finite, unchecked_json
 from eventproc.model.keys import KeyFormat, Speller
 from eventproc.model.plain_data import Windowed
+from eventproc.model.pydantic_json import ModelJson, needs_pydantic
 from eventproc.model.serde import CUSTOM, FastPath, Serde, SerdeLike, built_in, only_bytes
 from eventproc.model.text import decode_text, encode_text
 from eventproc.model.timing import Duration, seconds
@@ -95,6 +96,12 @@ def _checked(serde: Serde[T], write: Callable[[T], bytes]) -> Serde[T]:
     return checked
 
 
+def _of_model(model: ModelJson) -> Serde[Any]:
+    serde = built_in("json", model.write, model.read)
+    serde._exact, serde._write_key = _checked(serde, model.dump), model.key_writer
+    return serde
+
+
 @final
 class Serdes:
     """The built-in serdes.
@@ -137,8 +144,11 @@ class Serdes:
     def of(kind: Any) -> Serde[Any]:
         """Return a JSON serde that validates against `kind`, both when it reads and when it writes.
 
-        `kind` is a dataclass, a msgspec Struct, or any type that msgspec supports: `Serdes.of(list[Order])`.
+        `kind` is a dataclass, a msgspec Struct, a pydantic model, or any type that msgspec supports, also
+        with those in it: `Serdes.of(list[Order])`.
         """
+        if needs_pydantic(kind):
+            return _of_model(ModelJson(kind))
         try:
             reader = JsonReader(kind)
         except (TypeError, NameError) as error:

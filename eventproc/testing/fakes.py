@@ -50,6 +50,7 @@ class ListLog(Log):
         self.committed_at: dict[TopicPartition, CommittedPosition] = {}
         self._partitions = partitions
         self._now_ms = now_ms
+        self._serdes = settings.serdes
 
     async def describe(self, topic: str) -> TopicMetadata:
         if topic not in self.events:
@@ -104,7 +105,7 @@ class ListLog(Log):
         return offsets
 
     def store(self, topic: str, partition: int, events: Sequence[EventData]) -> range:
-        stored, origin = self.events[topic][partition], Origin(topic, str(partition))
+        stored, origin = self.events[topic][partition], self._serdes.bind(Origin(topic, str(partition)))
         for each in events:
             timestamp = self._now_ms() if each.timestamp is None else each.timestamp
             stored.append(make_event(each.body, each.key, len(stored), timestamp, each.raw_headers, origin))

@@ -30,6 +30,7 @@ from eventproc.logs.partitioner import Partitioner
 from eventproc.model.checks import kind, whole_number
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError
+from eventproc.model.event_serdes import snapshot
 from eventproc.model.events import EventData, event_list
 from eventproc.model.logger import Logger
 from eventproc.model.positions import CloseReason
@@ -212,7 +213,8 @@ class ProcessorHarness:
         self, events: _Events, partition_id: str | int | None = None, *, topic: str | None = None
     ) -> None:
         """Add events to the log, and deliver them. Without `partition_id`, their keys place them."""
-        batch = event_list(events)
+        name = self._subscription.topic(topic) if partition_id is None else self._task(partition_id, topic)[0]
+        batch = await self._settings.serdes.encode_async(snapshot(event_list(events)), name)
         if partition_id is None:
             topic, placed = self._subscription.topic(topic), self._partitioner.place(batch, self._partitions)
         else:

@@ -9,6 +9,7 @@ from typing import Self, Unpack
 
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.client.consumer import EventHubConsumer
+from eventproc.core.client.encoding import SendEncoder
 from eventproc.core.client.failures import Failures
 from eventproc.core.client.io_thread import IOThread
 from eventproc.core.client.producer import EventHubProducer, TransactionCommitter, interrupts
@@ -23,6 +24,7 @@ from eventproc.logs.base import MAX_PARTITIONS, Log, Retention
 from eventproc.model.checks import ErrorCollector, check_group, kind, partition_number, whole_number
 from eventproc.model.connection import parse_connection
 from eventproc.model.errors import TopicExistsError
+from eventproc.model.event_serdes import EventSerdes
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition, check_position
 from eventproc.model.receipts import SendReceipt
@@ -64,7 +66,8 @@ class EventHubClient(BaseClient):
             `memory://NAME`, an Event Hubs connection string, or a namespace's host with `credential`.
         topic: Needed unless the connection string names one.
         **options: The connection's options, and defaults for the processors that this client creates.
-            `max_buffered_bytes` and `tracing` also apply to its sends.
+            `max_buffered_bytes` and `tracing` also apply to its sends, and `value_serde` and `key_serde` to
+            its sends and consumers.
     """
 
     def __init__(
@@ -85,7 +88,8 @@ class EventHubClient(BaseClient):
         self._options = options
         self._io = IOThread(partial(open_log, self._connection, budget), values.get("tracing", False))
         self._failures = Failures()
-        self._producer = EventHubProducer(self._io, self._topic, None, failures=self._failures)
+        self._encoder = SendEncoder(EventSerdes(values.get("key_serde"), values.get("value_serde")))
+        self._producer = EventHubProducer(self._io, self._topic, None, None, self._failures, self._encoder)
         # One for all unnamed producers, because the log keeps state for every transactional id.
         self._committer = TransactionCommitter()
 
@@ -203,7 +207,8 @@ class EventHubClient(BaseClient):
         committer = self._committer
         if transactional_id is not None:
             committer = TransactionCommitter(check_group(transactional_id, "transactional_id"))
-        return EventHubProducer(self._io, self._topic, partition, committer, Failures(self._failures))
+        failures = Failures(self._failures)
+        return EventHubProducer(self._io, self._topic, partition, committer, failures, self._encoder)
 
     def create_consumer(
         self, group: str, partition_id: str | int, position: EventPosition
@@ -211,7 +216,8 @@ class EventHubClient(BaseClient):
         """Return a reader of one partition. It takes no lease and stores nothing: `group` is a label."""
         check_group(group)
         check_position("position", position)
-        return EventHubConsumer(self._io, self._topic, partition_number(partition_id), position)
+        partition = partition_number(partition_id)
+        return EventHubConsumer(self._io, self._topic, partition, position, self._encoder.serdes)
 
     async def get_properties(self) -> TopicProperties:
         """Return the topic's `name` and `partition_ids`."""

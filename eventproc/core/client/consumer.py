@@ -10,7 +10,8 @@ from eventproc.logs.buffers import PartitionReader, wait_for_event
 from eventproc.logs.errors import no_such_partition
 from eventproc.model import forks
 from eventproc.model.checks import whole_number
-from eventproc.model.errors import ConfigurationError
+from eventproc.model.errors import ConfigurationError, RegistryError
+from eventproc.model.event_serdes import EventSerdes, ended
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
 from eventproc.model.timing import Duration, clock, seconds
@@ -22,7 +23,10 @@ _CLOSE_CHECK = 0.1
 class EventHubConsumer:
     """Reads one partition. The start position is resolved by `async with`, or else by the first read."""
 
-    def __init__(self, io: IOThread, topic: str, partition: int, position: EventPosition) -> None:
+    def __init__(
+        self, io: IOThread, topic: str, partition: int, position: EventPosition, serdes: EventSerdes
+    ) -> None:
+        self._serdes = serdes
         self._io = io
         self._topic = topic
         self._partition = partition
@@ -44,13 +48,18 @@ class EventHubConsumer:
         """Return up to `n` events, once there is at least one. A cancelled call loses no event.
 
         With `max_wait`, wait that many seconds for all `n`, and return what has arrived, which may be
-        nothing. Raises `LogError` while the log cannot be read; you may call it again.
+        nothing. Raises `LogError` while the log cannot be read, and `RegistryError` while the next event's
+        schema cannot be fetched; you may call it again.
         """
         whole_number("n", n, 1)
         wait = math.inf if max_wait is None else seconds("max_wait", max_wait, allow_zero=True)
         while True:
             await self._io.call(lambda log: self._fill(log, n, wait))
             events = self._ready[:n]
+            if events and self._serdes.uses_registry:
+                events = await self._with_schemas(events)
+                if not (self._ready and self._ready[0] is events[0]):  # another call has taken them
+                    continue
             del self._ready[: len(events)]
             if events:
                 self._next_offset = events[-1].offset + 1
@@ -68,6 +77,14 @@ class EventHubConsumer:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _with_schemas(self, events: list[EventData]) -> list[EventData]:
+        count, error = await self._serdes.readable(events, ended)
+        if count:
+            return events[:count]
+        place = f"{self._topic}/{self._partition} offset {events[0].offset}"
+        kind = ConfigurationError if isinstance(error, ConfigurationError) else RegistryError
+        raise kind(f"cannot fetch the schema of the event at {place}: {error}") from error
 
     async def _fill(self, log: Log, n: int, wait: float) -> None:
         async with self._lock:
@@ -93,7 +110,9 @@ class EventHubConsumer:
             offsets = await log.resolve(self._topic, [self._partition], self._position)
             self._next_offset = offsets[self._partition]
         self._check_open()
-        return log.read(self._topic, self._partition, self._next_offset, self._wake)
+        reader = log.read(self._topic, self._partition, self._next_offset, self._wake)
+        reader.origin = self._serdes.bind(reader.origin)
+        return reader
 
     def _check_open(self) -> None:
         if self._closed or self._io.closed:

@@ -4,9 +4,11 @@ import asyncio
 import threading
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self
 
+from eventproc.core.client.encoding import SendEncoder
 from eventproc.core.client.failures import Failures
 from eventproc.core.client.io_thread import IOThread
 from eventproc.core.worker.pending_send import WithdrawnError
@@ -15,8 +17,9 @@ from eventproc.logs.partitioner import by_partition
 from eventproc.logs.writer import LogWriter, TopicPartition, Writes
 from eventproc.model import forks
 from eventproc.model.endpoints import check_topic
-from eventproc.model.errors import ConfigurationError, EventProcError
-from eventproc.model.events import EventData, event_list, size_of
+from eventproc.model.errors import ConfigurationError, EventProcError, SchemaPendingError
+from eventproc.model.event_serdes import EventSerdes, snapshot
+from eventproc.model.events import EventData, SomeUnencoded, event_list, size_of
 from eventproc.model.receipts import Receipts, SendReceipt
 
 #: A transaction is held in memory, and has to reach Kafka before it times out.
@@ -64,6 +67,17 @@ class TransactionCommitter:
         return self._writer
 
 
+@dataclass(slots=True)
+class _Send:
+    topic: str
+    events: list[EventData]
+
+    @property
+    def late(self) -> bool:
+        """Whether it still waits for a schema."""
+        return type(self.events) is SomeUnencoded
+
+
 class Transaction:
     """Collects events in one `with` block. It commits when the block ends, unless the block raises."""
 
@@ -73,14 +87,16 @@ class Transaction:
         topic: str,
         prepare: Callable[[Log], Awaitable[None]] | None,
         commit: Callable[[Mapping[str, list[EventData]], Log], Awaitable[object]],
+        serdes: EventSerdes,
     ) -> None:
+        self._serdes = serdes
         self._io = io
         self._topic = topic
         self._prepare = prepare
         self._commit = commit
         self._lock = threading.Lock()
         self._state: Literal["new", "open", "ended"] = "new"
-        self._events: dict[str, list[EventData]] = {}
+        self._sends: list[_Send] = []
         self._size = 0
         forks.in_child(self._after_fork)
 
@@ -88,22 +104,49 @@ class Transaction:
         self, events: EventData | Iterable[EventData], *, topic: str | None = None
     ) -> Coroutine[Any, Any, None]:
         """Add events for the producer's topic, or for another. Nothing is written until the block ends."""
-        self.send_blocking(events, topic=topic)  # at the call, so that a missing `await` loses nothing
+        batch, topic = event_list(events), self._topic if topic is None else check_topic(topic)
+        # Added at the call, so that a missing `await` loses nothing.
+        try:
+            self._add(topic, self._serdes.encode(batch, topic) if type(batch) is SomeUnencoded else batch)
+        except SchemaPendingError:
+            return self._encode_late(self._add(topic, SomeUnencoded(snapshot(batch))), asyncio.current_task())
         return _added()
 
     def send_blocking(self, events: EventData | Iterable[EventData], *, topic: str | None = None) -> None:
         """Like `send`, for code without asyncio. Any thread may call it."""
-        batch = self._io.producer.traced(event_list(events))
-        topic = self._topic if topic is None else check_topic(topic)
-        size = size_of(batch)
+        batch, topic = event_list(events), self._topic if topic is None else check_topic(topic)
+        self._add(
+            topic, self._serdes.encode_blocking(batch, topic) if type(batch) is SomeUnencoded else batch
+        )
+
+    def _add(self, topic: str, events: list[EventData]) -> _Send:
+        send = _Send(topic, events)
         with self._lock:
             if self._state != "open":
                 raise ConfigurationError(
                     "a transaction takes events only inside its `with` block, in the process that entered it"
                 )
-            self._size = check_size(self._size + size)
-            if batch:
-                self._events.setdefault(topic, []).extend(batch)
+            if not send.late:
+                self._fill(send, events)
+            self._sends.append(send)
+        return send
+
+    def _fill(self, send: _Send, events: list[EventData]) -> None:
+        if send.late or events is send.events:  # or else a second wait for its schema has ended first
+            events = self._io.producer.traced(events)
+            self._size = check_size(self._size + size_of(events))
+            send.events = events
+
+    async def _encode_late(self, send: _Send, sender: object) -> None:
+        try:
+            events = await self._serdes.encode_async(send.events, send.topic)
+            with self._lock:
+                self._fill(send, events)
+        except Exception:
+            # Another task's error may never be looked at, so then the commit has to fail too.
+            if asyncio.current_task() is sender:
+                send.events = []
+            raise
 
     async def __aenter__(self) -> Self:
         if self._prepare:
@@ -112,8 +155,12 @@ class Transaction:
         return self
 
     async def __aexit__(self, failure: object, *_: object) -> None:
-        if (events := self._end()) and not failure:
-            await self._io.call(partial(self._commit, events))
+        sends = self._end()
+        if not failure:
+            for send in (send for send in sends if send.late):
+                await self._encode_late(send, None)
+            if events := _by_topic(sends):
+                await self._io.call(partial(self._commit, events))
 
     def __enter__(self) -> Self:
         if self._prepare:
@@ -122,8 +169,12 @@ class Transaction:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        if (events := self._end()) and not failure:
-            self._io.submit(partial(self._commit, events)).result()
+        sends = self._end()
+        if not failure:
+            for send in (send for send in sends if send.late):
+                self._fill(send, self._serdes.encode_blocking(send.events, send.topic))
+            if events := _by_topic(sends):
+                self._io.submit(partial(self._commit, events)).result()
 
     def _after_fork(self) -> None:
         """The parent commits an open transaction. If the child did too, its events would be stored twice."""
@@ -137,10 +188,18 @@ class Transaction:
                 raise ConfigurationError("a transaction serves one block: call producer.transaction() again")
             self._state = "open"
 
-    def _end(self) -> dict[str, list[EventData]]:
+    def _end(self) -> list[_Send]:
         with self._lock:
-            events, self._events, self._state = self._events, {}, "ended"
-        return events
+            sends, self._sends, self._state = self._sends, [], "ended"
+        return sends
+
+
+def _by_topic(sends: list[_Send]) -> dict[str, list[EventData]]:
+    events: dict[str, list[EventData]] = {}
+    for send in sends:
+        if send.events:
+            events.setdefault(send.topic, []).extend(send.events)
+    return events
 
 
 class EventHubProducer:
@@ -156,7 +215,9 @@ class EventHubProducer:
         partition: int | None,
         committer: TransactionCommitter | None = None,
         failures: Failures | None = None,
+        encoder: SendEncoder | None = None,
     ) -> None:
+        self._encoder = encoder or SendEncoder(EventSerdes())
         self._io = io
         self._topic = topic
         self._partition = partition
@@ -169,6 +230,8 @@ class EventHubProducer:
     ) -> Sequence[SendReceipt]:
         """Send events, and return their receipts once all are acknowledged. See `EventHubClient.send`."""
         batch, (topic, partition) = event_list(events), self._destination(topic)
+        if type(batch) is SomeUnencoded or self._encoder.waiting:
+            batch = await self._encoder.encode(batch, topic)
         if self._committer.named:  # outside a transaction, a fenced producer could still write
             return (await self._io.call(self._commit_call(topic, batch)))[topic]
         return await self._io.writing()[0].send(topic, batch, partition=partition)
@@ -178,6 +241,8 @@ class EventHubProducer:
     ) -> Sequence[SendReceipt]:
         """Like `send`, for code without asyncio. Any thread may call it."""
         batch, (topic, partition) = event_list(events), self._destination(topic)
+        if type(batch) is SomeUnencoded:
+            batch = self._encoder.serdes.encode_blocking(batch, topic)
         if self._committer.named:
             return self._io.submit(self._commit_call(topic, batch)).result()[topic]
         return self._io.writing()[0].send_blocking(topic, batch, partition=partition)
@@ -185,6 +250,8 @@ class EventHubProducer:
     async def enqueue(self, events: EventData | Iterable[EventData], *, topic: str | None = None) -> None:
         """Return once the events are buffered. A producer with a `transactional_id` refuses this."""
         batch, (topic, partition) = self._to_enqueue(events), self._destination(topic)
+        if type(batch) is SomeUnencoded or self._encoder.waiting:
+            batch = await self._encoder.encode(batch, topic)
         producer, at_exit = self._io.writing()
         try:
             await producer.buffer(topic, batch, self._note_failures, partition=partition)
@@ -197,6 +264,8 @@ class EventHubProducer:
     def enqueue_blocking(self, events: EventData | Iterable[EventData], *, topic: str | None = None) -> None:
         """Like `enqueue`, for code without asyncio. Any thread may call it."""
         batch, (topic, partition) = self._to_enqueue(events), self._destination(topic)
+        if type(batch) is SomeUnencoded:
+            batch = self._encoder.serdes.encode_blocking(batch, topic)
         producer, at_exit = self._io.writing()
         try:
             producer.buffer_blocking(topic, batch, self._note_failures, partition=partition)
@@ -221,7 +290,7 @@ class EventHubProducer:
     def transaction(self) -> Transaction:
         """Return a transaction of up to 32 MiB, to use with `async with` or `with`."""
         prepare = self._committer.prepare if self._committer.named else None
-        return Transaction(self._io, self._topic, prepare, self._commit)
+        return Transaction(self._io, self._topic, prepare, self._commit, self._encoder.serdes)
 
     async def __aenter__(self) -> Self:
         return self

@@ -18,7 +18,7 @@ from eventproc.core.worker.dead_letters import send_dead_letter
 from eventproc.core.worker.lease_guard import LeaseGuard
 from eventproc.logs.chain import Chain, ChainLink, DroppedError
 from eventproc.model.errors import EventProcError, RefusedError
-from eventproc.model.events import EventData
+from eventproc.model.events import EventData, size_of
 from eventproc.model.receipts import Receipts
 
 #: The most sends that are remembered behind one that is slow. If it fails, their events are all repeated.
@@ -99,8 +99,20 @@ class DirectOutbox(Outbox):
 
     # On the loop.
 
+    def _fill(self, send: Send, events: list[EventData]) -> None:
+        with self._marks.lock:
+            group = next(group for group in self._queue if send in group.senders)
+            first = group.senders.index(send)
+            own = slice(first, first + group.senders.count(send))
+            group.events[own], group.senders[own] = events, [send] * len(events)
+            group.size += (size := size_of(events))
+            self._bytes += size
+            if events and send.unrepeatable:
+                send.events = tuple(events)
+
     async def _hand_over(self) -> None:
         while True:
+            await self._late.settled()
             with self._marks.lock:
                 group = self._queue.popleft() if self._queue else None
                 self._asleep = group is None
@@ -113,9 +125,10 @@ class DirectOutbox(Outbox):
                 await self._guard.runtime.wait(self._wake, None)
                 continue
             # Only an event's sends are sure to be made again.
-            link = ChainLink(self._chain, droppable=group.senders[0].first is not None)
-            if link.dropped or (self.failures and link.droppable):
+            link = ChainLink(self._chain, droppable=not group.senders or group.senders[0].first is not None)
+            if link.dropped or (self.failures and link.droppable) or not group.events:
                 self._count_answer()
+                self._close_stored()
             else:
                 answered = partial(self._answered, group)
                 await self._run.producer.buffer(

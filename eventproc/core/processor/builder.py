@@ -14,6 +14,7 @@ from eventproc.model.connection import Compression, PartitionerChoice
 from eventproc.model.positions import EventPosition
 from eventproc.model.retry import RetryOptions
 from eventproc.model.security import TokenCredential, TransportType
+from eventproc.model.serde import SerdeLike
 from eventproc.model.timing import Duration
 
 
@@ -67,6 +68,14 @@ class EventProcessorBuilder:
     def partition_processor_factory(self, factory: Factory) -> Self:
         """Give your `PartitionProcessor` subclass, or a function from a `PartitionContext` to an instance."""
         return self._set(factory=factory)
+
+    def value_serde(self, serde: SerdeLike[Any]) -> Self:
+        """Choose how `event.value` is decoded, and the value of `EventData.of` encoded (default: JSON)."""
+        return self._set(value_serde=serde)
+
+    def key_serde(self, serde: SerdeLike[Any]) -> Self:
+        """Choose how `event.decoded_key` is decoded, and a key of `EventData.of` encoded (default: text)."""
+        return self._set(key_serde=serde)
 
     def initial_position(self, position: InitialPosition) -> Self:
         """Set where a partition with no checkpoint starts (default: earliest). It may be a function."""

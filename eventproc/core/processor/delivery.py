@@ -19,7 +19,7 @@ from eventproc.core.worker.lease_guard import Condition, HaltedError
 from eventproc.core.worker.partition_context import failed_at
 from eventproc.core.worker.user_code import end_child, resolve
 from eventproc.model.errors import EventProcError, LogError, OwnershipLostError
-from eventproc.model.events import EventData
+from eventproc.model.events import EventData, forget_decoded
 
 _OFFSET = attrgetter("offset")
 #: After a call that blocked the loop for this long, the next is timed too. A sample would mostly be noise.
@@ -214,6 +214,7 @@ class Delivery:
                 await self._instances.before_retry(
                     state.pause, span.first, parked=state.parked, unless=skipping
                 )
+            forget_decoded(events)
             if state.given_up or skipping():
                 await (self._split(events) if len(events) > 1 else self.give_up(events[0], state))
                 break

@@ -212,6 +212,18 @@ class TransactionalOutbox(Outbox):
 
     # On the loop.
 
+    def _fill(self, send: Send, events: list[EventData]) -> None:
+        with self._marks.lock:
+            if send not in self._marks.sends:  # its call has failed
+                return
+            if send.stored:  # withdrawn
+                self._marks.sends.remove(send)
+                self._bytes -= send.size
+            elif events:
+                send.events = tuple(events)
+                send.size += (size := size_of(events))
+                self._bytes += size
+
     async def _commit_until_failure(self) -> None:
         guard, marks, commit_at = self._guard, self._marks, -math.inf
         overdue_at: float | None = None
@@ -246,6 +258,7 @@ class TransactionalOutbox(Outbox):
             guard.wake.set()
 
     async def _commit(self) -> None:
+        await self._late.settled()
         marks = self._marks
         with marks.lock:
             if self.failures:

@@ -21,13 +21,15 @@ from typing import Any, NamedTuple
 from eventproc.coordination.claim import Claim
 from eventproc.coordination.messages import Offsets
 from eventproc.coordination.records import Checkpoint
+from eventproc.core.processor.late_encoding import LateEncoding
 from eventproc.core.processor.marks import Call, Marks, Send, copy_result
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.worker.lease_guard import Gate, LeaseGuard, TooLateError
 from eventproc.model.checks import partition_number
 from eventproc.model.endpoints import check_topic
-from eventproc.model.errors import CheckpointError, ConfigurationError
-from eventproc.model.events import EventData, event_list, size_of
+from eventproc.model.errors import CheckpointError, ConfigurationError, SchemaPendingError
+from eventproc.model.event_serdes import snapshot
+from eventproc.model.events import EventData, SomeUnencoded, Unencoded, event_list, size_of
 
 #: The memory that a send's own objects take, in bytes.
 SEND_OVERHEAD = 200
@@ -76,6 +78,7 @@ class Outbox(ABC):
         self._waiting_for_room: list[Future[None]] = []
         #: The failure that stands for a handler's error, until `take_failure` is given that error.
         self._undone: Failure | None = None
+        self._late = LateEncoding(run, self._fill, self._fail)
         marks.outbox = self
 
     @abstractmethod
@@ -100,6 +103,10 @@ class Outbox(ABC):
     def unrepeatable(self) -> list[Send]:
         """After a failure, the sends that are not stored, and that going back would not make again."""
 
+    @abstractmethod
+    def _fill(self, send: Send, events: list[EventData]) -> None:
+        """Replace the events of a send that has waited for a schema: see late_encoding.py."""
+
     # The caller of these three holds the marks' lock.
 
     @abstractmethod
@@ -116,7 +123,10 @@ class Outbox(ABC):
         self, events: EventData | Iterable[EventData], topic: object, partition_id: object
     ) -> Coroutine[Any, Any, None]:
         """Takes the events at the call, so that they are not lost if the result is awaited late, or never."""
-        return self._wait_for_room(self._take(events, topic, partition_id))
+        taken = self._take(events, topic, partition_id)
+        if isinstance(taken, Send):
+            return self._late.result(taken, asyncio.current_task())
+        return self._wait_for_room(taken)
 
     def send_blocking(
         self, events: EventData | Iterable[EventData], topic: object, partition_id: object
@@ -140,6 +150,8 @@ class Outbox(ABC):
             for send in sends:
                 send.hold = self._marks.marked()
                 self._add_again(send)
+                if Unencoded in map(type, send.events):
+                    self._late.start(send, send.events)
 
     def flush(self, offsets: Offsets) -> Future[None]:
         """Store `offsets` once all that has been sent so far is stored. The caller holds the marks' lock."""
@@ -200,14 +212,17 @@ class Outbox(ABC):
 
     def close(self) -> None:
         self.abandon()
+        self._late.cancel()
         if self._writing:
             self._writing.cancel()
             self._writing = None
         for send in self._marks.sends:  # the collector does not track sends, so it would miss this cycle
             send.call = None
 
-    def _take(self, events: EventData | Iterable[EventData], topic: object, partition_id: object) -> bool:
-        """Return whether the sender has to wait for room."""
+    def _take(
+        self, events: EventData | Iterable[EventData], topic: object, partition_id: object
+    ) -> bool | Send:
+        """Return whether the sender has to wait for room, or the send if it has to wait for a schema."""
         if topic is None:
             raise ConfigurationError(
                 "send needs topic=. There is no default, since a handler that sends to the topic it reads "
@@ -217,7 +232,11 @@ class Outbox(ABC):
             self._run.settings.subscription.check_output(name := check_topic(topic))
             self._checked_topic = name
         partition = None if partition_id is None else partition_number(partition_id)
-        batch = self._run.traced(event_list(events))
+        batch, late = event_list(events), False
+        if type(batch) is SomeUnencoded:
+            batch, late = self._encode(batch, str(topic))
+        if not late:
+            batch = self._run.traced(batch)
         if not self._guard.allows(Gate.CLOSE):
             if self._guard.forked:
                 raise ConfigurationError(
@@ -227,13 +246,26 @@ class Outbox(ABC):
             raise self._refusal()
         if not batch:
             return False
-        send = Send(str(topic), partition, size_of(batch) + SEND_OVERHEAD)
+        send = Send(str(topic), partition, (0 if late else size_of(batch)) + SEND_OVERHEAD)
         with self._marks.lock:
             if self._marks.sealed:
                 raise self._refusal()
             self._marks.locate(send)
             self._add(send, batch)
-            return self._must_wait()
+            if not late:
+                return self._must_wait()
+        self._late.start(send, batch)
+        return send
+
+    def _encode(self, events: list[EventData], topic: str) -> tuple[list[EventData], bool]:
+        """Return the events, and whether they are still to be encoded."""
+        serdes = self._run.settings.serdes
+        if asyncio._get_running_loop() is not self._guard.runtime.loop:  # noqa: SLF001
+            return serdes.encode_blocking(events, topic), False
+        try:
+            return serdes.encode(events, topic), False
+        except SchemaPendingError:
+            return snapshot(events), True
 
     async def _wait_for_room(self, full: bool) -> None:
         while full and (room := self._room()):

@@ -36,6 +36,7 @@ class ReadPosition:
             start = start if at_most is None else min(start, at_most)
         wake = self._caller.guard.wake
         reader = self.reader = self._run.log.read(self._topic, self._partition, start, wake)
+        reader.origin = self._run.settings.serdes.bind(reader.origin)
         reader.expect(self.start.identity, self.start.leader_epoch if start == self.start.offset else None)
         return reader
 

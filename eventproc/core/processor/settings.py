@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any, TypedDict
 
@@ -20,6 +20,9 @@ from eventproc.core.worker.settings import (
 from eventproc.model.checks import ErrorCollector, check_group, kind, whole_number
 from eventproc.model.connection import ConnectionSettings, parse_connection
 from eventproc.model.errors import ConfigurationError
+from eventproc.model.event_serdes import EventSerdes
+from eventproc.model.serde import SerdeLike
+from eventproc.model.serdes import required_serde
 from eventproc.model.timing import Duration, seconds
 
 Factory = Callable[[PartitionContext], PartitionProcessor]
@@ -60,6 +63,10 @@ class BatchOptions(TypedDict, total=False):
 class ProcessorOptions(WorkerOptions, total=False):
     """The `**options` of EventProcessor, EventHubClient and ProcessorHarness."""
 
+    value_serde: Annotated[SerdeLike[Any] | None, required_serde]
+    """Decodes `event.value`, and encodes the value of `EventData.of` (default: JSON)."""
+    key_serde: Annotated[SerdeLike[Any] | None, required_serde]
+    """Decodes `event.decoded_key`, and encodes the key of `EventData.of` (default: text)."""
     batch: Annotated[BatchOptions | None, BatchOptions]
     """For `process_events`: a batch's `max_size` (500), and the `max_wait` from its first event (0 s)."""
     idle_timeout: Annotated[Duration | None, seconds]
@@ -86,6 +93,7 @@ class ProcessorOptions(WorkerOptions, total=False):
 class ProcessorSettings(WorkerSettings):
     factory: Factory
     subscription: Subscription
+    serdes: EventSerdes = field(default_factory=EventSerdes)
     max_size: int = 500
     max_wait: float = 0.0
     idle_timeout: float = 5.0
@@ -119,6 +127,7 @@ def processor_settings(
     faults.raise_any()
     if rate := values.get("rate_limit"):  # a larger batch would be a burst
         values["max_size"] = min(values.get("max_size", ProcessorSettings.max_size), max(1, int(rate)))
+    values["serdes"] = EventSerdes(values.pop("key_serde", None), values.pop("value_serde", None))
     return ProcessorSettings(factory=factory, **values)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
@@ -26,6 +26,7 @@ from eventproc.core.processor.partition_processor import PartitionProcessor, ove
 from eventproc.core.processor.position_store import PositionStore
 from eventproc.core.processor.read_position import ReadPosition
 from eventproc.core.processor.run_context import ProcessorRunContext
+from eventproc.core.processor.schema_wait import Deliver, SchemaWait
 from eventproc.core.processor.send_failures import SendFailures
 from eventproc.core.processor.status import PartitionMonitor
 from eventproc.core.worker.lease_guard import Gate, HaltedError, LeaseGuard
@@ -346,7 +347,7 @@ class PartitionTask:
         events: list[EventData] = []
         # When to deliver `events` or, if there are none, to call the idle hook.
         due = guard.now() + idle_timeout
-        outbox, failed = self.outbox, self._send_failures
+        outbox, deliver = self.outbox, self._deliverer(delivery)
         while True:
             await guard.sleep()
             if outbox.full and (outbox.busy or delivery.busy()):
@@ -366,10 +367,7 @@ class PartitionTask:
 
             full = len(events) == size or reader.batch_full
             if events and (ended or reader.failure or full or guard.now() >= due):
-                if failed.calls:
-                    await failed.deliver(events, delivery, self._marks, outbox)
-                else:
-                    await delivery.deliver(events)
+                await deliver(events)
                 events, due = [], guard.now() + idle_timeout
                 continue
             if not events:
@@ -394,6 +392,18 @@ class PartitionTask:
                 if reader.transient_error:
                     await caller.report(reader.transient_error, "cannot read the partition")
             await guard.wait(due - guard.now())
+
+    def _deliverer(self, delivery: Delivery | KeyConcurrency) -> Deliver:
+        failed, serdes = self._send_failures, self._settings.serdes
+
+        def deliver(events: list[EventData]) -> Awaitable[None]:
+            if failed.calls:
+                return failed.deliver(events, delivery, self._marks, self.outbox)
+            return delivery.deliver(events)
+
+        if not serdes.uses_registry:
+            return deliver
+        return partial(SchemaWait(serdes, self.claim, self._caller, delivery).deliver, deliver)
 
     async def _read_from(self, position: EventPosition | None) -> PartitionReader:
         reader = await self.reading.open(position, self._repeat_from)

@@ -132,6 +132,14 @@ class LeaseGuard:
             )
             self.check()
 
+    async def wait_for_io(self, event: asyncio.Event) -> None:
+        """Wait for `event` or `wake_all`. A harness does not take this for idleness, as it ends by itself."""
+        self._sleepers.add(event)
+        try:
+            await wait_for_event(event, None)
+        finally:
+            self._sleepers.remove(event)
+
     async def wait_for(self, event: asyncio.Event, timeout: float | None = None) -> None:
         """Wait for `event`, the time-out, or `wake_all`."""
         self._sleepers.add(event)

@@ -84,13 +84,13 @@ class _Schemas(Generic[T]):
         suffix = self._format.record_name if self._strategy == "topic_record" else "key" if key else "value"
         return self.serde(self._subject or f"{topic}-{suffix}")
 
-    def prefetch(self, payloads: Iterable[bytes | None]) -> list[Future[Any]]:
+    def prefetch(self, payloads: Iterable[bytes | None], *, failed: bool = False) -> list[Future[Any]]:
         ready, start = self._readers.ready, self._readers.start
         # In the events' order, so that the first event's schema comes first.
         headers = {data[:HEADER_SIZE]: None for data in payloads if data}
         wanted = [each for each in headers if each not in ready and _is_header(each)]
         futures = [start(each, partial(self._reader, each)) for each in wanted]
-        return [each for each in futures if not each.done()]
+        return [each for each in futures if not each.done() or (failed and each.exception())]
 
     def serde(self, subject: str | None) -> Serde[T]:
         readers, writers = self._readers.ready, self._writers.ready
