@@ -5,7 +5,7 @@
 
 import builtins
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, final, overload
 
 from msgspec import msgpack
@@ -17,6 +17,8 @@ from eventproc.model.json_codec import ANY_JSON, JsonReader, encode_json, may_ho
 from eventproc.model.keys import KeyFormat, Speller
 from eventproc.model.plain_data import Windowed
 from eventproc.model.pydantic_json import ModelJson, needs_pydantic
+from eventproc.model.registry.client import SchemaRegistry
+from eventproc.model.registry.framing import SubjectStrategy, registry_serde
 from eventproc.model.serde import CUSTOM, FastPath, Serde, SerdeLike, built_in, only_bytes
 from eventproc.model.text import decode_text, encode_text
 from eventproc.model.timing import Duration, seconds
@@ -166,6 +168,115 @@ class Serdes:
         serde = built_in("json", write, reader.read, _fast_json(write_fast, reader.strict))
         serde._exact, serde._write_key = _checked(serde, encode_json), _json_key_writer(write)
         return serde
+
+    @overload
+    @staticmethod
+    def protobuf(
+        registry: SchemaRegistry,
+        message_class: type[T],
+        *,
+        subject_strategy: SubjectStrategy = ...,
+        subject: str | None = ...,
+        auto_register: bool = ...,
+    ) -> Serde[T]: ...
+
+    @overload
+    @staticmethod
+    def protobuf(
+        registry: SchemaRegistry,
+        message_class: Sequence[type] | str | None = None,
+        *,
+        subject_strategy: SubjectStrategy = ...,
+        subject: str | None = ...,
+        auto_register: bool = ...,
+    ) -> Serde[Any]: ...
+
+    @staticmethod
+    def protobuf(
+        registry: SchemaRegistry,
+        message_class: Any = None,
+        *,
+        subject_strategy: SubjectStrategy = "topic",
+        subject: str | None = None,
+        auto_register: bool = True,
+    ) -> Serde[Any]:
+        """Return a serde for Protobuf in Confluent's wire format. It needs the `protobuf` extra.
+
+        Example: `Serdes.protobuf(registry, order_pb2.Order)`
+
+        Args:
+            registry: Where the schemas are.
+            message_class: A generated class, or a list of them to read several types. With None, values are
+                dicts, written as the first message of the subject's latest schema. A full name such as
+                "shop.Order" picks another message.
+            subject_strategy: Names the subject to write under: "topic", "record" or "topic_record".
+            subject: A fixed subject, in place of a strategy.
+            auto_register: Whether the first write registers the class's file and its imports.
+        """
+        try:
+            from eventproc.model.registry.protobuf import protobuf_format
+        except ImportError as error:
+            raise ConfigurationError(
+                "Serdes.protobuf needs the protobuf extra, as in pip install '.[protobuf]'"
+            ) from error
+        format = protobuf_format(message_class)
+        return registry_serde(
+            registry, format, subject_strategy=subject_strategy, subject=subject, auto_register=auto_register
+        )
+
+    @overload
+    @staticmethod
+    def json_schema(
+        registry: SchemaRegistry,
+        type: type[T],
+        *,
+        subject_strategy: SubjectStrategy = ...,
+        subject: str | None = ...,
+        auto_register: bool = ...,
+    ) -> Serde[T]: ...
+
+    @overload
+    @staticmethod
+    def json_schema(
+        registry: SchemaRegistry,
+        type: Any = None,
+        *,
+        subject_strategy: SubjectStrategy = ...,
+        subject: str | None = ...,
+        auto_register: bool = ...,
+    ) -> Serde[Any]: ...
+
+    @staticmethod
+    def json_schema(
+        registry: SchemaRegistry,
+        type: Any = None,
+        *,
+        subject_strategy: SubjectStrategy = "topic",
+        subject: str | None = None,
+        auto_register: bool = True,
+    ) -> Serde[Any]:
+        """Return a serde for JSON Schema in Confluent's wire format. It needs the `registry` extra.
+
+        Every value is validated before it is written. Example: `Serdes.json_schema(registry, Order)`
+
+        Args:
+            registry: Where the schemas are.
+            type: What `Serdes.of` takes. The schema is generated from it, and values are read as it. With
+                None, values are plain JSON data, written with the subject's latest schema.
+            subject_strategy: Names the subject to write under: "topic", "record" or "topic_record".
+            subject: A fixed subject, in place of a strategy.
+            auto_register: Whether the first write registers the type's schema.
+        """
+        try:
+            from eventproc.model.registry.json_schema import JsonFormat
+        except ImportError as error:
+            raise ConfigurationError(
+                "Serdes.json_schema needs the registry extra, as in pip install '.[registry]'"
+            ) from error
+        format = JsonFormat(Serdes.json if type is None else Serdes.of(type), type)
+        return registry_serde(
+            registry, format, subject_strategy=subject_strategy, subject=subject, auto_register=auto_register
+        )
 
     @staticmethod
     def windowed(key_serde: SerdeLike[T], size: Duration | None = None) -> Serde[Windowed[T]]:
