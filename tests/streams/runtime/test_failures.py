@@ -2,9 +2,10 @@
 
 import pytest
 
-from eventproc import FailurePolicy, PositionError
+from eventproc import ConfigurationError, FailurePolicy, PositionError
 from eventproc.core.worker.dead_letters import parse_dead_letter
 from eventproc.logs.kafka import fetcher
+from eventproc.model.errors import RegistryError
 from eventproc.streams import Processor, SerdeError, Serdes, StreamsBuilder
 from tests.conftest import on_logs
 from tests.support.helpers import stored_record, until
@@ -53,6 +54,38 @@ async def test_dead_letters_commit_with_the_output(bench, manager):
     assert [(each.topic, each.event.body) for each in letters] == [
         (bench.source, body) for body in (b"{oops", b'"text"', b"[")
     ]
+
+
+@pytest.mark.parametrize("exactly_once", [True, False])
+async def test_policies_are_chosen_by_the_error(bench, manager, errors, exactly_once):
+    await bench.create(1)
+    await bench.log.create_topic(slow := f"{bench.name}.slow", 1)
+    await bench.send("1", "{oops", "10", "20", "2", "30", key="k")
+
+    def fussy(key, total):
+        if total == 33:
+            raise KeyError from RegistryError()
+        if total > 10:
+            raise TimeoutError if total == 11 else KeyError
+
+    policies = [
+        FailurePolicy(on=ValueError, retries=0, then="dead_letter", dead_letter_topic=bench.other),
+        FailurePolicy(on=TimeoutError, retries=1, backoff=0, then="dead_letter", dead_letter_topic=slow),
+        FailurePolicy(retries=0, then="skip"),
+    ]
+    app = bench.app(summing(bench, fussy), on_failure=policies, exactly_once=exactly_once)
+    async with app.running(manager, errors):
+        assert await totals(bench, 2) == [1, 3]
+        await until(lambda: len(errors) == 5 and app.status().tasks["0"].state == "parked")
+    assert [[each.body for each in await bench.events(to)] for to in (bench.other, slow)] == [[b"{oops"], [b"10"]]
+    told = [(context.offset, context.event.text()) for _, context in errors]
+    assert told == [(1, "{oops"), (2, "10"), (2, "10"), (3, "20"), (5, "30")]
+
+
+async def test_every_policy_is_checked(bench):
+    last = FailurePolicy(timeout=1, then="dead_letter", dead_letter_topic=bench.source)
+    with pytest.raises(ConfigurationError, match=r"(?s)cannot be interrupted.*a topic being read"):
+        bench.app(summing(bench), on_failure=[FailurePolicy(on=KeyError), last])
 
 
 @pytest.mark.parametrize("exactly_once", [True, False])
