@@ -132,6 +132,7 @@ class SendFailures:
         guard, topic, wake = self._guard, self._run.settings.connection.topic, asyncio.Event()
         last, deadline = max(wanted), guard.now() + _READ_TIMEOUT
         with closing(self._run.log.read(topic, self._claim.task, min(wanted), wake)) as reader:
+            reader.origin = self._run.settings.serdes.bind(reader.origin)
             reader.expect(self._claim.checkpoints[topic].identity, None)
             while reader.position <= last and guard.now() < deadline and guard.allows(Gate.CLOSE):
                 events = reader.take(min(_CHUNK, last + 1 - reader.position))

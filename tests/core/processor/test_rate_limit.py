@@ -136,6 +136,23 @@ async def test_a_close_does_not_wait_for_a_turn_and_takes_none(shape, reason):
     assert harness.checkpoint() == (3 if reason is CloseReason.REBALANCE else 0)
 
 
+async def test_a_handoff_closes_a_slow_keys_gap_without_waiting():
+    seen, release = [], asyncio.Event()
+
+    class Handler(PartitionProcessor):
+        async def process_event(self, event):
+            if event.offset == 0:  # a wait that the harness takes for idleness
+                await harness._current.runtime.wait(release, None)
+            seen.append(event.offset)
+
+    harness = ProcessorHarness(Handler, rate_limit=1, key_concurrency=4, auto_checkpoint=True)
+    await harness.send(EventData("x", key) for key in "aaabcd")
+    await harness.advance(1)
+    release.set()
+    await harness.close(CloseReason.REBALANCE)
+    assert seen == [3, 0, 1, 2] and harness.checkpoint() == 4
+
+
 @every_shape
 async def test_a_worker_stops_while_it_waits(client, manager, topic, shape):
     await fill(client, 5)

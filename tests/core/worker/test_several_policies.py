@@ -14,6 +14,7 @@ from eventproc import (
     EventProcessorBuilder,
     FailurePolicy,
     PartitionProcessor,
+    Serdes,
     TopicNotFoundError,
 )
 from eventproc.coordination.records import Span
@@ -234,19 +235,22 @@ async def test_a_late_error_handler_gets_each_concurrent_failures_own_event(clie
             await all_started.wait()
             raise ValueError(event.offset)
 
-        async def close(self, reason):
+        async def initialize(self):
             contexts.append(self.context)
+            if len(contexts) == 1:
+                raise OSError
+
+        async def close(self, reason):
             all_closed.set()
-            raise OSError
 
     async def late(error, context):
         await all_closed.wait()
         errors(error, context)
 
     await run_to_end(client, Handler, manager, late, on_failure=SKIP, key_concurrency=6)
-    assert sorted(told(errors[:6])) == [(n, str(n)) for n in range(6)]
-    assert all(error.args == (context.offset,) for error, context in errors[:6])
-    assert told(errors[6:]) == [(None, None)] and contexts[0].event is None
+    assert sorted(told(errors[1:])) == [(n, str(n)) for n in range(6)]
+    assert all(error.args == (context.offset,) for error, context in errors[1:])
+    assert told(errors[:1]) == [(None, None)] and contexts[0].event is None
     assert {context for _, context in errors} == set(contexts)
 
 
@@ -270,9 +274,11 @@ async def test_a_refused_send_names_the_event_that_made_it(client, url, manager,
     await fill(client, 6)
     async with opened(url) as log:
         await log.create_topic(f"{topic}-table", 1, "compacted")
-    await run_to_end(client, Handler, manager, errors, on_failure=SKIP, **MODES[mode])
-    kinds = {(type(error), *about) for (error, _), about in zip(errors, told(errors), strict=True)}
-    assert kinds == {(RefusedError, 2, "2"), (ValueError, 4, "4")}
+    await run_to_end(
+        client, Handler, manager, errors, on_failure=SKIP, value_serde=Serdes.json, **MODES[mode]
+    )
+    kinds = {(type(error), context.offset, context.event.value) for error, context in errors}
+    assert kinds == {(RefusedError, 2, 2), (ValueError, 4, 4)}
 
 
 async def test_no_body_reaches_the_log(client, manager, errors, caplog):

@@ -77,7 +77,10 @@ async def test_policies_are_chosen_by_the_error(bench, manager, errors, exactly_
     async with app.running(manager, errors):
         assert await totals(bench, 2) == [1, 3]
         await until(lambda: len(errors) == 5 and app.status().tasks["0"].state == "parked")
-    assert [[each.body for each in await bench.events(to)] for to in (bench.other, slow)] == [[b"{oops"], [b"10"]]
+    assert [[each.body for each in await bench.events(to)] for to in (bench.other, slow)] == [
+        [b"{oops"],
+        [b"10"],
+    ]
     told = [(context.offset, context.event.text()) for _, context in errors]
     assert told == [(1, "{oops"), (2, "10"), (2, "10"), (3, "20"), (5, "30")]
 

@@ -83,6 +83,7 @@ async def test_a_result_that_is_too_large_is_its_records_failure(bench, manager,
     assert [(each.topic, int(each.event.key)) for each in letters] == [(bench.source, n) for n in bad]
     assert app.status().skipped == {(bench.source, "dead-lettered"): 4}
     assert [error.__notes__[0].split()[2] for error in errors.of(LogError)] == sorted(map(str, bad * 2))
+    assert [(about.offset, int(about.event.key)) for _, about in errors] == [(n, n) for n in sorted(bad * 2)]
 
 
 @on_logs("local", "kafka")
@@ -243,15 +244,17 @@ async def test_without_a_transaction_a_keys_last_result_leaves_out_the_skipped_r
     assert highest == [1, 2, HUGE, HUGE, HUGE, 4, 5]
 
 
-async def test_a_dead_letter_that_is_refused_parks_at_its_record(bench, manager):
+async def test_a_dead_letter_that_is_refused_parks_at_its_record(bench, manager, errors):
     await bench.log.create_topic(bench.source, 1)
     await bench.log.create_topic(bench.sink, 1)
     await bench.log.create_topic(bench.other, 1, "compacted")
     await bench.send("1", "{oops", "2")
     builder, sizes = sizes_in(bench)
     sizes.to(bench.sink)
-    async with bench.app(builder, on_failure=lettering(bench)).running(manager) as app:
+    async with bench.app(builder, on_failure=lettering(bench)).running(manager, errors) as app:
         await parked(app)
+        await until(lambda: errors.of(LogError))
+        assert {(about.topic, about.offset) for _, about in errors} == {(bench.source, 1)}
         assert "dead letter cannot be written" in str(app.status().tasks["0"].error)
         await at_offset(app, bench, 1)
         view = GroupReader(manager, "@streams", bench.name).read()
