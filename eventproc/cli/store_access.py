@@ -1,6 +1,6 @@
 """The store and the group that the command line names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from eventproc.cli.log_access import named_topic
 from eventproc.coordination.groups import GroupEntry, GroupReader, GroupView, list_groups
 from eventproc.coordination.records import Keys, decode
 from eventproc.coordination.store import PartitionManager, with_retries
+from eventproc.core.processor.retry_names import RetryTopic, retry_topics_among
 from eventproc.logs.base import same_log
 from eventproc.model.errors import ConfigurationError, DamagedRecordError
 from eventproc.monitoring.reports import inputs_of
@@ -34,7 +35,14 @@ def named_topic_or_app(args: Args) -> str | None:
 
 
 def topics_read_by(manager: PartitionManager, group: str) -> list[str]:
-    return [each.topic for each in groups_in(manager) if each.group == group]
+    """Without their retry topics."""
+    topics = [each.topic for each in groups_in(manager) if each.group == group]
+    retries = {each.name for each in retry_topics_among(topics, topics, group)}
+    return [topic for topic in topics if topic not in retries]
+
+
+def retry_topics_of(manager: PartitionManager, group: str, topics: Iterable[str]) -> list[RetryTopic]:
+    return retry_topics_among((it.topic for it in list_groups(manager) if it.group == group), topics, group)
 
 
 def find_group(

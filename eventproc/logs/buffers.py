@@ -117,6 +117,11 @@ class PartitionReader:
         self.position, self.failure, self.transient_error = offset, None, None
         self.drop(keep=0)
 
+    def rewind(self, offset: int) -> None:
+        """Give back the events from `offset` on. Nothing is held or fetched until the next `take`."""
+        self.position = offset
+        self.drop(keep=0)
+
     @property
     def batch_full(self) -> bool:
         """Whether the events that were taken last fill this reader's share, and what it can borrow."""

@@ -130,6 +130,11 @@ class _Fields:
         """`timestamp` as a UTC datetime, or None if the event has no timestamp yet."""
         return None if self.timestamp is None else EPOCH + timedelta(milliseconds=self.timestamp)
 
+    @property
+    def attempt(self) -> int:
+        """1, or one more for each time that a failure policy has deferred the event."""
+        return getattr(self._headers, "attempt", 1)
+
     def text(self) -> str | Any:
         """The body decoded as UTF-8, or None for a tombstone."""
         return None if self.body is None else decode_text(self.body)
@@ -223,6 +228,10 @@ class _LeanEvent(_Encoded, msgspec.Struct, frozen=True, gc=False, eq=False):
     @property
     def _headers(self) -> RawHeaders:  # type: ignore[override]
         return self._details.of(self.offset)[1]
+
+    @property
+    def attempt(self) -> int:
+        return 1
 
 
 class Unencoded(_Fields, msgspec.Struct, frozen=True, eq=False):
@@ -369,6 +378,20 @@ def compressible(event: EventData) -> EventData:
 
 def is_compressible(event: EventData) -> bool:
     return isinstance(event._headers, _CompressibleHeaders)  # noqa: SLF001
+
+
+class ReturnedHeaders(tuple[tuple[str, bytes | None], ...]):
+    """The headers of an event that was deferred, which carry the rest for the same reason."""
+
+    attempt: int
+    #: Its copy in the retry topic.
+    record: EventData
+
+
+def returned_event(headers: ReturnedHeaders, topic: str, partition: str, offset: int, time: int) -> EventData:
+    copy = headers.record
+    origin = cast(Origin, copy._origin)._replace(topic=topic, partition_id=partition)  # noqa: SLF001
+    return make_event(copy.body, copy.key, offset, time, headers, origin)
 
 
 def event_list(events: EventData | Iterable[EventData]) -> list[EventData]:

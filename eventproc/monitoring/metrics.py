@@ -35,6 +35,8 @@ _METRICS = {
     "claims": ("counter", "How often this worker has started the partition"),
     "events_handled": ("counter", "Events whose handler returned"),
     "events_dead_lettered": ("counter", "Events written to the dead-letter topic"),
+    "events_deferred": ("counter", "Events written to a retry topic"),
+    "events_waiting": ("gauge", "Offsets of a retry partition that are still to be handled"),
     "events_skipped": ("counter", "Events skipped by the failure policy"),
     "handler_failures": ("counter", "Calls of the handler that failed"),
     "handler_seconds": ("counter", "Time spent in calls of the handler"),
@@ -129,10 +131,12 @@ def _samples(processor: Monitored) -> _Samples:
             (topic, n): each for topic, context in contexts for n, each in context.counters.copy().items()
         }
         for (topic, number), counters in every.items():
-            where = {"topic": topic, "partition": str(number)}
+            context = run.context.partition_context(number, 0, topic)
+            where = {"topic": context.topic, "partition": context.partition_id}
             yield "claims", where, counters.claims
             yield "events_handled", where, counters.handled
             yield "events_dead_lettered", where, counters.dead_lettered
+            yield "events_deferred", where, counters.deferred
             yield "events_skipped", where, counters.skipped
             yield "handler_failures", where, counters.failures
             yield "handler_seconds", where, counters.handler_seconds
@@ -140,7 +144,7 @@ def _samples(processor: Monitored) -> _Samples:
 
 def _partition_samples(status: ProcessorStatus) -> _Samples:
     yield "owned_partitions", {}, len(status.partitions)
-    for key, each in status.partitions.items():
+    for key, each in (*status.partitions.items(), *status.retries.items()):
         topic, _, partition = key.rpartition("/")
         where = {"partition": partition} | ({"topic": topic} if topic else {})
         for state in get_args(State):
@@ -148,6 +152,7 @@ def _partition_samples(status: ProcessorStatus) -> _Samples:
         yield "position", where, each.position
         yield "checkpoint", where, each.checkpoint
         yield "lag", where, each.lag
+        yield "events_waiting", where, each.waiting
         yield "standstill_seconds", where, each.standstill
         yield "load", where, each.load
 

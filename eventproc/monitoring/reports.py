@@ -4,6 +4,7 @@ from typing import Any
 
 from eventproc.coordination.groups import GroupEntry, GroupView, MemberView, PartitionView
 from eventproc.coordination.records import Checkpoint, TaskReport, WorkerLoad
+from eventproc.core.processor.retry_names import RetryTopic, is_retry_topic
 from eventproc.logs.base import Log, OffsetRange, offset_range, same_topic
 from eventproc.model.errors import TopicNotFoundError
 from eventproc.streams.runtime.counts import skipped_in
@@ -32,6 +33,9 @@ def group_report(view: GroupView, extents: dict[str, OffsetRange] | None, log_er
         load = loads.get(each["owner"])
         task_load = load and load.tasks.get(view.topic, {}).get(each["partition"])
         each["load"] = round(task_load.share, 3) if task_load else None
+    if is_retry_topic(view.topic):  # its events are meant to wait
+        for each in partitions:
+            each |= {"lag": None, "waiting": each["lag"], "deferred": each["end_offset"]}
     if view.topic == GROUP_TOPIC:
         for each in partitions:
             task = view.partitions[each["partition"]]
@@ -62,9 +66,26 @@ def combined_report(reports: list[Report]) -> Report:
     }
 
 
+def with_retries_of(report: Report, retries: dict[RetryTopic, Report]) -> Report:
+    """Add the partitions of the group's retry topics, if it has any."""
+    partitions = [
+        {"topic": retry.name, "source": retry.source, "delay": retry.delay_ms / 1000, **each}
+        for retry, own in retries.items()
+        for each in own["partitions"]
+    ]
+    faults = {
+        name: next(filter(None, (each[name] for each in (report, *retries.values()))), None)
+        for name in ("damaged", "log_error")
+    }
+    return report | faults | {"retries": partitions} if retries else report
+
+
 def unreadable(report: Report) -> list[str]:
     """Why parts of a report are missing."""
-    parts = [report, *report.get("groups", ()), *report.get("members", ()), *report.get("partitions", ())]
+    parts = [
+        report,
+        *(it for name in ("groups", "members", "partitions", "retries") for it in report.get(name, ())),
+    ]
     faults = (part.get(name) for part in parts for name in ("damaged", "log_error"))
     return list(dict.fromkeys(filter(None, faults)))  # a damaged heartbeat is each of its partitions' fault
 

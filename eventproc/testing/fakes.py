@@ -49,7 +49,8 @@ class ListLog(Log):
         self.refusing: dict[str, Refusal] = {}
         self.committed_at: dict[TopicPartition, CommittedPosition] = {}
         self._partitions = partitions
-        self._now_ms = now_ms
+        self.now_ms = now_ms
+        self.buffers.changed = self._refill
         self._serdes = settings.serdes
 
     async def describe(self, topic: str) -> TopicMetadata:
@@ -107,7 +108,7 @@ class ListLog(Log):
     def store(self, topic: str, partition: int, events: Sequence[EventData]) -> range:
         stored, origin = self.events[topic][partition], self._serdes.bind(Origin(topic, str(partition)))
         for each in events:
-            timestamp = self._now_ms() if each.timestamp is None else each.timestamp
+            timestamp = self.now_ms() if each.timestamp is None else each.timestamp
             stored.append(make_event(each.body, each.key, len(stored), timestamp, each.raw_headers, origin))
         for reader in self.buffers.readers:
             if (reader.topic, reader.partition) == (topic, partition):
@@ -129,6 +130,11 @@ class ListLog(Log):
     async def _fill_buffers(self) -> None:
         for reader in self.buffers.readers:
             self._fill(reader)
+
+    def _refill(self) -> None:
+        for reader in self.buffers.readers:
+            if reader.end is not None and reader.behind and reader.room:  # it has been rewound
+                self._fill(reader)
 
     def _fill(self, reader: PartitionReader) -> None:
         stored, offset = self.events[reader.topic][reader.partition], reader.fetch_offset

@@ -14,11 +14,13 @@ from eventproc.coordination.messages import Lease, Start
 from eventproc.coordination.positions import Position, later_of
 from eventproc.coordination.records import Checkpoint, TaskId, decode
 from eventproc.core.processor.partition_processor import PartitionProcessor
+from eventproc.core.processor.retry_names import RetryTopic, task_named
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.processor.settings import Factory, ProcessorOptions, ProcessorSettings, processor_settings
 from eventproc.core.processor.status import PartitionStatus
 from eventproc.core.processor.subscription import TopicChoice
 from eventproc.core.processor.task import PartitionTask
+from eventproc.core.worker.deferred import restored
 from eventproc.core.worker.error_reporting import ErrorReporter
 from eventproc.core.worker.lease_overruns import LeaseOverruns
 from eventproc.core.worker.partition_context import PartitionContext
@@ -62,6 +64,7 @@ class _HarnessRun:
         now: Callable[[], float],
         thread: CallingThread | None,
         positions: dict[TaskId, bytes],
+        retry_topics: dict[str, RetryTopic],
     ) -> None:
         if thread:
             # With one thread, a flush could otherwise wait for a call that is queued behind it.
@@ -86,6 +89,8 @@ class _HarnessRun:
             still_owned=_still_owned,
             spawn=self.runtime.spawn,
             commit_interval=0.0,
+            retry_topics=retry_topics,
+            now_ms=log.now_ms,
             position_store=partial(MemoryPosition, positions, settings.consumer_group),
         )
         self._running: list[asyncio.Task[None]] = []
@@ -194,12 +199,13 @@ class ProcessorHarness:
         self._subscription = self._settings.subscription
         self._partitions = partitions
         self._now = 0.0
-        began = time.time()
-        self._log = ListLog(self._settings, partitions, lambda: int((began + self._now) * 1000))
+        began = int(time.time())
+        self._log = ListLog(self._settings, partitions, lambda: round((began + self._now) * 1000))
         for name in self._settings.on_failure.dead_letter_topics:
             self._log.events[name] = [[]]
         self._partitioner = Partitioner(self._settings.connection.partitioner, first_turn=0)
         self._checkpoints: dict[str, list[int | None]] = {}
+        self._retry_topics: dict[str, RetryTopic] = {}
         for name in self._subscription.names:
             self._add_topic(name)
         #: What `checkpoint_in` has committed.
@@ -277,13 +283,18 @@ class ProcessorHarness:
         """The events that have been written to any dead-letter topic. `sent(topic)` gives those of one."""
         return [each for each in self._log.sent if each.topic in self._settings.on_failure.dead_letter_topics]
 
+    @property
+    def deferred(self) -> list[EventData]:
+        """An event for each time that one has been deferred, as the handler gets it back after the delay."""
+        return [restored(each) for each in self._log.sent if each.topic in self._retry_topics]
+
     def sent(self, topic: str | None = None) -> list[EventData]:
         """Return what hooks have sent to `topic`, or to any, in the order in which it was stored.
 
         Every topic exists, with as many partitions as the harness. Sends that failed are left out, as are
         those that `exactly_once` has not committed. Dead letters are left out unless `topic` is theirs.
         """
-        letters = self._settings.on_failure.dead_letter_topics
+        letters = {*self._settings.on_failure.dead_letter_topics, *self._retry_topics}
         return [
             each
             for each in self._log.sent
@@ -336,7 +347,13 @@ class ProcessorHarness:
         if self._current is None:
             self._epoch += 1
             run = _HarnessRun(
-                self._settings, self._log, self.errors, lambda: self._now, self._thread, self._positions
+                self._settings,
+                self._log,
+                self.errors,
+                lambda: self._now,
+                self._thread,
+                self._positions,
+                self._retry_topics,
             )
             await run.prepare(self._checkpoints, self._epoch)
             self._current = run
@@ -378,9 +395,15 @@ class ProcessorHarness:
     def _add_topic(self, topic: str) -> None:
         self._log.events[topic] = [[] for _ in range(self._partitions)]
         self._checkpoints[topic] = [None] * self._partitions
+        for delay in self._settings.on_failure.delays_ms:
+            retry = RetryTopic(topic, self._settings.consumer_group, delay)
+            self._retry_topics[retry.name] = retry
+            self._log.events[retry.name] = [[] for _ in range(self._partitions)]
+            self._checkpoints[retry.name] = [0] * self._partitions
 
     def _task(self, partition_id: str | int, topic: str | None) -> TaskId:
-        if (task := self._subscription.task(partition_id, topic)).partition >= self._partitions:
+        task = task_named(self._subscription, self._settings.consumer_group, partition_id, topic)
+        if task.partition >= self._partitions:
             raise no_such_partition(*task, self._partitions)
         return task
 

@@ -1,6 +1,7 @@
 """`eventproc groups delete`: removes what a group has stored, in the store and in the log."""
 
 import asyncio
+from contextlib import suppress
 from operator import methodcaller
 
 from eventproc.cli.arguments import (
@@ -15,14 +16,22 @@ from eventproc.cli.arguments import (
 from eventproc.cli.confirmation import confirm, refuse_running
 from eventproc.cli.log_access import LogAccess, connection_options, named_topic, opened_log
 from eventproc.cli.output import counted, note
-from eventproc.cli.store_access import find_group, on_log, open_store, topics_of, topics_read_by
+from eventproc.cli.store_access import (
+    find_group,
+    on_log,
+    open_store,
+    retry_topics_of,
+    topics_of,
+    topics_read_by,
+)
 from eventproc.coordination.deleting import Deletion
 from eventproc.coordination.groups import GroupReader, GroupView
 from eventproc.coordination.store import PartitionManager
+from eventproc.core.processor.retry_names import is_retry_topic, retry_topics_among
 from eventproc.core.worker.log_positions import processor_group
-from eventproc.logs.base import Log
+from eventproc.logs.base import Log, offset_range
 from eventproc.logs.errors import MissingApiError
-from eventproc.model.errors import ConfigurationError, PositionError
+from eventproc.model.errors import ConfigurationError, PositionError, TopicNotFoundError
 from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 _NOT_ALLOWED = MissingApiError, ConfigurationError
@@ -47,6 +56,7 @@ def _delete(args: Args) -> None:
             f"the store has no group {view.group!r} on topic {topic!r}. To delete the streams app of "
             f"that name, pass --topic {GROUP_TOPIC}"
         )
+    retries, waiting = set() if is_app else {*retry_topics_of(manager, view.group, [view.topic])}, 0
     if not args.store_only:
         if not setting(args, "log"):
             raise UsageError(
@@ -55,23 +65,52 @@ def _delete(args: Args) -> None:
             )
         with opened_log(args, None if is_app else view.topic) as log:
             _check_log(log, manager, view)
-    (view,) = refuse_running(manager, [view], "stop all its workers first")
-    confirm(args, *_effects(view, store_only=args.store_only))
+            retries.update(retry_topics_among(log.call(methodcaller("topics")), [view.topic], view.group))
+    # The group itself comes last. Without it, a repeat of this command would not find its retry topics.
+    views = [*(GroupReader(manager, each.name, view.group).read() for each in sorted(retries)), view]
+    views = refuse_running(manager, views, "stop all its workers first")
+    effects = _effects(view := views[-1], store_only=args.store_only)
+    if not args.store_only and (emptied := [each for each in views if is_retry_topic(each.topic)]):
+        with opened_log(args, view.topic) as log:
+            waiting = log.call(lambda log: _count_waiting(log, emptied))
+        effects.insert(
+            1, f"deletes {counted(len(emptied), 'retry topic')} with {counted(waiting, 'waiting event')}"
+        )
+    confirm(args, *effects)
+    for each in views:
+        _delete_one(args, manager, each)
+    note(f"deleted {_named(view)}" + (f", with {counted(waiting, 'waiting event')}" if waiting else ""))
+
+
+def _delete_one(args: Args, manager: PartitionManager, view: GroupView) -> None:
     deletion = Deletion(manager, view)
     with deletion.workers_kept_away():
         try:
-            if is_app and not args.store_only:
+            if view.topic == GROUP_TOPIC and not args.store_only:
                 _delete_app(args, manager, view.group)
             else:
                 # The log comes first. Without the records, a repeat of this command would not find the group.
                 if not args.store_only:
                     with opened_log(args, view.topic) as log:
                         log.call(lambda log: _delete_positions(log, view))
+                        if is_retry_topic(view.topic):
+                            log.call(lambda log: log.delete_topic(view.topic))
                 deletion.delete_records()
         except BaseException as error:
             error.add_note("the group may be partly deleted: repeat this command before its workers start")
             raise
-    note(f"deleted {_named(view)}")
+
+
+async def _count_waiting(log: Log, retries: list[GroupView]) -> int:
+    waiting = 0
+    for view in retries:
+        with suppress(TopicNotFoundError):
+            extent = await offset_range(log, view.topic)
+            done = {n: each.checkpoint.offset for n, each in view.partitions.items() if each.checkpoint}
+            waiting += sum(
+                max(0, end - max(extent.firsts[n], done.get(n, 0))) for n, end in extent.ends.items()
+            )
+    return waiting
 
 
 def _named(view: GroupView) -> str:

@@ -14,7 +14,6 @@ from eventproc.coordination.records import Checkpoint
 from eventproc.core.processor.marks import Marks, Send
 from eventproc.core.processor.outbox import Outbox
 from eventproc.core.processor.run_context import ProcessorRunContext
-from eventproc.core.worker.dead_letters import send_dead_letter
 from eventproc.core.worker.lease_guard import LeaseGuard
 from eventproc.logs.chain import Chain, ChainLink, DroppedError
 from eventproc.model.errors import EventProcError, RefusedError
@@ -57,8 +56,8 @@ class DirectOutbox(Outbox):
         self._writing = self._run.spawn(self._hand_over())
         return None
 
-    async def dead_letter(self, topic: str, event: EventData, error: Exception) -> None:
-        await send_dead_letter(self._run.producer, topic, event, self._run.settings.consumer_group, error)
+    async def divert(self, offset: int, copy: EventData, topic: str, partition: int | None) -> None:
+        await self._run.producer.send(topic, [copy], partition=partition, dead_letters=True)
 
     @property
     def busy(self) -> bool:

@@ -13,8 +13,11 @@ from eventproc.core.processor.dispatch import HookCaller, Outcome
 from eventproc.core.processor.instances import HandlerTimeoutError, Instances
 from eventproc.core.processor.marks import Marks
 from eventproc.core.processor.outbox import Outbox
+from eventproc.core.processor.retry_names import RetryTopic
 from eventproc.core.processor.run_context import ProcessorRunContext
-from eventproc.core.worker.failure_policy import MAX_PAUSE, RetryState, includes
+from eventproc.core.worker.dead_letters import dead_letter
+from eventproc.core.worker.deferred import restored, retry_copy
+from eventproc.core.worker.failure_policy import MAX_PAUSE, RetryState, delays_ms, includes
 from eventproc.core.worker.lease_guard import Condition, HaltedError
 from eventproc.core.worker.partition_context import failed_at
 from eventproc.core.worker.user_code import end_child, resolve
@@ -40,7 +43,6 @@ class Delivery:
         on_freed: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_freed` is called when `deliver` no longer holds any event, before others get their turn."""
-        partition = int(caller.context.partition_id)
         self.batched = marks.batched = instances.batched
         self.on_loop = inspect.iscoroutinefunction(instances.handler)
         self.caller = caller
@@ -49,10 +51,10 @@ class Delivery:
         self._claim = claim
         self._instances = instances
         #: The calls that were running when this process froze and lost a lease. A clean repeat removes one.
-        self.overruns = run.overruns.calls[caller.context.topic, partition]
+        self.overruns = run.overruns.calls[caller.context.topic, caller.context.partition_id]
         self._marks = marks
         self._outbox = outbox
-        self._counters = run.counters[partition]
+        self._counters = run.counters[claim.task]
         self._dispatcher = caller.dispatcher
         self._guard = caller.guard
         self._policies = run.settings.on_failure
@@ -60,7 +62,7 @@ class Delivery:
         self._name = "process_events" if self.batched else "process_event"
 
     async def deliver(self, events: list[EventData]) -> None:
-        """Return once each event has been handled, dead-lettered or skipped. Raises HaltedError."""
+        """Return once each event has been handled, deferred or given up. Raises HaltedError."""
         if self.batched:
             await self.handle_error(events, await self._call(events))
             events.clear()
@@ -203,7 +205,7 @@ class Delivery:
             self._counters.failures += 1
             state = state or RetryState(error)
             state.record(error, self._policies, blameless=blameless, retry=retry)
-            span = Span(caller.context.topic, self._claim.task, events[0].offset, events[-1].offset)
+            span = Span(*self._claim.id, events[0].offset, events[-1].offset)
             caller.failing, caller.parked = error, state.parked
             caller.parked_on = span if state.parked and not blameless else None
             what = "partition parked" if state.parked else f"{self._name} failed"
@@ -241,28 +243,35 @@ class Delivery:
             await asyncio.sleep(0)
             await self.handle_error(half, await self._call(half), retry=len(half) == 1)
 
-    async def give_up(self, event: EventData, state: RetryState) -> None:
+    async def give_up(self, record: EventData, state: RetryState) -> None:
+        """Pass over an event, once any copy of it is safe. In a retry topic, `record` is such a copy."""
         self._guard.check()
-        if topic := self._policies.dead_letter_topic(state.policy):
-            about = failed_at(self.caller.context, event.offset, event)
-            await self.caller.until_done(
-                "dead-lettering", partial(self._send, topic, event, state.error), about
-            )
-            self._counters.dead_lettered += 1
+        run, counters, group = self._run, self._counters, self._run.settings.consumer_group
+        event = restored(record) if run.retry else record
+        about = failed_at(self.caller.context, record.offset, record)
+        if delays := delays_ms(state.policy)[event.attempt - 1 :] if state.policy else None:
+            what, retry = "event deferred", RetryTopic(self.caller.context.topic, group, delays[0])
+            copy = retry_copy(record, event, self._claim.generation, run.now_ms(), delays[0])
+            send = partial(self._divert, "retry copy", record.offset, copy, retry.name, self._claim.task)
+            await self.caller.until_done("deferring", send, about)
+            counters.deferred += 1
+            counters.last_deferred = max(counters.last_deferred, record.offset)
+        elif topic := self._policies.dead_letter_topic(state.policy):
+            what, copy = "event dead-lettered", dead_letter(event, group, state.error)
+            send = partial(self._divert, "dead letter", record.offset, copy, topic, None)
+            await self.caller.until_done("dead-lettering", send, about)
+            counters.dead_lettered += 1
         else:
-            self._counters.skipped += 1
-        self._marks.give_up(event.offset)
-        self._run.logger.warning(
-            "event dead-lettered" if topic else "event skipped",
-            partition=event.partition_id,
-            offset=event.offset,
-        )
+            what = "event skipped"
+            counters.skipped += 1
+        self._marks.give_up(record.offset)
+        run.logger.warning(what, topic=event.topic, partition=event.partition_id, offset=event.offset)
 
-    async def _send(self, topic: str, event: EventData, error: Exception) -> Outcome:
+    async def _divert(self, what: str, offset: int, copy: EventData, topic: str, to: int | None) -> Outcome:
         try:
-            await self._outbox.dead_letter(topic, event, error)
+            await self._outbox.divert(offset, copy, topic, to)
         except EventProcError as cause:
-            failure = LogError(f"cannot write the dead letter of offset {event.offset} to {topic!r}: {cause}")
+            failure = LogError(f"cannot write the {what} of offset {offset} to {topic!r}: {cause}")
             failure.__cause__ = cause
             return Outcome(error=failure)
         return Outcome()

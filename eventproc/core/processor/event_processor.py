@@ -5,6 +5,7 @@ from typing import Unpack
 
 from eventproc.coordination.records import TaskId
 from eventproc.coordination.store import PartitionManager
+from eventproc.core.processor.retry_names import task_named
 from eventproc.core.processor.run import ProcessorRun
 from eventproc.core.processor.settings import Factory, ProcessorOptions, ProcessorSettings, processor_settings
 from eventproc.core.processor.status import ProcessorStatus
@@ -72,15 +73,18 @@ class EventProcessor(Service[ProcessorRun]):
         The lease is kept and marks are still stored. The pause holds whenever this processor owns it.
         With several topics, give `topic` too, or a key of `status().partitions`, such as "orders/0".
         """
-        self._paused.add(task := self._settings.subscription.task(partition_id, topic))
+        self._paused.add(task := self._task(partition_id, topic))
         if self._run:
             self._run.apply_pause(task)
 
     def resume(self, partition_id: str | int, *, topic: str | None = None) -> None:
         """Deliver a paused partition's events again. No I/O; any thread may call it."""
-        self._paused.discard(task := self._settings.subscription.task(partition_id, topic))
+        self._paused.discard(task := self._task(partition_id, topic))
         if self._run:
             self._run.apply_pause(task)
+
+    def _task(self, partition_id: object, topic: object) -> TaskId:
+        return task_named(self._settings.subscription, self._settings.consumer_group, partition_id, topic)
 
     def _new_run(
         self, manager: PartitionManager | None, error_handler: ErrorHandler | None, stop_timeout: float
@@ -92,4 +96,8 @@ class EventProcessor(Service[ProcessorRun]):
                 raise ConfigurationError(
                     f"{option} has nowhere to store checkpoints: pass a partition manager"
                 )
+        if manager is None and self._settings.on_failure.delays_ms:
+            raise ConfigurationError(
+                "then='defer' has nowhere to store which retries are done: pass a partition manager"
+            )
         return ProcessorRun(self._settings, manager, error_handler, stop_timeout, self._paused)

@@ -21,7 +21,6 @@ from eventproc.coordination.records import Checkpoint
 from eventproc.core.processor.marks import Call, KeyedMarks, Marks, Send
 from eventproc.core.processor.outbox import SEND_OVERHEAD, Failure, Outbox
 from eventproc.core.processor.run_context import ProcessorRunContext
-from eventproc.core.worker.dead_letters import dead_letter
 from eventproc.core.worker.failure_policy import MAX_PAUSE
 from eventproc.core.worker.lease_guard import Gate, HaltedError, LeaseGuard
 from eventproc.core.worker.log_positions import (
@@ -90,15 +89,14 @@ class TransactionalOutbox(Outbox):
         self._writing = self._run.spawn(self._commit_until_failure())
         return start
 
-    async def dead_letter(self, topic: str, event: EventData, error: Exception) -> None:
-        letters = [dead_letter(event, self._run.settings.consumer_group, error)]
-        send = Send(topic, None, size_of(letters) + SEND_OVERHEAD, events=tuple(letters))
+    async def divert(self, offset: int, copy: EventData, topic: str, partition: int | None) -> None:
+        send = Send(topic, partition, size_of([copy]) + SEND_OVERHEAD, events=(copy,))
         with self._marks.lock:
             if self._marks.sealed:
                 raise self._refusal()
             send.hold = self._marks.marked()
             self._check_size(send)
-            self._append(send, event.offset)
+            self._append(send, offset)
 
     def call_ended(self, call: Call, *, failed: bool, flushed: bool) -> None:
         sends = self._marks.sends

@@ -19,6 +19,7 @@ from eventproc.core.processor.partition_processor import (
 )
 from eventproc.core.processor.read_position import ReadPosition
 from eventproc.core.processor.run_context import ProcessorRunContext
+from eventproc.core.worker.deferred import with_restored_events
 from eventproc.core.worker.failure_policy import MAX_PAUSE
 from eventproc.core.worker.lease_guard import HaltedError
 from eventproc.core.worker.user_code import refuse_lazy, resolve
@@ -70,6 +71,8 @@ class Instances:
         position: EventPosition | None = await caller.until_done(
             "initialize", partial(caller.call_hook, processor, "initialize")
         )
+        if self._run.retry:  # the user's offsets are those of the original topic
+            position = None
         self._made += 1
         # Under key_concurrency the partition cannot go back, as later events are in flight.
         self._irreplaceable = bool(self._run.settings.key_concurrency) and position not in (None, _LATEST)
@@ -171,7 +174,7 @@ class Instances:
             from eventproc.core.processor.tracing import traced  # which needs an extra
 
             hook = traced(hook, settings.tracing, self._context, batched=self.batched)
-        return hook
+        return with_restored_events(hook, batched=self.batched) if self._run.retry else hook
 
 
 class HandlerTimeoutError(StallError, TimeoutError):

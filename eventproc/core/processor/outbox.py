@@ -86,8 +86,8 @@ class Outbox(ABC):
         """Start the writer. Return where the partition has to start, if the log has a say in that."""
 
     @abstractmethod
-    async def dead_letter(self, topic: str, event: EventData, error: Exception) -> None:
-        """Return once the event may be passed over."""
+    async def divert(self, offset: int, copy: EventData, topic: str, partition: int | None) -> None:
+        """Send the dead letter or retry copy of the event at `offset`. Return once that may be passed."""
 
     @property
     @abstractmethod

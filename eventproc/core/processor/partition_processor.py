@@ -9,6 +9,7 @@ from typing import Any, final
 
 from eventproc.core.processor.marks import Marks
 from eventproc.core.processor.pacing import pacer
+from eventproc.core.worker.deferred import record_of
 from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
@@ -71,7 +72,10 @@ class PartitionProcessor:
                 return
         except AttributeError:
             pass  # not an event
-        self.__bound_marks().add(event)
+        if (record := record_of(event)) is not event:
+            self.update_checkpoint(record)
+        else:
+            self.__bound_marks().add(event)
 
     @final
     async def flush_checkpoint(self) -> None:
@@ -136,11 +140,11 @@ class PartitionProcessor:
         """
         if not has_running_loop():  # nothing would await it, and the rows would commit alone
             raise ConfigurationError("checkpoint_in is async: in a plain `def`, call checkpoint_in_blocking")
-        return self.__bound_marks().outbox.checkpoint_in(connection, event)
+        return self.__bound_marks().outbox.checkpoint_in(connection, record_of(event))
 
     def checkpoint_in_blocking(self, connection: object, event: EventData) -> None:
         """Like `checkpoint_in`, for plain `def` hooks."""
-        self.__bound_marks().outbox.checkpoint_in_blocking(connection, event)
+        self.__bound_marks().outbox.checkpoint_in_blocking(connection, record_of(event))
 
     def __bound_marks(self) -> Marks:
         if self.__marks is None:

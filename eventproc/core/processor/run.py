@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 from functools import partial
 
 from eventproc.coordination import messages as m
@@ -13,6 +14,7 @@ from eventproc.coordination.store import PartitionManager
 from eventproc.core.processor.offset_mirror import OffsetMirror
 from eventproc.core.processor.pacing import LoopPacer
 from eventproc.core.processor.position_store import DatabasePosition
+from eventproc.core.processor.retry_topics import RetryTopics
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.processor.settings import ProcessorSettings
 from eventproc.core.processor.status import ProcessorStatus
@@ -27,6 +29,7 @@ from eventproc.core.worker.start_positions import StartPositions, needs_ends
 from eventproc.logs.base import TopicMetadata, same_topic
 from eventproc.logs.buffers import PartitionReader
 from eventproc.model.errors import EventProcError, PositionError
+from eventproc.model.positions import EventPosition
 
 
 class ProcessorRun(Run[PartitionTask]):
@@ -68,20 +71,39 @@ class ProcessorRun(Run[PartitionTask]):
             store = partial(DatabasePosition, manager, self._records, self._still_owned, settings)
             self.context.position_store = store
         self._watched = TopicWatch(self.context)
+        self._retries = RetryTopics(self.context)
 
     def status(self) -> ProcessorStatus:
         if self.outcome.done():
             return ProcessorStatus(alive=False, healthy=False, partitions={})
         tasks = self._owned()
-        partitions = {self._subscription.key(task.claim.id): task.monitor.status() for task in tasks}
-        health = self._health(tasks, [each.error for each in partitions.values()])
-        return ProcessorStatus(partitions=partitions, **health)
+        every = {self._subscription.key(task.context): task.monitor.status() for task in tasks}
+        keys = (
+            self._subscription.key(it.context)
+            for it in tasks
+            if it.claim.id.topic in self.context.retry_topics
+        )
+        health = self._health(tasks, [each.error for each in every.values()])
+        retries = {key: every.pop(key) for key in keys}
+        waiting = sum(each.waiting or 0 for each in retries.values())
+        return ProcessorStatus(
+            partitions=every, retries=retries, deferred=self._deferred(), waiting=waiting, **health
+        )
 
     def apply_pause(self, task: TaskId) -> None:
         """Any thread calls this after it has changed the set of paused partitions."""
         with self._pausing:
-            if found := self._tasks.get(task):
-                found[0].pause(task in self._paused)
+            retries = self.context.retry_topics.copy().items()  # which pause with their source
+            for each in task, *(task._replace(topic=name) for name, it in retries if it.source == task.topic):
+                if found := self._tasks.get(each):
+                    found[0].pause(each in self._paused or self._retries.source_of(each) in self._paused)
+
+    def _deferred(self) -> int:
+        contexts = self.topic_contexts.copy().values()
+        return sum(each.deferred for context in contexts for each in context.counters.copy().values())
+
+    def _described(self, topic: str) -> TopicMetadata | None:
+        return self._watched.topics.get(topic) or self._retries.topics.get(topic)
 
     def _errors(self) -> tuple[Exception, ...]:
         return *super()._errors(), *self._watched.errors.values()
@@ -98,6 +120,10 @@ class ProcessorRun(Run[PartitionTask]):
         for topic in self._subscription.own:
             await log.describe(topic)  # so that a mistyped name fails the start
         self._first_topics = watched.topics
+        if self._manager is not None:
+            await self._retries.open(watched.counts)
+        if self._retries.topics:  # as with several topics, the worker is in the group's shared fleet
+            self._topic = None
         places = {topic: range(count) for topic, count in watched.counts.items()}
         self._ends = await log.ends(places) if places and needs_ends(settings.initial_position) else {}
         self._stops = stops = None
@@ -107,6 +133,9 @@ class ProcessorRun(Run[PartitionTask]):
                 for topic, numbers in places.items()
                 for number, offset in (await log.resolve(topic, numbers, settings.stop_at)).items()
             }
+            retries = {topic: range(count) for topic, count in self._retries.counts.items()}
+            for topic, ends in (await log.ends(retries) if retries else {}).items():
+                self._stops |= {TaskId(topic, number): offset for number, offset in ends.items()}
             stops = {task: {task.topic: offset} for task, offset in self._stops.items()}
         first = None
         if (pattern := self._subscription.pattern) and self._records:
@@ -120,7 +149,11 @@ class ProcessorRun(Run[PartitionTask]):
             self._spawn(self._mirror.run())
         # A job's topics never change, and nor does a single one.
         choice = None if settings.stop_at or self._topic else self._subscription.digest
-        self._spawn(self._watch(self._join(None, watched.counts, stops, first, choice)))
+        if choice and settings.on_failure.delays_ms:
+            choice += "".join(f"+{delay}" for delay in settings.on_failure.delays_ms)
+        self._spawn(
+            self._watch(self._join(None, watched.counts | self._retries.counts, stops, first, choice))
+        )
 
     async def _watch(self, coordinator: Coordinator) -> None:
         """Each interval, look for topics and partitions that came or went, and refresh the end offsets."""
@@ -134,7 +167,9 @@ class ProcessorRun(Run[PartitionTask]):
                     if lost := [topic for topic in self._first_topics if not self._is_original(topic)]:
                         break
                     counts = {topic: counts[topic] for topic in self._first_topics}  # a job takes no new ones
-                coordinator.set_topics(counts)
+                else:
+                    await self._retries.refresh(counts, [task.claim for task in self._owned()])
+                coordinator.set_topics(counts | self._retries.counts)
                 self._forget_dropped_topics()
                 readers = [task.reading.reader for task in self._owned() if task.reading.reader]
                 await self._log.refresh_ends([each for each in readers if self._needs_end(each)])
@@ -155,12 +190,14 @@ class ProcessorRun(Run[PartitionTask]):
         return first is not None and now is not None and same_topic(first.identity, now.identity)
 
     def _needs_end(self, reader: PartitionReader) -> bool:
-        info = self._watched.current(reader.topic)
+        info = self._watched.current(reader.topic) or self._retries.topics.get(reader.topic)
         return not reader.wants_fetch and info is not None and reader.partition < info.partition_count
 
     def _forget_dropped_topics(self) -> None:
         """Or a pattern over short-lived topics would collect their tasks and metrics for ever."""
-        for topic in self.topic_contexts.copy().keys() - self._watched.topics.keys():
+        for topic in (
+            self.topic_contexts.copy().keys() - self._watched.topics.keys() - self._retries.topics.keys()
+        ):
             tasks = {key: each for key, each in self._tasks.items() if key.topic == topic}
             if all(running.done() and task.claim.ended for task, running in tasks.values()):
                 del self.topic_contexts[topic]
@@ -170,12 +207,12 @@ class ProcessorRun(Run[PartitionTask]):
     def _new_task(self, claim: Claim) -> PartitionTask:
         topic = claim.id.topic
         context = self.topic_contexts[topic] = self.topic_contexts.get(topic) or self.context.for_topic(topic)
-        info = self._watched.topics.get(topic)  # it may just have been dropped
+        info = self._described(topic)  # it may just have been dropped
         stop_at = None if self._stops is None else self._stops.get(claim.id, 0)
         return PartitionTask(context, claim, info.identity if info else None, stop_at)
 
     def _launch(self, task: PartitionTask) -> None:
-        if self._mirror:
+        if self._mirror and task.claim.id.topic not in self.context.retry_topics:  # waiting is no lag
             self._mirror.follow(task.claim)
         super()._launch(task)
         self.apply_pause(task.claim.id)
@@ -184,12 +221,15 @@ class ProcessorRun(Run[PartitionTask]):
         settings, log, (topic, partition) = self.context.settings, self._log, need.task
         # Read first, so that an old offset never gets a new topic's identity.
         ends = self._ends.get(topic, {}) if self._is_original(topic) else {}
-        identity = (self._watched.topics.get(topic) or await log.describe(topic)).identity
+        identity = (self._described(topic) or await log.describe(topic)).identity
         if settings.exactly_once:  # the store may be newer than the group
             group = processor_group(settings.consumer_group, topic)
             for logged in (await from_log(log, group, [need.task])).values():
                 if same_topic(logged.checkpoint.identity, identity):
                     return {topic: logged.checkpoint}
+        if topic in self.context.retry_topics:
+            first = await log.resolve(topic, [partition], EventPosition.earliest())
+            return {topic: Checkpoint(first[partition], identity)}
         starts = StartPositions(log, topic, settings.initial_position, self._mirror is not None, ends)
         context = self.context.partition_context(partition, need.epoch, topic)
         return {topic: Checkpoint(await starts.offset(context, added=need.added), identity)}
@@ -197,7 +237,17 @@ class ProcessorRun(Run[PartitionTask]):
     async def _still_owned(self, claim: Claim) -> bool:
         return self._records is None or await self._records.still_owned(claim)
 
+    async def _end_job(self) -> None:
+        tasks = [task for task, _ in self._tasks.values()]
+        if self._deferred() or any(task.monitor.status().waiting for task in tasks):
+            self._logger.warning("deferred events wait for the job's next run")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._time_left() / 4):
+                await self._retries.trim(task.claim for task in tasks)
+
     async def _finish(self) -> None:
         await self.context.producer.close()
+        if self._retries.topics and self.context.settings.stop_at:
+            await self._end_job()
         if self._mirror and not self._log_error:
             await self._mirror.finish(self._time_left() / 2)

@@ -4,17 +4,20 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from eventproc.coordination.claim import Claim
 from eventproc.core.processor.pacing import FirstCalls, LoopPacer
 from eventproc.core.processor.position_store import PositionStore
 from eventproc.core.processor.rate_limit import RateLimiter
+from eventproc.core.processor.retry_names import RetryTopic
 from eventproc.core.processor.settings import ProcessorSettings
 from eventproc.core.worker.log_positions import OwnershipCheck
+from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.core.worker.producer import Producer
 from eventproc.core.worker.run import RunContext
 from eventproc.model.events import EventData
+from eventproc.model.timing import wall_ms
 
 
 @dataclass
@@ -26,6 +29,9 @@ class PartitionCounters:
     failures: int = 0
     dead_lettered: int = 0
     skipped: int = 0
+    deferred: int = 0
+    #: The highest offset among those.
+    last_deferred: int = -1
     handler_seconds: float = 0.0
     #: Since the last estimate: the CPU time of the calls that were timed and succeeded, how much longer they
     #: held the event loop, and how many events they handled.
@@ -79,9 +85,31 @@ class ProcessorRunContext(RunContext):
         if self.settings.rate_limit and not self.rate_limiter:
             self.rate_limiter = RateLimiter(self.settings.rate_limit, self.runtime.now)
 
+    #: Every retry topic that the run has served, by name.
+    retry_topics: dict[str, RetryTopic] = field(default_factory=dict)
+    #: The wall clock.
+    now_ms: Callable[[], int] = wall_ms
+
+    @property
+    def retry(self) -> RetryTopic | None:
+        """Set if this is the context of a retry topic."""
+        return self.retry_topics.get(self.settings.connection.topic)
+
+    def partition_context(
+        self, task: int, epoch: int, topic: str | None = None, marks: object = None
+    ) -> PartitionContext:
+        context = super().partition_context(task, epoch, topic, marks)
+        if retry := self.retry_topics.get(context.topic):
+            return replace(context, topic=retry.source, partition_id=retry.partition_id(task), _retries=True)
+        return context
+
     def for_topic(self, topic: str) -> Self:
         """What a task gets. It has settings, logs and counters as if the run read only this topic."""
         settings = replace(self.settings, connection=replace(self.settings.connection, topic=topic))
+        if topic in self.retry_topics:  # nothing that waits there may be passed over
+            losses = "deleted", "truncated", "recreated"
+            resume: dict[str, Any] = {it: "earliest" for it in losses if getattr(settings, it) == "latest"}
+            settings = replace(settings, **resume)
         counters = defaultdict[int, PartitionCounters](PartitionCounters)
         return replace(self, settings=settings, logger=self.logger.bind(topic=topic), counters=counters)
 

@@ -51,7 +51,7 @@ class SchemaWait:
         while self._delivery.busy():  # hooks must not overlap, and this event has to be the next
             await guard.wait()
             guard.check()
-        span = Span(caller.context.topic, self._claim.task, event.offset, event.offset)
+        span = Span(*self._claim.id, event.offset, event.offset)
         skipping = partial(self._claim.asked_to_skip, span)
         failure: Exception | None = error
         while failure is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from eventproc.coordination.claim import Claim
@@ -12,6 +12,7 @@ from eventproc.core.processor.dispatch import HookCaller
 from eventproc.core.processor.marks import Marks
 from eventproc.core.processor.outbox import Outbox
 from eventproc.core.processor.read_position import ReadPosition
+from eventproc.core.processor.retry_reading import RetryReading
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.processor.send_failures import SendFailures
 from eventproc.model.errors import StallError
@@ -34,6 +35,10 @@ class PartitionStatus:
     """Seconds for which it has had events waiting and made no progress, to within an interval."""
     load: float = 0.0
     """The share of the last six intervals in which its handler computed, or blocked the event loop."""
+    deferred: int = 0
+    """How many times this worker has deferred one of its events, in this run."""
+    waiting: int | None = None
+    """For a retry partition, the offsets still to handle. Its `lag` is 0 while none of them is due."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +54,12 @@ class ProcessorStatus:
     """For how long brokers have throttled the worker in this run."""
     load: float = 0.0
     """The sum of its partitions' `load`."""
+    retries: Mapping[str, PartitionStatus] = field(default_factory=dict)
+    """The retry partitions that this worker owns. A key is such as "0-retry-60s" or "orders/0-retry-60s"."""
+    deferred: int = 0
+    """How many times this worker has deferred an event, in this run."""
+    waiting: int = 0
+    """The sum of its retry partitions' `waiting`."""
 
 
 class PartitionMonitor:
@@ -63,6 +74,7 @@ class PartitionMonitor:
         reading: ReadPosition,
         outbox: Outbox,
         send_failures: SendFailures,
+        retries: RetryReading | None,
     ) -> None:
         settings = run.settings
         self.state: State = "starting"
@@ -75,6 +87,7 @@ class PartitionMonitor:
         self._reading = reading
         self._outbox = outbox
         self._send_failures = send_failures
+        self._retries = retries
         self._guard = callers[0].guard
         self._limit = settings.stall_limit
         #: Extra time without progress that is normal: between two checks, or for a batch to fill.
@@ -103,6 +116,8 @@ class PartitionMonitor:
             error=self.stall() or self._known_error(),
             standstill=now - self._moved_at if still else 0.0,
             load=self._claim.load,
+            deferred=counters.deferred if (counters := self._run.counters.get(self._claim.task)) else 0,
+            waiting=self._left() if self._run.retry else None,
         )
 
     def usage(self, slowdown: float) -> Usage:
@@ -181,6 +196,12 @@ class PartitionMonitor:
         return None if reported else stall
 
     def _lag(self) -> int | None:
+        reader, retries = self._reading.reader, self._retries
+        if reader and retries and retries.waiting:
+            return max(0, reader.position - self._marks.position)
+        return self._left()
+
+    def _left(self) -> int | None:
         reader = self._reading.reader
         return max(0, reader.end - self._marks.position) if reader and reader.end is not None else None
 

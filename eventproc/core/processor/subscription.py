@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from eventproc.coordination.records import TaskId
 from eventproc.core.worker.failure_policy import FailurePolicies
+from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.logs.internal_topics import is_internal
 from eventproc.model.checks import partition_number
 from eventproc.model.endpoints import check_topic
@@ -69,9 +70,9 @@ class Subscription:
                 f"pattern with (?!{re.escape(topic)}$), or to read your own events, list the topics"
             )
 
-    def key(self, task: TaskId) -> str:
+    def key(self, context: PartitionContext) -> str:
         """A partition's key in `status().partitions`."""
-        return str(task.partition) if self.single else f"{task.topic}/{task.partition}"
+        return context.partition_id if self.single else f"{context.topic}/{context.partition_id}"
 
     def task(self, partition_id: object, topic: object) -> TaskId:
         """The partition that a user means by a `key`, or by an id and a topic."""

@@ -25,6 +25,7 @@ from eventproc.core.processor.pacing import CpuUse
 from eventproc.core.processor.partition_processor import PartitionProcessor, overrides
 from eventproc.core.processor.position_store import PositionStore
 from eventproc.core.processor.read_position import ReadPosition
+from eventproc.core.processor.retry_reading import RetryReading
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.processor.schema_wait import Deliver, SchemaWait
 from eventproc.core.processor.send_failures import SendFailures
@@ -66,6 +67,7 @@ class PartitionTask:
         self._running: asyncio.Task[None] | None = None
         self._cancel_timer: asyncio.TimerHandle | None = None
         self._position_store = run.position_store(claim) if run.position_store else None
+        self._retries = RetryReading(run, claim, self._guard) if run.retry_topics else None
         self._start_from(claim.checkpoints[self._topic])
         forks.in_child(self._after_fork)
 
@@ -87,7 +89,7 @@ class PartitionTask:
         self.outbox = self._new_outbox()
         self._instances = Instances(run, marks, self._callers, self.reading)
         self.monitor = PartitionMonitor(
-            run, claim, marks, self._callers, self.reading, self.outbox, self._send_failures
+            run, claim, marks, self._callers, self.reading, self.outbox, self._send_failures, self._retries
         )
 
     def _new_outbox(self) -> Outbox:
@@ -236,7 +238,9 @@ class PartitionTask:
         if restart := self.reading.restart(self._marks.safe_offset()):
             self.claim.start_over({self._topic: restart[0]}, restart[1])
             return
-        finish = {self._topic: self._marks.position} if self.monitor.state == "finished" else None
+        # A job leaves the deferred events that are not due.
+        end = max(self._marks.position, self._stop_at) if self._run.retry else self._marks.position
+        finish = {self._topic: int(end)} if self.monitor.state == "finished" else None
         self.claim.close(self.marks(), finish)
 
     @contextmanager
@@ -305,9 +309,15 @@ class PartitionTask:
             self.outbox.send_again(sends)
             await self.outbox.drain()
             self._guard.check()
-        position = await self._instances.start()
+        if self._retries:
+            await self.reading.with_retries(partial(self._retries.find_deferred, self._marks.position))
+        position = None if self._run.retry else await self._instances.start()
         try:
             reader = await self._read_from(position)
+            if self._retries and self._run.retry:
+                if self._stop_at == math.inf:
+                    await self._retries.await_first(reader, self._marks)
+                await self._instances.start()
             delivery = self._delivery()
             while True:
                 try:
@@ -347,7 +357,8 @@ class PartitionTask:
         events: list[EventData] = []
         # When to deliver `events` or, if there are none, to call the idle hook.
         due = guard.now() + idle_timeout
-        outbox, deliver = self.outbox, self._deliverer(delivery)
+        outbox, deliver, retries = self.outbox, self._deliverer(delivery), self._retries
+        take = partial(retries.take, reader) if retries else reader.take
         while True:
             await guard.sleep()
             if outbox.full and (outbox.busy or delivery.busy()):
@@ -356,7 +367,9 @@ class PartitionTask:
             if by_thread:
                 size = reader.buffers.events_per_trip
             ended = reader.position >= stop_at
-            taken = [] if ended else reader.take(size - len(events), same_batch=bool(events))
+            taken = [] if ended else take(size - len(events), same_batch=bool(events))
+            if retries and retries.waiting and stop_at < math.inf:
+                stop_at = min(stop_at, reader.position)
             if reader.position >= stop_at:
                 ended = True
                 del taken[bisect_left(taken, stop_at, key=_OFFSET) :]
@@ -373,7 +386,7 @@ class PartitionTask:
             if not events:
                 self._marks.skip_to(int(min(reader.position, stop_at)))
                 if delivery.busy():
-                    await guard.wait()
+                    await guard.wait(retries.time_left() if retries and not ended else math.inf)
                     due = guard.now() + idle_timeout
                     continue
                 if ended or reader.failure:
@@ -391,7 +404,7 @@ class PartitionTask:
                 reported = reader.transient_error
                 if reader.transient_error:
                     await caller.report(reader.transient_error, "cannot read the partition")
-            await guard.wait(due - guard.now())
+            await guard.wait(min(due - guard.now(), retries.time_left() if retries else math.inf))
 
     def _deliverer(self, delivery: Delivery | KeyConcurrency) -> Deliver:
         failed, serdes = self._send_failures, self._settings.serdes

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from eventproc.core.worker.producer import Producer
 from eventproc.logs.base import Log
 from eventproc.logs.partitioner import Partitioner
 from eventproc.model.errors import ConfigurationError, summary
@@ -21,13 +20,6 @@ class DeadLetter(NamedTuple):
     partition: int
     group: str
     event: EventData
-
-
-async def send_dead_letter(
-    producer: Producer, topic: str, event: EventData, group: str, error: Exception
-) -> None:
-    """Return once the dead letter is durable."""
-    await producer.send(topic, [dead_letter(event, group, error)], dead_letters=True)
 
 
 def dead_letter(event: EventData, group: str, error: Exception) -> EventData:

@@ -1,7 +1,7 @@
 """What to do about an event whose handler keeps failing."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, final
@@ -15,12 +15,13 @@ from eventproc.model.timing import Duration, doubling_pause, seconds
 MAX_PAUSE = 30.0
 #: The values of `then`, from the one that loses least to the one that loses most.
 _CAUTION = ("park", "defer", "dead_letter", "skip")
+_MAX_DELAY_DAYS = 365
 
 
 @final
 @dataclass(frozen=True)
 class FailurePolicy:
-    """What to do when a handler fails: retry, and then park the partition, or dead-letter or skip the event.
+    """What to do when a handler fails: retry, and then park the partition, or give the event up or defer it.
 
     A parked partition stays at the event, shows as unhealthy, and tries it again every 30 s.
     `on_failure` takes several policies too, and applies the first whose `on` matches the error.
@@ -30,16 +31,20 @@ class FailurePolicy:
         backoff: Seconds before the first retry. The pause doubles, up to 30 s.
         then: What follows the last retry.
         on: The errors that it applies to. Those of no policy park, so that an outage discards no good event.
-        dead_letter_topic: An existing topic on the same log, for `then="dead_letter"`.
+        dead_letter_topic: An existing topic on the same log, for `then="dead_letter"` or `"defer"`.
         timeout: Any handler call that takes more seconds than this fails with a `TimeoutError`.
+        delays: For `then="defer"`, the seconds that the event waits in a retry topic before each further
+            attempt. Its partition goes on meanwhile, so **its key's order is lost**. After the last attempt
+            it is dead-lettered.
     """
 
     retries: int = 3
     backoff: Duration = 1
-    then: Literal["park", "dead_letter", "skip"] = "park"
+    then: Literal["park", "dead_letter", "skip", "defer"] = "park"
     on: tuple[type[Exception], ...] | type[Exception] = (Exception,)
     dead_letter_topic: str | None = None
     timeout: Duration | None = None
+    delays: Sequence[Duration] = ()
 
     def __post_init__(self) -> None:
         faults = ErrorCollector()
@@ -57,19 +62,42 @@ class FailurePolicy:
             )
         with faults.noted():
             self._check_then()
+        with faults.noted():
+            self._check_delays()
         faults.raise_any()
 
     def _check_then(self) -> None:
-        if self.then not in ("park", "dead_letter", "skip"):
+        if self.then not in _CAUTION:
             raise ConfigurationError(
-                f"FailurePolicy's then must be 'park', 'dead_letter' or 'skip', not {self.then!r}"
+                f"FailurePolicy's then must be 'park', 'dead_letter', 'skip' or 'defer', not {self.then!r}"
             )
-        if (self.then == "dead_letter") != (self.dead_letter_topic is not None):
+        if self.then == "defer" and self.dead_letter_topic is None:
+            raise ConfigurationError(
+                "then='defer' needs a dead_letter_topic, for the events that still fail after the last delay"
+            )
+        if (self.then in ("dead_letter", "defer")) != (self.dead_letter_topic is not None):
             raise ConfigurationError(
                 "give FailurePolicy both then='dead_letter' and dead_letter_topic, or neither"
             )
         if self.dead_letter_topic is not None:
             check_topic(self.dead_letter_topic)
+
+    def _check_delays(self) -> None:
+        if not isinstance(self.delays, Sequence) or isinstance(self.delays, str | bytes):
+            raise ConfigurationError("FailurePolicy's delays must be a tuple of seconds, as in (60, 600)")
+        object.__setattr__(self, "delays", tuple(self.delays))  # a policy is hashed
+        if (self.then == "defer") != bool(self.delays):
+            raise ConfigurationError(
+                "give FailurePolicy both then='defer' and delays, as in delays=(60, 600), or neither"
+            )
+        if max(delays_ms(self), default=0) > _MAX_DELAY_DAYS * 86_400_000:
+            raise ConfigurationError(
+                f"FailurePolicy's delays are seconds, and at most {_MAX_DELAY_DAYS} days"
+            )
+
+
+def delays_ms(policy: FailurePolicy) -> list[int]:
+    return [max(1, round(seconds("each of FailurePolicy's delays", it) * 1000)) for it in policy.delays]
 
 
 PolicyChoice = FailurePolicy | list[FailurePolicy] | tuple[FailurePolicy, ...]
@@ -89,6 +117,11 @@ class FailurePolicies:
     @cached_property
     def dead_letter_topics(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, (policy.dead_letter_topic for policy in self.each))))
+
+    @cached_property
+    def delays_ms(self) -> tuple[int, ...]:
+        """Each delay that a policy defers by, once."""
+        return tuple(sorted({delay for policy in self.each for delay in delays_ms(policy)}))
 
     def dead_letter_topic(self, policy: FailurePolicy | None) -> str | None:
         """For an event that `policy` gave up. With None an operator did, and a copy is kept if it can be."""
@@ -158,7 +191,7 @@ class RetryState:
     #: When that attempt is due, for a caller that does other work meanwhile.
     retry_at: float = 0.0
     parked: bool = False
-    #: Whether the event is to be skipped or dead-lettered.
+    #: Whether the event is to be skipped, dead-lettered or deferred.
     given_up: bool = False
     #: The policy that blames the event for the last failure. It is None while the event is parked.
     policy: FailurePolicy | None = None

@@ -33,8 +33,8 @@ class LeaseOverruns:
     def __init__(
         self, reporter: ErrorReporter, logger: Logger, last_standstill: Callable[[], Stall | None]
     ) -> None:
-        #: For each topic and partition, by the call's first offset. They outlive the claim.
-        self.calls: defaultdict[tuple[str, int], dict[int, Overrun]] = defaultdict(dict)
+        #: For each topic and partition id, by the call's first offset. They outlive the claim.
+        self.calls: defaultdict[tuple[str, str], dict[int, Overrun]] = defaultdict(dict)
         self._reporter = reporter
         self._logger = logger
         self._last_standstill = last_standstill
@@ -58,7 +58,7 @@ class LeaseOverruns:
                     del calls[offset]
         elif self._explained == standstill.start:
             return
-        call = self.calls[context.topic, int(context.partition_id)].setdefault(first, Overrun(last))
+        call = self.calls[context.topic, context.partition_id].setdefault(first, Overrun(last))
         call.times += cpu is not None
         # One standstill may be a paused machine. A second in the same call means that it holds the GIL.
         if not certain and call.times < 2:

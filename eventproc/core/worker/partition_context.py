@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, final
 
+from eventproc.core.worker.deferred import restored
 from eventproc.model.events import EventData
 
 
@@ -24,6 +25,8 @@ class PartitionContext:
     """In the error handler, the offset of that event, or the first of the batch. Otherwise None."""
     #: In a processor, the claim's Marks.
     _marks: Any = field(default=None, repr=False, compare=False)
+    #: Whether it is a retry partition's.
+    _retries: bool = field(default=False, repr=False, compare=False)
 
     @property
     def event_hub_name(self) -> str:
@@ -33,4 +36,7 @@ class PartitionContext:
 
 def failed_at(context: PartitionContext, offset: int | None, event: EventData | None) -> PartitionContext:
     """A copy for the error handler, which runs later, while other events fail too."""
+    if context._retries:  # noqa: SLF001
+        event = event and restored(event)
+        offset = event.offset if event else None
     return replace(context, offset=offset, event=event)

@@ -130,7 +130,7 @@ class TaskLoop:
 
     def _park_overruns(self, tp: TopicPartition, position: int) -> None:
         """Park at an event that has cost a lease, so that it is visible and the other tasks run."""
-        calls = self._run.overruns.calls[tp]
+        calls = self._run.overruns.calls[tp[0], str(tp[1])]
         for offset, call in list(calls.items()):
             if offset < position:
                 del calls[offset]

@@ -292,7 +292,7 @@ async def test_a_wrong_dead_letter_topic_is_refused(client, topic, manager, to_d
         ({"retries": -1}, "retries"),
         ({"backoff": "1s"}, "backoff"),
         ({"timeout": 0}, "timeout"),
-        ({"then": "dead-letter"}, "'dead_letter' or 'skip'"),
+        ({"then": "dead-letter"}, "'dead_letter', 'skip' or 'defer'"),
         ({"then": "dead_letter"}, "both"),
         ({"dead_letter_topic": "t"}, "both"),
         ({"then": "dead_letter", "dead_letter_topic": "a b"}, "topic name"),

@@ -10,9 +10,17 @@ from eventproc.cli.arguments import Args, Commands, add_command, duration, setti
 from eventproc.cli.commands.status.report import group_lines, list_lines
 from eventproc.cli.log_access import LogAccess, opened_log
 from eventproc.cli.output import note, one_line, show, show_json
-from eventproc.cli.store_access import find_group, groups_in, named_topic_or_app, open_store, topics_read_by
+from eventproc.cli.store_access import (
+    find_group,
+    groups_in,
+    named_topic_or_app,
+    open_store,
+    retry_topics_of,
+    topics_read_by,
+)
 from eventproc.coordination.groups import GroupReader, GroupView, Round
 from eventproc.coordination.store import PartitionManager
+from eventproc.core.processor.retry_names import RetryTopic
 from eventproc.model.errors import EventProcError, LogError, StoreError, TopicNotFoundError
 from eventproc.model.retry import RetryOptions
 from eventproc.model.timing import clock
@@ -23,6 +31,7 @@ from eventproc.monitoring.reports import (
     group_report,
     list_report,
     unreadable,
+    with_retries_of,
 )
 from eventproc.streams.runtime.settings import GROUP_TOPIC
 
@@ -59,13 +68,20 @@ def _status(args: Args) -> None:
         reader, view = find_group(args, manager)
         readers, topic = {view.topic: reader}, None if view.topic == GROUP_TOPIC else view.topic
 
+    retries: dict[RetryTopic, GroupReader] = {}
+
     def look() -> Report:
-        nonlocal readers
+        nonlocal readers, retries
         if several and args.watch:  # a pattern finds new topics
             now = topics_read_by(manager, args.group)
             readers = {it: readers.get(it) or GroupReader(manager, it, args.group) for it in now or readers}
-        reports = reports_of(await_liveness(manager, readers.values(), 0 if args.watch else args.wait), log)
-        return combined_report(reports) if several else reports[0]
+        if GROUP_TOPIC not in readers:
+            found = retry_topics_of(manager, args.group, readers)
+            retries = {it: retries.get(it) or GroupReader(manager, it.name, args.group) for it in found}
+        every = *readers.values(), *retries.values()
+        reports = reports_of(await_liveness(manager, every, 0 if args.watch else args.wait), log)
+        report = combined_report(reports[: len(readers)]) if several else reports[0]
+        return with_retries_of(report, dict(zip(retries, reports[len(readers) :], strict=True)))
 
     with ExitStack() as stack:
         # A short time-out keeps --watch refreshing while the broker is down.

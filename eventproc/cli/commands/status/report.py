@@ -37,7 +37,7 @@ def group_lines(report: Report) -> list[str]:
     remarks += [f"member {each['id']}: {each['damaged']}" for each in report["members"] if each["damaged"]]
     remarks += [
         f"{_partition_name(each)}{' is parked' if name == 'parked' else ''}: {each[name]}"
-        for each in report["partitions"]
+        for each in (*report["partitions"], *report.get("retries", ()))
         for name in ("damaged", "parked", "position_error")
         if each[name]
     ]
@@ -55,6 +55,7 @@ def group_lines(report: Report) -> list[str]:
         *(table(["MEMBER", "ADDRESS", "STATE", "HEALTH", "LOAD"], members) if members else ["no members"]),
         "",
         *(_task_table if is_app else _partition_table)(report["partitions"]),
+        *(["", *_retry_table(report["retries"])] if report.get("retries") else []),
         *(["", *remarks] if remarks else []),
     ]
 
@@ -70,11 +71,34 @@ def _partition_name(partition: Report) -> str:
 
 def _partition_table(partitions: list[Report]) -> list[str]:
     names = ["topic", "partition"] if any("topic" in each for each in partitions) else ["partition"]
+    left = "waiting" if any("waiting" in each for each in partitions) else "lag"
     rows = [
-        (*map(each.get, names), _owner(each), each["checkpoint"], each["lag"], _load(each), _last_move(each))
+        (
+            *map(each.get, names),
+            _owner(each),
+            each["checkpoint"],
+            each.get(left),
+            _load(each),
+            _last_move(each),
+        )
         for each in partitions
     ]
-    return table([*map(str.upper, names), "OWNER", "CHECKPOINT", "LAG", "LOAD", "LAST MOVE"], rows)
+    return table([*map(str.upper, names), "OWNER", "CHECKPOINT", left.upper(), "LOAD", "LAST MOVE"], rows)
+
+
+def _retry_table(partitions: list[Report]) -> list[str]:
+    rows = [
+        (
+            each["source"],
+            f"{each['delay']:.12g}s",
+            each["partition"],
+            _owner(each),
+            each["deferred"],
+            each["waiting"],
+        )
+        for each in partitions
+    ]
+    return table(["RETRIES OF", "DELAY", "PARTITION", "OWNER", "DEFERRED", "WAITING"], rows)
 
 
 def _task_table(tasks: list[Report]) -> list[str]:
