@@ -3,6 +3,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
+from functools import reduce
 from typing import Annotated
 
 import msgspec
@@ -13,6 +14,7 @@ from confluent_kafka.schema_registry.json_schema import JSONDeserializer, JSONSe
 from confluent_kafka.serialization import SerializationContext
 
 from eventproc import ConfigurationError, RegistryError, SchemaRegistry, SerdeError, Serdes
+from eventproc.model.registry import json_validation
 from eventproc.model.registry.json_validation import Validator
 from eventproc.model.serde import for_topic
 
@@ -175,6 +177,18 @@ def test_patterns_take_linear_time(schema, good, bad):
         check(schema, bad)
 
 
+def test_decimal_steps_and_long_lists():
+    check({"multipleOf": 0.01}, 19.99)
+    check({"uniqueItems": True}, [1, True, *({"n": [n]} for n in range(30_000))])
+    for schema, value in [({"multipleOf": 0.01}, 19.991), ({"uniqueItems": True}, [{"n": 1}, {"n": 1.0}])]:
+        with pytest.raises(SerdeError, match=next(iter(schema))):
+            check(schema, value)
+
+
+def closed(inner, _):
+    return {"unevaluatedProperties": False, "allOf": [inner]}
+
+
 DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
 
 
@@ -186,6 +200,8 @@ DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in ran
         ({"$ref": "#"}, "form a loop"),
         (nested(62, "not", {"$ref": "#"}), "form a loop"),
         ({"$ref": "#/$defs/d0", "$defs": DOUBLING}, "too much work"),
+        ({"$schema": DRAFT_2020, "unevaluatedProperties": False, "$ref": "#"}, "form a loop"),
+        ({"$schema": DRAFT_2020} | reduce(closed, range(30), {}), "too much work"),
         (nested(500, "not", {}), "nested more than 64 deep"),
         ({"type": "text"}, "not a valid schema"),
         (7, "not a valid schema"),
@@ -194,9 +210,10 @@ DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in ran
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_a_schema_that_cannot_be_used_is_not_the_values_fault(schema, fault):
+def test_a_schema_that_cannot_be_used_is_not_the_values_fault(schema, fault, monkeypatch):
+    monkeypatch.setattr(json_validation, "_STEPS", 0)
     with pytest.raises(RegistryError, match=fault):
-        check(schema, "a")
+        check(schema, "a" if "pattern" in fault else {})
 
 
 def test_a_value_that_is_too_deep_is_at_fault():

@@ -5,10 +5,12 @@ only the schema's own references, and depth and work have limits.
 """
 
 import functools
+import math
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 from urllib.parse import urljoin
 
@@ -24,11 +26,9 @@ from eventproc.model.errors import RegistryError, SerdeError
 from eventproc.model.text import encode_text
 
 MAX_DEPTH = 64
-#: How many times a `$ref` may be followed: for any value, and for each of its bytes.
-_STEPS, _STEPS_PER_BYTE = 10_000, 10
-#: The frames that a schema of MAX_DEPTH can need between one `$ref` and the next.
-_STACK_RESERVE = 300
-_REFS = "$ref", "$dynamicRef", "$recursiveRef"
+#: How many parts of the schema a check may visit: for any value, and for each of its bytes.
+_STEPS, _STEPS_PER_BYTE = 100_000, 20
+_SPARE_FRAMES = 100
 _PATTERN_PART = re.compile(r"\\u[0-9a-fA-F]{4}|\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 _UNICODE_ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})|\\.", re.DOTALL)
 
@@ -50,7 +50,7 @@ class Validator:
     """
 
     def __init__(self, schema: Any, references: Mapping[str, Any], what: str, *, typed: bool = False) -> None:
-        self._what = what
+        self._what, self._steps = what, math.inf if typed else _STEPS
         try:
             self._errors = _validator(schema, references, typed).iter_errors
         except _Unusable as error:
@@ -64,7 +64,7 @@ class Validator:
 
     def check(self, value: Any, size: int) -> None:
         """Raise SerdeError if the value, whose JSON has `size` bytes, does not fit."""
-        _work.left = _STEPS + _STEPS_PER_BYTE * size
+        _work.left = self._steps + _STEPS_PER_BYTE * size
         try:
             error = next(self._errors(value), None)
         except Unresolvable as missing:
@@ -103,10 +103,7 @@ def _validator(schema: Any, references: Mapping[str, Any], typed: bool) -> Any:
         dialect = _dialect(each, kind)
         resource = Resource(each, specification_with(dialect.ID_OF(dialect.META_SCHEMA)))  # type: ignore[call-arg]
         known = known.with_resources([(name, resource), (urljoin(base, name), resource)])
-    if typed:
-        ignored = dict.fromkeys(["pattern", "patternProperties"], lambda *_: ())
-        return extend(kind, ignored)(schema, registry=known)  # type: ignore[no-untyped-call]
-    return _guarded(kind)(schema, registry=known.crawl())
+    return _guarded(kind, typed)(schema, registry=known.crawl())
 
 
 def _dialect(schema: Any, default: Any) -> Any:
@@ -134,41 +131,60 @@ def _deeper_than(depth: int, value: Any) -> bool:
 
 
 @functools.cache
-def _guarded(stock: Any) -> Any:
-    keywords = {name: _counted(stock.VALIDATORS[name]) for name in _REFS if name in stock.VALIDATORS}
-    keywords |= {
+def _guarded(stock: Any, typed: bool) -> Any:
+    keywords: dict[str, Callable[..., Any]] = {
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": functools.partial(_additional, stock.VALIDATORS["additionalProperties"]),
+        "multipleOf": _multiple_of,
+        "uniqueItems": _unique_items,
     }
+    if typed:
+        keywords = dict.fromkeys(["pattern", "patternProperties", "multipleOf"], lambda *_: ())
     guarded: Any = extend(stock, keywords)  # type: ignore[no-untyped-call]
     evolve = guarded.evolve
 
-    def stay_guarded(self: Any, **changes: Any) -> Any:
-        # For a part with its own `$schema`, jsonschema goes back to its stock class.
-        new = evolve(self, **changes)
-        if type(new) is guarded:
+    def enter(self: Any, **changes: Any) -> Any:
+        """jsonschema calls this for each part of a schema that it visits."""
+        _count_step()
+        dialect: Any = type(new := evolve(self, **changes))
+        if dialect is guarded:
             return new
-        dialect: Any = type(new)
-        return _guarded(dialect)(new.schema, _resolver=new._resolver)  # noqa: SLF001
+        # The part has its own `$schema`, for which jsonschema has gone back to a stock class.
+        return _guarded(dialect, typed)(new.schema, _resolver=new._resolver)  # noqa: SLF001
 
-    guarded.evolve = stay_guarded
+    guarded.evolve = enter
     return guarded
 
 
-def _counted(follow: Callable[..., Any]) -> Callable[..., Any]:
-    def counted(*arguments: Any) -> Any:
-        _work.left -= 1
-        if _work.left < 0:
-            raise _Unusable("its $refs multiply into too much work")
-        try:
-            # Stop early: a RecursionError inside the resolver's Rust code becomes a panic.
-            sys._getframe(sys.getrecursionlimit() - _STACK_RESERVE)  # noqa: SLF001
-        except ValueError:
-            return follow(*arguments)
-        raise _TooDeep
+def _count_step() -> None:
+    _work.left -= 1
+    if _work.left < 0:
+        raise _Unusable("its parts multiply into too much work")
+    try:
+        # Stop early: a RecursionError inside the resolver's Rust code becomes a panic.
+        sys._getframe(sys.getrecursionlimit() - _SPARE_FRAMES)  # noqa: SLF001
+    except ValueError:
+        return
+    raise _TooDeep
 
-    return counted
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:
+    # jsonschema divides floats, by which 19.99 is no multiple of 0.01.
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError("is no multiple")
+
+
+def _unique_items(validator: Any, unique: bool, value: Any, schema: Any) -> Iterator[ValidationError]:
+    # jsonschema compares each object with every other.
+    if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError("has an item twice")
+
+
+def _hashable(value: Any) -> object:
+    if isinstance(value, dict):
+        return frozenset(zip(value, map(_hashable, value.values()), strict=True))
+    return tuple(map(_hashable, value)) if isinstance(value, list) else (isinstance(value, bool), value)
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
