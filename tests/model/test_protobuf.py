@@ -261,6 +261,26 @@ def test_dicts_by_the_registered_descriptor(registry):
         serde(registry, "shop.Nope").serialize({})
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("token", b"\xff!", "not base64!"),
+        ("cents", "9007199254740993", "9007199254740993.0"),
+        ("state", 1, 1.5),
+        ("orders", [{}], [""]),
+        ("tokens", {"a": "YQ=="}, {"a": "!!"}),
+    ],
+)
+def test_a_dict_is_never_written_as_another_value(name, good, bad):
+    fields = "bytes token", "int64 cents", "State state", "repeated Order orders", "map string bytes tokens"
+    file = proto_file(message("Order", *fields, enums={"State": ["NEW", "VOID"]}))
+    write = protobuf_format(None).writer(Schema("PROTOBUF", file.text), b"")
+    held = {"cents": 2**53 + 1, "tokens": {"a": b"a"}}.get(name, good)
+    assert write({name: good}) == b"\0" + file.Order(**{name: held}).SerializeToString()
+    with pytest.raises(SerdeError, match=f"field `orders.{name}` takes"):
+        write({"orders": [{name: bad}]})
+
+
 def test_dicts_with_the_types_that_registries_have_built_in():
     decimal = proto_file(
         message("Decimal", "bytes value", "uint32 precision", "int32 scale"),

@@ -4,7 +4,7 @@ That parser also passes over a field whose type has changed, and cuts a number t
 would get a wrong value and no error, so such a writer's messages are compared with what was read.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -16,10 +16,9 @@ from eventproc.model.registry.proto_files import MAX_DEPTH, varint
 _TYPE_NAMES = {
     number: name[5:].lower() for name, number in vars(FieldDescriptor).items() if name.startswith("TYPE_")
 }
-_LONG = FieldDescriptor.CPPTYPE_INT64, FieldDescriptor.CPPTYPE_UINT64
 
 
-def _repeated(field: Any) -> bool:
+def is_repeated(field: Any) -> bool:
     # Protobuf 7 has only the first, and 5 only the second.
     return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)
 
@@ -28,15 +27,15 @@ def _required(field: Any) -> bool:
     return bool(field.is_required if hasattr(field, "is_required") else field.label == field.LABEL_REQUIRED)
 
 
-def _is_map(field: Any) -> bool:
+def is_map(field: Any) -> bool:
     return bool(field.message_type and field.message_type.GetOptions().map_entry)
 
 
 def _type_name(field: Any) -> str:
-    if _is_map(field):
+    if is_map(field):
         return "map<{}, {}>".format(*map(_type_name, field.message_type.fields))
     named = field.message_type or field.enum_type
-    return "repeated " * _repeated(field) + str(named.full_name if named else _TYPE_NAMES[field.type])
+    return "repeated " * is_repeated(field) + str(named.full_name if named else _TYPE_NAMES[field.type])
 
 
 def _field_pairs(writer: Descriptor, reader: Descriptor) -> Iterator[tuple[Any, Any]]:
@@ -66,7 +65,7 @@ def may_misread(writer: Descriptor, reader: Descriptor) -> bool:
         return {each.number for each in field.containing_oneof.fields} if field.containing_oneof else set()
 
     for theirs, ours in _field_pairs(writer, reader):
-        if (theirs.type, _repeated(theirs), _is_map(theirs)) != (ours.type, _repeated(ours), _is_map(ours)):
+        if (theirs.type, is_repeated(theirs), is_map(theirs)) != (ours.type, is_repeated(ours), is_map(ours)):
             return True
         if ours.enum_type and ours.enum_type.is_closed:  # which reads an unknown value as the default
             known = set(ours.enum_type.values_by_number)
@@ -86,7 +85,7 @@ def misread_field(written: Message, read: Message, path: str = "") -> str | None
         sent, got = _items(theirs, value), _items(ours, getattr(read, ours.name))
         if ours.has_presence and not read.HasField(ours.name):
             got = []
-        same = len(sent) == len(got) and _is_map(theirs) == _is_map(ours)
+        same = len(sent) == len(got) and is_map(theirs) == is_map(ours)
         for one, other in zip(sent, got, strict=False):
             if not (isinstance(one, Message) and isinstance(other, Message)):
                 same = same and _same(one, other)
@@ -101,9 +100,9 @@ def misread_field(written: Message, read: Message, path: str = "") -> str | None
 
 
 def _items(field: Any, value: Any) -> list[Any]:
-    if _is_map(field):
+    if is_map(field):
         return [part for key in sorted(value) for part in (key, value[key])]
-    return list(value) if _repeated(field) else [value]
+    return list(value) if is_repeated(field) else [value]
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -156,27 +155,3 @@ def _first_damage(message: Descriptor, data: bytes) -> tuple[Any, bytes | None, 
             is_text = field and field.type == FieldDescriptor.TYPE_STRING
             return field, None, "is not UTF-8" if is_text else "is malformed"
     return None, None, f"is malformed, or nested more than {MAX_DEPTH} deep"
-
-
-def with_whole_numbers(message: Descriptor, value: Any) -> Any:
-    """Give the JSON form of a message an int for each 64-bit number, which that form has as a string."""
-    if message.full_name in ("google.protobuf.Int64Value", "google.protobuf.UInt64Value"):
-        return int(value)
-    if message.full_name.startswith("google.protobuf."):  # these have JSON forms of their own
-        return value
-    for field in message.fields:
-        inner: Any = field.message_type.fields_by_name["value"] if _is_map(field) else field  # type: ignore[union-attr]
-        if field.name not in value or not (inner.message_type or inner.cpp_type in _LONG):
-            continue
-        held = value[field.name]
-        if inner is not field and isinstance(held, Mapping):
-            value[field.name] = {key: _whole(inner, each) for key, each in held.items()}
-        else:
-            value[field.name] = (
-                [_whole(field, each) for each in held] if _repeated(field) else _whole(field, held)
-            )
-    return value
-
-
-def _whole(field: Any, value: Any) -> Any:
-    return with_whole_numbers(field.message_type, value) if field.message_type else int(value)

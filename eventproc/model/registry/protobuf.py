@@ -13,12 +13,12 @@ from google.protobuf.message_factory import GetMessageClass
 
 from eventproc.model.errors import ConfigurationError, RegistryError, SerdeError
 from eventproc.model.registry.framing import HEADER_SIZE, Format
+from eventproc.model.registry.proto_dicts import check_dict, with_whole_numbers
 from eventproc.model.registry.proto_fields import (
     damaged_field,
     has_required,
     may_misread,
     misread_field,
-    with_whole_numbers,
 )
 from eventproc.model.registry.proto_files import (
     indexes_of,
@@ -111,13 +111,14 @@ class _Dicts:
     def writer(self, schema: Schema, header: bytes) -> Callable[[Any], bytes]:
         name = self.record_name or message_names(schema)[0,]
         start, pool = _start(header, name, schema), load_pool(schema)
-        kind = GetMessageClass(pool.FindMessageTypeByName(name))
+        kind: Any = GetMessageClass(pool.FindMessageTypeByName(name))
 
         def write(value: Any) -> bytes:
             if not isinstance(value, dict):
                 raise SerdeError(f"this serde writes a {name} from a dict, not a {type(value).__name__}")
             try:
-                message = json_format.ParseDict(msgspec.to_builtins(value), kind(), descriptor_pool=pool)
+                check_dict(kind.DESCRIPTOR, plain := msgspec.to_builtins(value))
+                message = json_format.ParseDict(plain, kind(), descriptor_pool=pool)
             except (json_format.Error, TypeError, ValueError, OverflowError, RecursionError) as error:
                 raise SerdeError(f"the value is not a {name}: {' '.join(str(error).split())[:600]}") from None
             return start + _serialized(message)
