@@ -4,8 +4,9 @@
 # ruff: noqa: SLF001
 
 import builtins
+import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, final, overload
 
 from msgspec import msgpack
@@ -19,11 +20,13 @@ from eventproc.model.plain_data import Windowed
 from eventproc.model.pydantic_json import ModelJson, needs_pydantic
 from eventproc.model.registry.client import SchemaRegistry
 from eventproc.model.registry.framing import SubjectStrategy, registry_serde
+from eventproc.model.registry.schema import Schema
 from eventproc.model.serde import CUSTOM, FastPath, Serde, SerdeLike, built_in, only_bytes
 from eventproc.model.text import decode_text, encode_text
 from eventproc.model.timing import Duration, seconds
 
 T = TypeVar("T")
+AvroSchema = str | bytes | os.PathLike[str] | Mapping[str, Any] | list[Any] | Schema
 
 _TIME, _END_AND_START = struct.Struct(">q"), struct.Struct(">qq")
 
@@ -168,6 +171,68 @@ class Serdes:
         serde = built_in("json", write, reader.read, _fast_json(write_fast, reader.strict))
         serde._exact, serde._write_key = _checked(serde, encode_json), _json_key_writer(write)
         return serde
+
+    @overload
+    @staticmethod
+    def avro(
+        registry: SchemaRegistry,
+        schema: AvroSchema | None = None,
+        *,
+        type: type[T],
+        references: Mapping[str, str | tuple[str, int]] | None = None,
+        subject_strategy: SubjectStrategy = "topic",
+        subject: str | None = None,
+        auto_register: bool = True,
+    ) -> Serde[T]: ...
+
+    @overload
+    @staticmethod
+    def avro(
+        registry: SchemaRegistry,
+        schema: AvroSchema | None = None,
+        *,
+        type: Any = None,
+        references: Mapping[str, str | tuple[str, int]] | None = None,
+        subject_strategy: SubjectStrategy = "topic",
+        subject: str | None = None,
+        auto_register: bool = True,
+    ) -> Serde[Any]: ...
+
+    @staticmethod
+    def avro(
+        registry: SchemaRegistry,
+        schema: AvroSchema | None = None,
+        *,
+        type: Any = None,
+        references: Mapping[str, str | tuple[str, int]] | None = None,
+        subject_strategy: SubjectStrategy = "topic",
+        subject: str | None = None,
+        auto_register: bool = True,
+    ) -> Serde[Any]:
+        """Return a serde for Avro in Confluent's wire format. It needs the `avro` extra.
+
+        Example: `Serdes.avro(registry, "order.avsc", type=Order)`
+
+        Args:
+            registry: Where the schemas are.
+            schema: JSON text, a dict or a path. Values are written with it, and read as it whichever version
+                wrote them. With None, they are read as written, and written with the subject's latest schema.
+            type: A dataclass, a msgspec Struct or a pydantic model to read into, in place of a dict.
+            references: For each type that `schema` only names, its subject or `(subject, version)`.
+            subject_strategy: Names the subject to write under: "topic", "record" or "topic_record".
+            subject: A fixed subject, in place of a strategy.
+            auto_register: Whether the first write registers `schema`.
+        """
+        try:
+            from eventproc.model.registry.avro.format import Avro
+        except ImportError as error:
+            raise ConfigurationError(
+                "Serdes.avro needs the avro extra, as in pip install '.[avro]'"
+            ) from error
+        format = Avro(registry, schema, type, references)
+        return registry_serde(
+            registry, format, subject_strategy=subject_strategy, subject=subject, auto_register=auto_register
+        )
 
     @overload
     @staticmethod
