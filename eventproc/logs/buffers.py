@@ -51,6 +51,8 @@ class Chunk(NamedTuple):
     leader_epoch: int | None = None
     #: Given this chunk, returns smaller ones with the events that are left.
     compress: "Callable[[Chunk], list[Chunk]] | None" = None
+    #: That of one of its events, the first if the log knows it without decoding. -1 if there is none.
+    timestamp: int = -1
 
 
 class PartitionReader:
@@ -75,6 +77,8 @@ class PartitionReader:
         #: The latest offset before which it has found that compaction has removed events.
         self.gap_before = 0
         self.fetch_offset = offset
+        #: The `timestamp` of the last chunk that was used up.
+        self.last_timestamp = -1
         #: The bytes of its chunks.
         self.held = 0
         #: Bytes held for each byte fetched, so that a log asks for no more than will fit.
@@ -103,6 +107,12 @@ class PartitionReader:
         if self in self.buffers.active:
             return self._end_seen_at
         return max(self._end_seen_at, self.buffers.unchanged_at)
+
+    @property
+    def next_timestamp(self) -> int:
+        """The `timestamp` of the first chunk that has events left, or -1. Any thread may read it."""
+        left = (chunk.timestamp for chunk in self._chunks.copy() if chunk.next_offset > self.position)
+        return next((timestamp for timestamp in left if timestamp >= 0), -1)
 
     def epoch_before(self, offset: int) -> int | None:
         for first, epoch in reversed(self._epochs):
@@ -172,6 +182,8 @@ class PartitionReader:
             else:
                 consumed += self._chunks.popleft().size
                 self.position = chunk.next_offset
+                if chunk.timestamp >= 0:
+                    self.last_timestamp = chunk.timestamp
         if (loan := min(self._taken_bytes, allowance) - self.buffers.taken_share - self._borrowed) > 0:
             self._borrowed += loan
             self.buffers.lendable -= loan

@@ -209,6 +209,9 @@ class Details(Protocol):
     def of(self, offset: int) -> tuple[int, RawHeaders]:
         """The timestamp and the headers of the event at this offset."""
 
+    def peek_timestamp(self, offset: int) -> int:
+        """Unlike `of`, it keeps nothing, and does not make the log build later events in full."""
+
 
 class _LeanEvent(_Encoded, msgspec.Struct, frozen=True, gc=False, eq=False):
     """An EventData whose rarely read fields cost nothing until they are read."""
@@ -392,6 +395,12 @@ def returned_event(headers: ReturnedHeaders, topic: str, partition: str, offset:
     copy = headers.record
     origin = cast(Origin, copy._origin)._replace(topic=topic, partition_id=partition)  # noqa: SLF001
     return make_event(copy.body, copy.key, offset, time, headers, origin)
+
+
+def peek_timestamp(event: EventData) -> int:
+    """For a rare look at a received event, which must not slow down those that follow."""
+    details: Details | None = getattr(event, "_details", None)
+    return details.peek_timestamp(event.offset) if details else event.timestamp
 
 
 def event_list(events: EventData | Iterable[EventData]) -> list[EventData]:

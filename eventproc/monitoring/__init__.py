@@ -1,4 +1,4 @@
-"""Prometheus metrics and health checks. They read what a processor keeps anyway, and only when asked."""
+"""Prometheus metrics and health checks. Only histograms add to a worker's work between scrapes."""
 
 from eventproc.monitoring.metrics import PrometheusCollector
 from eventproc.monitoring.server import MonitoringServer

@@ -1,5 +1,6 @@
 """A processor's or an app's state as Prometheus metrics."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, get_args
 from eventproc.core.processor.event_processor import EventProcessor
 from eventproc.core.processor.run import ProcessorRun
 from eventproc.core.processor.status import ProcessorStatus, State
+from eventproc.core.worker.histogram import Histogram
 from eventproc.core.worker.service import run_of, settings_of
 from eventproc.model.errors import ConfigurationError
 from eventproc.streams.app import StreamsApp
@@ -30,6 +32,7 @@ _METRICS = {
     "position": ("gauge", "The next offset to handle"),
     "checkpoint": ("gauge", "The stored offset"),
     "lag": ("gauge", "Offsets from the position to the end of the log"),
+    "lag_seconds": ("gauge", "The age of the next event to handle, or 0 if there is none"),
     "standstill_seconds": ("gauge", "How long the partition has had work to do and not moved"),
     "load": ("gauge", "The share of the worker's time that the partition has lately used"),
     "claims": ("counter", "How often this worker has started the partition"),
@@ -40,6 +43,8 @@ _METRICS = {
     "events_skipped": ("counter", "Events skipped by the failure policy"),
     "handler_failures": ("counter", "Calls of the handler that failed"),
     "handler_seconds": ("counter", "Time spent in calls of the handler"),
+    "handler_duration_seconds": ("histogram", "How long each call of the handler took"),
+    "end_to_end_delay_seconds": ("histogram", "Time from each event's timestamp until it was handled"),
     "offsets_to_restore": ("gauge", "Offsets of changelogs and global tables that the task needed to start"),
     "offsets_restored": ("gauge", "How many of the offsets to restore have been read"),
     "records_skipped": ("counter", "Records that a topology left out, by step and reason"),
@@ -63,6 +68,8 @@ class PrometheusCollector:
         check_processors(processors)
         self._new_metric = Metric
         self._processors = processors
+        for processor in processors:
+            settings_of(processor).metrics_on.set()
 
     def describe(self) -> "list[Metric]":
         """Called by the registry. It refuses duplicate names, so only our first collector declares them."""
@@ -92,6 +99,12 @@ class PrometheusCollector:
                 metric.add_sample(f"{metric.name}_total", dict(pairs), sum(values))
             else:
                 metric.add_sample(metric.name, dict(pairs), values[-1])
+        histograms: defaultdict[tuple[str, frozenset[tuple[str, str]]], list[Histogram]] = defaultdict(list)
+        for processor in latest.values():
+            for name, labels, histogram in _histograms(processor):
+                histograms[name, frozenset((labels_of(processor) | labels).items())].append(histogram)
+        for (name, pairs), parts in histograms.items():
+            _add_histogram(metrics[name], dict(pairs), parts)
         return list(metrics.values())
 
     def _families(self) -> "dict[str, Metric]":
@@ -142,6 +155,29 @@ def _samples(processor: Monitored) -> _Samples:
             yield "handler_seconds", where, counters.handler_seconds
 
 
+def _histograms(processor: Monitored) -> Iterator[tuple[str, dict[str, str], Histogram]]:
+    """By topic and not by partition, since each has some 20 series."""
+    run = run_of(processor)
+    if isinstance(run, StreamsRun):
+        for topic, delays in run.context.delays.copy().items():
+            yield "end_to_end_delay_seconds", {"input": topic}, delays
+    if isinstance(run, ProcessorRun):
+        for topic, context in run.topic_contexts.copy().items():
+            where = {"topic": context.retry.source if context.retry else topic}
+            yield "handler_duration_seconds", where, context.timings.durations
+            yield "end_to_end_delay_seconds", where, context.timings.delays
+
+
+def _add_histogram(metric: "Metric", labels: dict[str, str], parts: list[Histogram]) -> None:
+    totals = [part.totals() for part in parts]
+    buckets = {bound: sum(counts[bound] for counts, _ in totals) for bound in totals[0][0]}
+    for bound, count in buckets.items():
+        le = "+Inf" if bound == math.inf else str(bound)
+        metric.add_sample(f"{metric.name}_bucket", labels | {"le": le}, count)
+    metric.add_sample(f"{metric.name}_count", labels, buckets[math.inf])
+    metric.add_sample(f"{metric.name}_sum", labels, sum(seconds for _, seconds in totals))
+
+
 def _partition_samples(status: ProcessorStatus) -> _Samples:
     yield "owned_partitions", {}, len(status.partitions)
     for key, each in (*status.partitions.items(), *status.retries.items()):
@@ -152,6 +188,7 @@ def _partition_samples(status: ProcessorStatus) -> _Samples:
         yield "position", where, each.position
         yield "checkpoint", where, each.checkpoint
         yield "lag", where, each.lag
+        yield "lag_seconds", where, each.lag_seconds
         yield "events_waiting", where, each.waiting
         yield "standstill_seconds", where, each.standstill
         yield "load", where, each.load
@@ -167,6 +204,7 @@ def _app_samples(status: StreamsStatus) -> _Samples:
         for (topic, number), offset in task.positions.items():
             yield "position", {"partition": number, "input": topic}, offset
         yield "lag", where, task.lag
+        yield "lag_seconds", where, task.lag_seconds
         yield "load", where, task.load
         yield "offsets_to_restore", where, task.to_restore
         yield "offsets_restored", where, task.restored

@@ -5,11 +5,13 @@ import socket
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from importlib.util import find_spec
 from socketserver import ThreadingTCPServer
 from types import SimpleNamespace
 from typing import Self
 
 from eventproc.core.processor.status import PartitionStatus
+from eventproc.core.worker.service import settings_of
 from eventproc.model import forks
 from eventproc.model.checks import whole_number
 from eventproc.model.errors import ConfigurationError
@@ -34,6 +36,9 @@ class MonitoringServer:
             raise ConfigurationError(
                 f"cannot serve monitoring on {host}:{port}: {error.strerror}; choose another address"
             ) from error
+        if find_spec("prometheus_client"):  # from now, so that the first scrape misses no event
+            for processor in processors:
+                settings_of(processor).metrics_on.set()
         self.port: int = self._server.socket.getsockname()[1]
         threading.Thread(
             target=self._server.serve_forever, args=[0.1], name="eventproc-http", daemon=True

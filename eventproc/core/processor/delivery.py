@@ -92,10 +92,15 @@ class Delivery:
                 limiter.settle(self._guard, len(allowed), handled + (error is not None))
             del events[:handled]
             if error is not None:
-                await self.handle_error([events.pop(0)], error)
+                await self.handle_error(events[:1], error)
+                del events[0]  # only now, since its age is the partition's lag
             if not events:
                 self._on_freed()
             await asyncio.sleep(0)  # a handler that never awaits would starve the loop
+
+    def waiting(self) -> list[EventData]:
+        """Some of the events that it holds after `deliver` has returned, with the first among them."""
+        return []
 
     def busy(self) -> bool:
         """Whether calls are still in flight after `deliver` has returned."""

@@ -58,7 +58,7 @@ class Instances:
         self._guard = callers[0].guard
         self._kind: tuple[bool, bool] | None = None
         self._made = self._awaiting_retry = 0
-        self._replacing = False
+        self._replacing = self._timed = False
         #: Whether the instance may have built its state from events that a fresh one would not get.
         self._irreplaceable = False
 
@@ -79,6 +79,13 @@ class Instances:
         self._set_instance(processor)
         self.handler = self._handler_of(processor)
         return position
+
+    def keep_timings(self) -> None:
+        """Called for each batch, since metrics can be switched on while the partition runs."""
+        if self._timed:
+            self._run.timings.fold()
+        elif self._run.settings.metrics_on.is_set() and (processor := self._caller.processor) is not None:
+            self.handler = self._handler_of(processor)
 
     async def before_retry(
         self, pause: float, offset: int, *, parked: bool, unless: Callable[[], bool]
@@ -174,6 +181,9 @@ class Instances:
             from eventproc.core.processor.tracing import traced  # which needs an extra
 
             hook = traced(hook, settings.tracing, self._context, batched=self.batched)
+        self._timed = settings.metrics_on.is_set()
+        if self._timed:
+            hook = self._run.timings.timed(hook, batched=self.batched)
         return with_restored_events(hook, batched=self.batched) if self._run.retry else hook
 
 

@@ -81,6 +81,13 @@ class KeyConcurrency:
         await slot.give_up(event, state)
         self._free.append(slot)
 
+    def waiting(self) -> list[EventData]:
+        """The first event of each queue. Any thread may call it, so it works on copies."""
+        heads = [event for queue in self._queues.copy().values() for event in queue[:1]]
+        with suppress(IndexError):
+            heads.append(self._backlog[0])
+        return heads
+
     def in_flight(self) -> int:
         return len(self._queues)
 

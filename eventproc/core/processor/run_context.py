@@ -12,6 +12,7 @@ from eventproc.core.processor.position_store import PositionStore
 from eventproc.core.processor.rate_limit import RateLimiter
 from eventproc.core.processor.retry_names import RetryTopic
 from eventproc.core.processor.settings import ProcessorSettings
+from eventproc.core.processor.timings import Timings
 from eventproc.core.worker.log_positions import OwnershipCheck
 from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.core.worker.producer import Producer
@@ -71,6 +72,7 @@ class ProcessorRunContext(RunContext):
     counters: defaultdict[int, PartitionCounters] = field(
         default_factory=lambda: defaultdict(PartitionCounters)
     )
+    timings: Timings = field(default_factory=Timings)
     first_calls: FirstCalls = field(default_factory=FirstCalls)
     #: A harness has none, so that the order of its calls does not depend on the CPU.
     loop_pacer: LoopPacer | None = None
@@ -111,7 +113,13 @@ class ProcessorRunContext(RunContext):
             resume: dict[str, Any] = {it: "earliest" for it in losses if getattr(settings, it) == "latest"}
             settings = replace(settings, **resume)
         counters = defaultdict[int, PartitionCounters](PartitionCounters)
-        return replace(self, settings=settings, logger=self.logger.bind(topic=topic), counters=counters)
+        return replace(
+            self,
+            settings=settings,
+            logger=self.logger.bind(topic=topic),
+            counters=counters,
+            timings=Timings(),
+        )
 
     def traced(self, events: list[EventData]) -> list[EventData]:
         """With tracing on, copy the events with the headers of the current trace."""

@@ -1,7 +1,7 @@
 """What `EventProcessor.status()` returns, and the monitor that works it out and detects stalls."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,7 +15,9 @@ from eventproc.core.processor.read_position import ReadPosition
 from eventproc.core.processor.retry_reading import RetryReading
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.processor.send_failures import SendFailures
+from eventproc.core.worker.lag import LagClock
 from eventproc.model.errors import StallError
+from eventproc.model.events import EventData
 
 State = Literal["starting", "running", "retrying", "parked", "paused", "closing", "finished"]
 
@@ -35,6 +37,8 @@ class PartitionStatus:
     """Seconds for which it has had events waiting and made no progress, to within an interval."""
     load: float = 0.0
     """The share of the last six intervals in which its handler computed, or blocked the event loop."""
+    lag_seconds: float | None = None
+    """The age of the next event to handle, and at least the time that it has waited here. 0 if caught up."""
     deferred: int = 0
     """How many times this worker has deferred one of its events, in this run."""
     waiting: int | None = None
@@ -74,12 +78,16 @@ class PartitionMonitor:
         reading: ReadPosition,
         outbox: Outbox,
         send_failures: SendFailures,
+        lag_clock: LagClock,
         retries: RetryReading | None,
     ) -> None:
         settings = run.settings
         self.state: State = "starting"
         #: What has stopped the partition for the rest of this claim.
         self.error: Exception | None = None
+        #: Returns the events that have been taken from the reader. Some may have been handled.
+        self.in_hand: Callable[[], list[EventData]] = list
+        self._lag_clock = lag_clock
         self._run = run
         self._claim = claim
         self._marks = marks
@@ -108,14 +116,16 @@ class PartitionMonitor:
         elif self._guard.paused and state == "running":
             state = "paused"
         still = self._checked_at > self._moved_at or now > self._checked_at + self._slack
+        error = self.stall() or self._known_error()
         return PartitionStatus(
             state=state,
             position=self._marks.position,
             checkpoint=self._claim.stored[self._run.settings.connection.topic] if self._run.durable else None,
             lag=self._lag(),
-            error=self.stall() or self._known_error(),
+            error=error,
             standstill=now - self._moved_at if still else 0.0,
             load=self._claim.load,
+            lag_seconds=self._lag_seconds(failing=error is not None),
             deferred=counters.deferred if (counters := self._run.counters.get(self._claim.task)) else 0,
             waiting=self._left() if self._run.retry else None,
         )
@@ -193,7 +203,25 @@ class PartitionMonitor:
         stall, reported = self.stall(), self._reported
         self._reported = stall is not None
         self.healthy = not has_error and stall is None
+        if self._lag() is not None or not self.healthy:
+            self._lag_clock.note(position, behind=self._has_backlog() or not self.healthy)
+        self._run.timings.fold()  # retries add to them between batches
         return None if reported else stall
+
+    def _has_backlog(self) -> bool:
+        return bool(self._lag()) and self.state != "finished"
+
+    def _lag_seconds(self, *, failing: bool) -> float | None:
+        """A failing partition may not know the log's end, so it never counts as caught up."""
+        if self._lag() is None and not failing:
+            return None
+        position, reader, backlog = self._marks.position, self._reading.reader, self._has_backlog()
+        waited = self._lag_clock.note(position, behind=backlog or failing)
+        if not (backlog and reader):
+            return waited
+        in_hand = (event for event in self.in_hand() + self._marks.in_hand if event.offset >= position)
+        delay = retry.delay_ms / 1000 if (retry := self._run.retry) else 0  # a copy is late only after that
+        return max(waited, self._lag_clock.age(reader, in_hand) - delay)
 
     def _lag(self) -> int | None:
         reader, retries = self._reading.reader, self._retries

@@ -30,6 +30,7 @@ from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.processor.schema_wait import Deliver, SchemaWait
 from eventproc.core.processor.send_failures import SendFailures
 from eventproc.core.processor.status import PartitionMonitor
+from eventproc.core.worker.lag import LagClock
 from eventproc.core.worker.lease_guard import Gate, HaltedError, LeaseGuard
 from eventproc.logs.buffers import PartitionReader
 from eventproc.model import forks
@@ -68,6 +69,7 @@ class PartitionTask:
         self._cancel_timer: asyncio.TimerHandle | None = None
         self._position_store = run.position_store(claim) if run.position_store else None
         self._retries = RetryReading(run, claim, self._guard) if run.retry_topics else None
+        self._lag_clock = LagClock(self._guard.now, run.now_ms)
         self._start_from(claim.checkpoints[self._topic])
         forks.in_child(self._after_fork)
 
@@ -89,7 +91,15 @@ class PartitionTask:
         self.outbox = self._new_outbox()
         self._instances = Instances(run, marks, self._callers, self.reading)
         self.monitor = PartitionMonitor(
-            run, claim, marks, self._callers, self.reading, self.outbox, self._send_failures, self._retries
+            run,
+            claim,
+            marks,
+            self._callers,
+            self.reading,
+            self.outbox,
+            self._send_failures,
+            self._lag_clock,
+            self._retries,
         )
 
     def _new_outbox(self) -> Outbox:
@@ -173,7 +183,7 @@ class PartitionTask:
         for caller in self._callers:
             caller.processor = None
             caller.dispatcher.close()
-        self._concurrency = None
+        self._concurrency, self.monitor.in_hand = None, list
 
     def _go_back(self) -> None:
         """After a failed send, prepare to start again from the last checkpoint that it cannot affect."""
@@ -355,6 +365,7 @@ class PartitionTask:
         by_thread = isinstance(delivery, Delivery) and not (delivery.batched or delivery.on_loop)
         idle_timeout = settings.idle_timeout if overrides(type(self.instance), "process_idle") else math.inf
         events: list[EventData] = []
+        self.monitor.in_hand = lambda: events + delivery.waiting()
         # When to deliver `events` or, if there are none, to call the idle hook.
         due = guard.now() + idle_timeout
         outbox, deliver, retries = self.outbox, self._deliverer(delivery), self._retries
@@ -380,6 +391,7 @@ class PartitionTask:
 
             full = len(events) == size or reader.batch_full
             if events and (ended or reader.failure or full or guard.now() >= due):
+                self._instances.keep_timings()
                 await deliver(events)
                 events, due = [], guard.now() + idle_timeout
                 continue

@@ -1,5 +1,6 @@
 """The options that processors and streams apps share, and the checks that turn options into settings."""
 
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,6 +101,8 @@ class WorkerSettings:
     recreated: LossChoice = "park"
     progress_timeout: float | None = None
     max_buffered_bytes: int = 64 << 20
+    #: Set once something collects the worker's metrics, which may be after its start.
+    metrics_on: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
 
     @property
     def stall_limit(self) -> float:

@@ -150,7 +150,15 @@ def end_of_older(row: BatchRow, timestamp: float, offset: int) -> int:
 def decode_row(row: BatchRow, reader: PartitionReader) -> Chunk:
     """The row's events from the reader's fetch offset on. They are decoded when they are first taken."""
     event_bytes = len(row.data) // (row.next_offset - row.first_offset)
-    return Chunk(_RowDecoder(row, reader).take, row.next_offset, size_of(row), event_bytes)
+    return Chunk(
+        _RowDecoder(row, reader).take,
+        row.next_offset,
+        size_of(row),
+        event_bytes,
+        None,
+        None,
+        row.max_timestamp,
+    )
 
 
 class _RowDecoder:

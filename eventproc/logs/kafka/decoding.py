@@ -25,13 +25,14 @@ except ImportError:
 
 # Offsets in a batch: https://kafka.apache.org/documentation/#recordbatch
 _FRAME = struct.Struct(">qi")  # base offset, and the length of the rest
-_HEADER = struct.Struct(">q4xixIhi16xq")  # base offset, leader epoch, CRC, attributes, last delta, producer
+#: Base offset, leader epoch, CRC, attributes, last delta, first and highest timestamp, and producer.
+_HEADER = struct.Struct(">q4xixIhiqqq")
 _MAGIC_AT = 16
 _CHECKED_FROM = 21
 _CODEC_AT = 22  # the low byte of the attributes
 COUNT_AT = 57
 RECORDS_AT = 61
-_CODEC_BITS, _TRANSACTIONAL, _CONTROL = 0x07, 0x10, 0x20
+_CODEC_BITS, _APPEND_TIME, _TRANSACTIONAL, _CONTROL = 0x07, 0x08, 0x10, 0x20
 _ABORT_KEY = b"\x00\x00"  # follows the version in a control record's key
 
 #: Compressing a smaller batch would save too little.
@@ -85,7 +86,7 @@ def decode_batches(
 
 
 def _decode_batch(reader: PartitionReader, raw: bytes, aborting: set[int]) -> Chunk:
-    base, epoch, crc, attributes, last_delta, producer = _HEADER.unpack_from(raw)
+    base, epoch, crc, attributes, last_delta, first_time, max_time, producer = _HEADER.unpack_from(raw)
     if _crc32c(raw[_CHECKED_FROM:]) != crc:
         raise ValueError("its CRC does not match")
     next_offset, epoch = base + last_delta + 1, epoch if epoch >= 0 else None
@@ -107,7 +108,10 @@ def _decode_batch(reader: PartitionReader, raw: bytes, aborting: set[int]) -> Ch
     decoder = BatchDecoder(reader, base, raw, reader.fetch_offset)
     event_bytes = len(raw) // max(1, count)
     compress = decoder.compress if len(raw) >= _MIN_COMPRESSIBLE else None
-    return Chunk(decoder.take, next_offset, len(raw) + CHUNK_OVERHEAD, event_bytes, epoch, compress)
+    timestamp = max_time if attributes & _APPEND_TIME else first_time
+    return Chunk(
+        decoder.take, next_offset, len(raw) + CHUNK_OVERHEAD, event_bytes, epoch, compress, timestamp
+    )
 
 
 def _decode_message_set(reader: PartitionReader, raw: bytes) -> Chunk:
@@ -209,6 +213,12 @@ class _Details:
                 self._found = {r.offset: (r.timestamp, r.headers) for r in _parse_leniently(self._raw)}
         return self._found[offset]
 
+    def peek_timestamp(self, offset: int) -> int:
+        try:
+            return int(next(r.timestamp for r in DefaultRecordBatch(self._raw) if r.offset == offset))
+        except UnicodeDecodeError:
+            return self.of(offset)[0]
+
 
 class _Record(NamedTuple):
     offset: int
@@ -265,7 +275,11 @@ def compress_in_pieces(whole: Chunk, decoder: BatchDecoder) -> list[Chunk]:
                 batch = raw[:COUNT_AT] + count.to_bytes(4) + raw[start:end]
                 piece = _Piece(decoder.reader, decoder.base, batch, decoder.from_offset)
                 size, event_bytes = len(piece.data) + CHUNK_OVERHEAD, len(batch) // count
-                pieces.append(Chunk(piece.take, next_offset, size, event_bytes, whole.leader_epoch))
+                pieces.append(
+                    Chunk(
+                        piece.take, next_offset, size, event_bytes, whole.leader_epoch, None, whole.timestamp
+                    )
+                )
     except (ValueError, IndexError):
         pieces = []  # the decoder reports a corrupt batch, when its turn comes
     return pieces or [whole]

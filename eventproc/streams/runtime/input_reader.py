@@ -80,6 +80,10 @@ class InputReader:
         """Why the log cannot be read further, once everything before that point has been processed."""
         return self.read_failure if self._drained and self.position < self.stop_at else None
 
+    def upcoming(self) -> list[EventData]:
+        """The next event that has been taken from the reader, if any. Any thread may call it."""
+        return self.input.events[:1] or self._backlog[:1]
+
     def handled(self) -> list[Handled]:
         """Which events past `position` are processed."""
         return []

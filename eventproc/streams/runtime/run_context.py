@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from eventproc.coordination.claim import Claim
 from eventproc.coordination.records import Checkpoint
+from eventproc.core.worker.histogram import DELAYS, Histogram
 from eventproc.core.worker.partition_context import failed_at
 from eventproc.core.worker.run import RunContext
 from eventproc.core.worker.user_code import HookExit, end_child
@@ -103,6 +104,10 @@ class StreamsRunContext(RunContext):
     global_stores: dict[StoreSpec, Store] = field(default_factory=dict)
     globals_ready: asyncio.Event = field(default_factory=asyncio.Event)
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
+    #: By input topic, while metrics are on: the time from each record's timestamp until it was processed.
+    delays: defaultdict[str, Histogram] = field(
+        default_factory=lambda: defaultdict(lambda: Histogram(DELAYS))
+    )
     counted: Counter[str] = field(default_factory=Counter)
     _partitioners: dict[str, Partitioner] = field(default_factory=dict, init=False)
 

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from eventproc.coordination.load_meter import Usage, UsageState
 from eventproc.coordination.records import Span
+from eventproc.core.worker.lag import LagClock
 from eventproc.core.worker.lease_guard import LeaseGuard
 from eventproc.model.errors import ConfigurationError, PositionError, StallError
+from eventproc.model.timing import wall_ms
 from eventproc.streams.runtime.committer import Committer
 from eventproc.streams.runtime.counts import skipped_in
 from eventproc.streams.runtime.restorer import Restorer, TaskState
@@ -38,6 +40,8 @@ class TaskStatus:
     """The records that it has skipped on any worker since the app began, by step or topic, and reason."""
     load: float = 0.0
     """Its share of the work thread's time in the last six intervals."""
+    lag_seconds: float | None = None
+    """The age of its inputs' oldest next record, and at least the time that it has stood. 0 if caught up."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +86,7 @@ class TaskMonitor:
         #: Why it last rolled back, and how many commits it had made by then.
         self._rollback: tuple[Exception, int] | None = None
         self._stalled = False
+        self._lag_clock = LagClock(guard.now, wall_ms)
         #: The tasks that it was waiting for at the last check.
         self._awaited: set[tuple[str, int]] = set()
 
@@ -107,6 +112,7 @@ class TaskMonitor:
             ),
             skipped=skipped_in(self._committer.claim.report.counts),
             load=self._committer.claim.load,
+            lag_seconds=self._lag_seconds(failing=bool(self.stall() or error)),
         )
 
     def usage(self, slowdown: float) -> Usage:
@@ -168,7 +174,21 @@ class TaskMonitor:
         before, self._awaited = self._awaited, self.task_loop.waiting_for() if self.task_loop else set()
         claim = self._committer.claim
         claim.report = replace(claim.report, waiting_for=sorted(before & self._awaited))
+        self._lag_seconds(failing=not self.healthy)  # so that its clock runs while nobody asks
         return None if reported else stall
+
+    def _lag_seconds(self, *, failing: bool) -> float | None:
+        task_loop, lag, clock = self.task_loop, self._lag(), self._lag_clock
+        if lag is None and not failing:
+            return None
+        positions = task_loop.applied if task_loop else self._committer.positions
+        waited = clock.note(sum(at.offset for at in positions.values()), behind=bool(lag) or failing)
+        ages = [
+            clock.age(each.reader, each.upcoming())
+            for each in (task_loop.inputs if task_loop and lag else ())
+            if (each.reader.end or 0) > positions[each.topic_partition].offset
+        ]
+        return max([waited, *ages])
 
     def _lag(self) -> int | None:
         if (task_loop := self.task_loop) is None:

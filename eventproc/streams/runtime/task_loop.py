@@ -17,7 +17,7 @@ from eventproc.logs.writer import TopicPartition
 from eventproc.model.events import EventData
 from eventproc.model.timing import wall_ms
 from eventproc.streams.engine.engine import Commit, Engine
-from eventproc.streams.engine.inputs import Failure
+from eventproc.streams.engine.inputs import Failure, StageInput
 from eventproc.streams.engine.trace import Trace
 from eventproc.streams.errors import LocalStateError
 from eventproc.streams.runtime.committer import Committer, HandledAhead
@@ -221,7 +221,7 @@ class TaskLoop:
         await self._commit_all()
         return None
 
-    # These three run on the work thread.
+    # These four run on the work thread.
 
     def _process_slice(self, ticking: bool) -> Failure | None:
         began, cpu = self._guard.now(), time.thread_time()
@@ -242,7 +242,11 @@ class TaskLoop:
         guard.allow_for(_SLICE)
         began, cpu, waiting = guard.now(), time.thread_time(), engine.waiting
         work.trace = Trace(engine) if limit else None
+        timed = self._run.settings.metrics_on.is_set()
+        before = [(each, each.events.copy()) for each in engine.inputs if each.events] if timed else []
         failure = work.trace.run(guard, limit) if work.trace else engine.run(guard)
+        if before and (not failure or failure.undecodable):  # or else the slice is rolled back
+            self._note_delays(before)
         work.records += waiting - engine.waiting
         if not guard.leased and (event := (failure and failure.event) or self._engine.last_event):
             # From here, because the loss of the lease cancels whoever awaits this slice.
@@ -250,6 +254,13 @@ class TaskLoop:
             context = run.partition_context(int(event.partition_id), self._committer.claim.epoch, event.topic)
             run.on_loop(partial(run.overruns.record, context, [event], began, cpu))
         return failure
+
+    def _note_delays(self, before: list[tuple[StageInput, list[EventData]]]) -> None:
+        now = time.time()
+        for source, events in before:
+            done, delays = events[: len(events) - len(source.events)], self._run.delays[source.topic]
+            delays.pending += [now - event.timestamp / 1000 for event in done if event.timestamp >= 0]
+            delays.fold()
 
     def _handle_failure(self, failure: Failure) -> bool:
         """Apply the failure policy. Return whether the engine can continue without a rollback."""
