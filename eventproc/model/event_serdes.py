@@ -34,6 +34,14 @@ class EventSerdes:
         self.uses_registry = bool(self._key_schemas or self._value_schemas)
         self._writers: dict[tuple[Serde[Any], str, str], _Writer] = {}
 
+    def for_output(self, topic: str) -> "EventSerdes":
+        """Return the serdes that read what was sent to `topic`, which `EventData.of` may have chosen."""
+        used = {part: serde for serde, to, part in list(self._writers) if to == topic}
+        keys, values = used.get("key", _TEXT), used.get("value", _JSON)
+        return EventSerdes(
+            self._key_serde if keys is _TEXT else keys, self._value_serde if values is _JSON else values
+        )
+
     def bind(self, origin: Origin) -> Origin:
         """Return the origin of events that these serdes decode."""
         return origin._replace(keys=self._keys, values=self._values)
@@ -80,7 +88,7 @@ class EventSerdes:
                 return self.encode(events, topic)
             except SchemaPendingError as pending:
                 fetch = pending.fetch
-            fetch.result()
+            _raise_failure(fetch)
 
     async def encode_async(self, events: Sequence[EventData], topic: str) -> list[EventData]:
         """Pass a `snapshot`, since the values can change while this waits."""
@@ -88,9 +96,9 @@ class EventSerdes:
             try:
                 return self.encode(events, topic)
             except SchemaPendingError as pending:
-                fetch = pending.fetch
-            await ended(fetch)
-            fetch.result()
+                # In here, so that a handler's time-out shows that it was waiting for the registry.
+                await ended(fetch := pending.fetch)
+            _raise_failure(fetch)
 
     def _write(self, serde: Serde[Any], topic: str, part: str, given: object) -> bytes:
         if (write := self._writers.get((serde, topic, part))) is None:
@@ -138,6 +146,11 @@ def when_done(fetch: Future[object], event: asyncio.Event) -> None:
             loop.call_soon_threadsafe(event.set)
 
     fetch.add_done_callback(wake)
+
+
+def _raise_failure(fetch: Future[object]) -> None:
+    if error := fetch.exception():
+        raise type(error)(*error.args)  # a shared error would collect every caller's traceback
 
 
 def _text_key(key: object) -> bytes:

@@ -64,7 +64,7 @@ class JsonReader:
             with suppress(ValueError, TypeError):  # a `__post_init__` may insist on the digits
                 rough = msgspec.convert(value, self._kind, str_keys=True)
                 shape = msgspec.to_builtins(rough, builtin_types=[Decimal, msgspec.Raw], str_keys=True)
-            value = _with_floats(json.loads(text, parse_float=Decimal), shape)
+            value = with_floats(json.loads(text, parse_float=Decimal), shape)
         return msgspec.convert(value, self._kind, str_keys=True)
 
 
@@ -86,12 +86,12 @@ def _has_decimal(info: object, seen: set[int]) -> bool:
     return isinstance(info, tuple) and any(_has_decimal(each, seen) for each in info)
 
 
-def _with_floats(exact: Any, shape: Any) -> Any:
+def with_floats(exact: Any, shape: Any) -> Any:
     """`exact`, with a float for each Decimal in whose place `shape` has one."""
     if isinstance(exact, dict) and isinstance(shape, dict):
-        return {name: _with_floats(each, shape.get(name)) for name, each in exact.items()}
+        return {name: with_floats(each, shape.get(name)) for name, each in exact.items()}
     if isinstance(exact, list) and isinstance(shape, list | tuple):
-        return [*map(_with_floats, exact, shape), *exact[len(shape) :]]
+        return [*map(with_floats, exact, shape), *exact[len(shape) :]]
     return float(exact) if type(exact) is Decimal and type(shape) is float else exact
 
 

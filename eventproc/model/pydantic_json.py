@@ -1,6 +1,7 @@
 """JSON for pydantic's models. Pydantic is optional, so nothing here imports it unless the user has."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 import msgspec
 
 from eventproc.model.errors import ConfigurationError, SerdeError
-from eventproc.model.json_codec import JsonReader, encode_json, json_encoder
+from eventproc.model.json_codec import JsonReader, encode_json, json_encoder, with_floats
 from eventproc.model.keys import Speller
 
 #: What pydantic writes for a `SecretStr`.
@@ -19,6 +20,11 @@ _MASK = b'"**********"'
 _SECRET = "a secret field would be written as stars: give it a field_serializer, or a plain type"
 _MAX_FAULTS = 5
 _EXACT_JSON = JsonReader(float_hook=msgspec.Raw)
+#: A number that may have more digits than a float holds.
+_find_long_number = re.compile(rb"[\d.]{17}").search
+_LONG_AS_DECIMAL = JsonReader(
+    float_hook=lambda text: float(text) if Decimal(repr(float(text))) == Decimal(text) else Decimal(text)
+)
 
 
 def needs_pydantic(kind: Any, seen: frozenset[int] = frozenset()) -> bool:
@@ -49,10 +55,16 @@ class ModelJson:
         self._invalid = ValidationError
         self._validate = self._adapter.validator.validate_json
         self._names = frozenset(_names_in(self._adapter.core_schema))
+        self._has_decimal = "decimal" in self._names
 
     def read(self, data: bytes) -> Any:
         try:
-            return self._validate(data)
+            value = self._validate(data)
+            if self._has_decimal and _find_long_number(data):
+                # Pydantic reads a JSON number through a float, so a Decimal's has to come as text.
+                exact = with_floats(_LONG_AS_DECIMAL.read(data), self._dumped(value, "python"))
+                value = self._validate(encode_json(exact))
+            return value
         except self._invalid as error:
             faults = error.errors(include_url=False, include_input=False, include_context=False)
         # Out here, so that the error with the input is not even the context of this one.

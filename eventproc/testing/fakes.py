@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Coroutine, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 from eventproc.coordination.claim import Claim
@@ -23,6 +24,7 @@ from eventproc.logs.chain import ChainLink, dropped
 from eventproc.logs.errors import out_of_range
 from eventproc.logs.writer import CommittedPosition, LogWriter, Positions, TopicPartition, Writes
 from eventproc.model.errors import RefusedError
+from eventproc.model.event_serdes import ended
 from eventproc.model.events import EventData, Origin, make_event
 
 _P = ParamSpec("_P")
@@ -52,6 +54,7 @@ class ListLog(Log):
         self.now_ms = now_ms
         self.buffers.changed = self._refill
         self._serdes = settings.serdes
+        self._fetched = 0
 
     async def describe(self, topic: str) -> TopicMetadata:
         if topic not in self.events:
@@ -105,8 +108,17 @@ class ListLog(Log):
         self.sent += self.events[topic][partition][offsets.start :]
         return offsets
 
+    async def fetch_schemas(self) -> None:
+        """Let a test on the event loop read the values of what was sent."""
+        fresh, self._fetched = self.sent[self._fetched :], len(self.sent)
+        for topic, events in groupby(fresh, attrgetter("topic")):
+            if (serdes := self._serdes.for_output(topic)).uses_registry:
+                for event in events:  # one by one, so that a dead letter does not hold up the rest
+                    await serdes.readable([event], ended)
+
     def store(self, topic: str, partition: int, events: Sequence[EventData]) -> range:
-        stored, origin = self.events[topic][partition], self._serdes.bind(Origin(topic, str(partition)))
+        stored = self.events[topic][partition]
+        origin = self._serdes.for_output(topic).bind(Origin(topic, str(partition)))
         for each in events:
             timestamp = self.now_ms() if each.timestamp is None else each.timestamp
             stored.append(make_event(each.body, each.key, len(stored), timestamp, each.raw_headers, origin))

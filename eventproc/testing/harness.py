@@ -363,6 +363,7 @@ class ProcessorHarness:
             await self._current.prepare(self._checkpoints, self._epoch)
         try:
             await self._current.run_until_idle()
+            await self._log.fetch_schemas()
         finally:
             self._record_results(self._current)
         return self._current
@@ -372,6 +373,7 @@ class ProcessorHarness:
         assert run is not None
         try:
             await ending
+            await self._log.fetch_schemas()
         finally:
             self._record_results(run)
 

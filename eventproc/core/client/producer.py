@@ -115,9 +115,9 @@ class Transaction:
     def send_blocking(self, events: EventData | Iterable[EventData], *, topic: str | None = None) -> None:
         """Like `send`, for code without asyncio. Any thread may call it."""
         batch, topic = event_list(events), self._topic if topic is None else check_topic(topic)
-        self._add(
-            topic, self._serdes.encode_blocking(batch, topic) if type(batch) is SomeUnencoded else batch
-        )
+        if type(batch) is SomeUnencoded:
+            batch = self._serdes.encode_blocking(batch, topic)
+        self._add(topic, batch)
 
     def _add(self, topic: str, events: list[EventData]) -> _Send:
         send = _Send(topic, events)
@@ -132,16 +132,16 @@ class Transaction:
         return send
 
     def _fill(self, send: _Send, events: list[EventData]) -> None:
-        if send.late or events is send.events:  # or else a second wait for its schema has ended first
-            events = self._io.producer.traced(events)
-            self._size = check_size(self._size + size_of(events))
-            send.events = events
+        events = self._io.producer.traced(events)
+        self._size = check_size(self._size + size_of(events))
+        send.events = events
 
     async def _encode_late(self, send: _Send, sender: object) -> None:
         try:
             events = await self._serdes.encode_async(send.events, send.topic)
             with self._lock:
-                self._fill(send, events)
+                if send.late:  # the block's end waits for it too
+                    self._fill(send, events)
         except Exception:
             # Another task's error may never be looked at, so then the commit has to fail too.
             if asyncio.current_task() is sender:
