@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 
 from eventproc import (
     CloseReason,
@@ -438,3 +439,21 @@ async def test_a_time_out_while_a_send_waits_for_its_schema_is_not_the_events_fa
             status = processor.status().partitions["0"]
         await processor.stop()
     assert (status.state, checkpoint(manager, "t")) == ("parked", 0)
+
+
+@either_guarantee
+@on_logs("local")
+async def test_a_send_that_waits_for_its_schema_carries_the_trace(exactly_once, url, manager, avro):
+    async def send(self, event):
+        await self.send(EventData.of(event.value, headers={"h": "1"}), topic="out")
+
+    async with (
+        EventHubClient(url, "t", value_serde=avro) as client,
+        EventHubClient(url, "out", value_serde=avro) as out,
+    ):
+        await asyncio.gather(client.create_topic(), out.create_topic())
+        await client.send(EventData.of({"id": n}) for n in range(2))
+        await run_to_end(client, handler(send), manager, exactly_once=exactly_once, tracing=TracerProvider())
+        assert [(it.value["id"], [*it.headers]) for it in await read(out, 2)] == [
+            (n, ["h", "traceparent"]) for n in range(2)
+        ]
