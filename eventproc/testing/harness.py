@@ -13,6 +13,7 @@ from eventproc.coordination.claim import Claim
 from eventproc.coordination.messages import Lease, Start
 from eventproc.coordination.positions import Position, later_of
 from eventproc.coordination.records import Checkpoint, TaskId, decode
+from eventproc.core.processor.lifespan import Lifespan
 from eventproc.core.processor.partition_processor import PartitionProcessor
 from eventproc.core.processor.retry_names import RetryTopic, task_named
 from eventproc.core.processor.run_context import ProcessorRunContext
@@ -64,6 +65,7 @@ class _HarnessRun:
         now: Callable[[], float],
         thread: CallingThread | None,
         positions: dict[TaskId, bytes],
+        state: object,
         retry_topics: dict[str, RetryTopic],
     ) -> None:
         if thread:
@@ -84,6 +86,7 @@ class _HarnessRun:
             self.runtime,
             overruns,
             lambda call: call(),
+            state=state,
             durable=True,
             producer=Producer(log, self.runtime.loop),
             still_owned=_still_owned,
@@ -214,6 +217,7 @@ class ProcessorHarness:
         self._epoch = 0
         self._current: _HarnessRun | None = None
         self._thread: CallingThread | None = None
+        self._lifespan: Lifespan | None = None
 
     async def send(
         self, events: _Events, partition_id: str | int | None = None, *, topic: str | None = None
@@ -247,13 +251,23 @@ class ProcessorHarness:
         """Act like `kill -9` and a restart: no `close`, and new instances start at the stored checkpoints."""
         if self._current:
             await self._end(self._current.crash())
+        if lifespan := self._lifespan:
+            self._lifespan = None
+            await lifespan.crash()
         await self._run_until_idle()
 
     async def close(self, reason: CloseReason = CloseReason.SHUTDOWN) -> None:
-        """Close the instances, and store their marks unless ownership is lost. Any action starts new ones."""
+        """Close the instances, and store their marks unless ownership is lost. Any action starts new ones.
+
+        `SHUTDOWN` also leaves the lifespan, and raises what that raises.
+        """
         kind("a CloseReason", lambda value: isinstance(value, CloseReason))("reason", reason)
-        if self._current:
-            await self._end(self._current.close(reason))
+        try:
+            if self._current:
+                await self._end(self._current.close(reason))
+        finally:
+            if reason is CloseReason.SHUTDOWN:
+                await self._leave_lifespan()
 
     def send_blocking(
         self, events: _Events, partition_id: str | int | None = None, *, topic: str | None = None
@@ -340,11 +354,12 @@ class ProcessorHarness:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._current:
+        if self._current or self._lifespan:
             self.close_blocking()
 
     async def _run_until_idle(self) -> _HarnessRun:
         if self._current is None:
+            state = await self._enter_lifespan()
             self._epoch += 1
             run = _HarnessRun(
                 self._settings,
@@ -353,6 +368,7 @@ class ProcessorHarness:
                 lambda: self._now,
                 self._thread,
                 self._positions,
+                state,
                 self._retry_topics,
             )
             await run.prepare(self._checkpoints, self._epoch)
@@ -367,6 +383,20 @@ class ProcessorHarness:
         finally:
             self._record_results(self._current)
         return self._current
+
+    async def _enter_lifespan(self) -> object:
+        if self._lifespan is None and (factory := self._settings.lifespan):
+            self._lifespan = Lifespan(factory, thread=self._thread)
+            if not await self._lifespan.entered():
+                await self._leave_lifespan()
+        return self._lifespan.state if self._lifespan else None
+
+    async def _leave_lifespan(self) -> None:
+        if lifespan := self._lifespan:
+            self._lifespan = None
+            await lifespan.leave()
+            if lifespan.error:
+                raise lifespan.error
 
     async def _end(self, ending: Coroutine[None, None, None]) -> None:
         run, self._current = self._current, None
@@ -418,6 +448,6 @@ class ProcessorHarness:
         try:
             self._thread.run(action())
         finally:
-            if self._current is None:
+            if self._current is None and self._lifespan is None:
                 self._thread.close()
                 self._thread = None

@@ -30,7 +30,7 @@ from eventproc import (
     PartitionProcessor,
     StallError,
 )
-from eventproc.core.processor.tracing import traced
+from eventproc.core.processor.tracing import span_middleware
 from eventproc.model.connection import parse_connection
 from eventproc.monitoring import MonitoringServer, PrometheusCollector
 from eventproc.testing import ProcessorHarness
@@ -241,8 +241,8 @@ async def test_a_span_continues_the_trace_in_the_headers(provider, spans, style)
 def test_a_span_names_the_first_broker_and_the_errors_class(provider, spans, url, server):
     namespace = parse_connection(url, "t").namespace
     context = PartitionContext(partition_id="0", topic="t", namespace=namespace, consumer_group="g", epoch=1)
-    with pytest.raises(json.JSONDecodeError):
-        traced(lambda _: json.loads(""), provider, context, batched=True)([])
+    with pytest.raises(json.JSONDecodeError), span_middleware(provider, context, batched=True)(context, []):
+        json.loads("")
     (span,) = spans.get_finished_spans()
     assert (span.attributes.get("server.address"), span.attributes.get("server.port")) == server
     assert span.attributes["error.type"] == "json.decoder.JSONDecodeError"

@@ -7,6 +7,7 @@ from typing import Any, Self
 from eventproc.core.processor.event_processor import EventProcessor
 from eventproc.core.processor.settings import Factory, ProcessorSettings
 from eventproc.core.processor.subscription import TopicChoice
+from eventproc.core.worker.context_managers import LifespanFactory, Middleware
 from eventproc.core.worker.failure_policy import FailurePolicy
 from eventproc.core.worker.settings import BalanceBy, InitialPosition, LossChoice
 from eventproc.model.checks import ErrorCollector
@@ -158,6 +159,18 @@ class EventProcessorBuilder:
     def progress_timeout(self, duration: Duration) -> Self:
         """Set how long a partition may make no progress before it counts as stalled (default: 25 leases)."""
         return self._set(progress_timeout=duration)
+
+    def middleware(self, *factories: Middleware) -> Self:
+        """Enter `factory(context, event_or_batch)`, a context manager, around each call of the handler.
+
+        The first is the outermost, and a later call of this method adds more. They run on the handler's
+        thread, and may be async if it is. An error on entry or exit fails the call.
+        """
+        return self._set(middleware=(*self._arguments.get("middleware", ()), *factories))
+
+    def lifespan(self, factory: LifespanFactory) -> Self:
+        """Enter `factory()`, a context manager, around each run. What it yields is `context.state`."""
+        return self._set(lifespan=factory)
 
     def tracing(self, provider: object = True) -> Self:
         """Open an OpenTelemetry span for each handler call, with this `TracerProvider` or the global one."""

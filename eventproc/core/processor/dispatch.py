@@ -137,7 +137,7 @@ class Dispatcher:
                 if now() >= guard.until and not self._extend(call, slice_end):
                     break
                 if (result := hook(event)) is not None:
-                    self._await_from_thread(result, Gate.CLOSE)
+                    self.await_from_thread(result, Gate.CLOSE)
                 marks.settled = marks.last
                 marks.handled = event.offset
         except BaseException as error:
@@ -175,14 +175,14 @@ class Dispatcher:
             return Outcome(called=False)
         self.begin(last)
         try:
-            value = self._await_from_thread(hook(*args), gate if gate is Gate.NONE else Gate.CLOSE)
+            value = self.await_from_thread(hook(*args), gate if gate is Gate.NONE else Gate.CLOSE)
         except BaseException as error:
             failure = self.end(error)
             return Outcome(called=failure is not None, error=failure)
         self.end(None, last)
         return Outcome(value=value)
 
-    def _await_from_thread(self, result: object, gate: Condition) -> object:
+    def await_from_thread(self, result: object, gate: Condition) -> object:
         """A plain decorator makes an async hook look plain. Ignoring its coroutine would lose the event."""
         if result is None:
             return None

@@ -10,6 +10,7 @@ from functools import partial
 
 from eventproc.core.processor.dispatch import Hook, HookCaller, Outcome
 from eventproc.core.processor.marks import Marks
+from eventproc.core.processor.middleware import with_late_flush, with_middleware
 from eventproc.core.processor.partition_processor import (
     PartitionProcessor,
     check_class,
@@ -40,7 +41,7 @@ class PositionChanged(Exception):
 
 
 class Instances:
-    #: The current instance's handler, wrapped for the time-out and tracing if they are set.
+    #: The current instance's handler, wrapped for the time-out, middleware and tracing if they are set.
     handler: Hook
 
     def __init__(
@@ -173,14 +174,17 @@ class Instances:
         settings = self._run.settings
         hook: Hook = processor.process_events if self.batched else processor.process_event
         timeout = settings.on_failure.timeout
-        if timeout is not None or settings.tracing:
-            hook = with_result_check(hook)
         if timeout is not None:
-            hook = with_timeout(hook, timeout)
+            hook = with_timeout(with_result_check(hook), timeout)
+        factories = settings.middleware
         if settings.tracing:
-            from eventproc.core.processor.tracing import traced  # which needs an extra
+            from eventproc.core.processor.tracing import span_middleware  # which needs an extra
 
-            hook = traced(hook, settings.tracing, self._context, batched=self.batched)
+            factories = span_middleware(settings.tracing, self._context, batched=self.batched), *factories
+        if factories:
+            hook = with_middleware(hook, factories, self._context, self._caller.dispatcher)
+        if settings.middleware:
+            hook = with_late_flush(hook, processor)
         self._timed = settings.metrics_on.is_set()
         if self._timed:
             hook = self._run.timings.timed(hook, batched=self.batched)
@@ -193,7 +197,7 @@ class HandlerTimeoutError(StallError, TimeoutError):
 
 
 def with_result_check(hook: Hook) -> Hook:
-    """Check the handler's result here, because the wrappers around it hide that from the dispatcher."""
+    """Check the handler's result here, because the time-out around it hides that from the dispatcher."""
 
     async def on_loop(argument: object) -> None:
         if (result := await hook(argument)) is not None:

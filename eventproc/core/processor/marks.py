@@ -33,6 +33,9 @@ class Call(msgspec.Struct, eq=False):
     flushed: int = -1
     #: Whether it has added to a transaction.
     sent: bool = False
+    #: Whether middleware is open around it, and whether it has flushed meanwhile.
+    in_middleware: bool = False
+    owes_flush: bool = False
 
 
 class Send(msgspec.Struct, eq=False, gc=False):
@@ -85,6 +88,12 @@ class Sender(Protocol):
 _OFFSET = attrgetter("offset")
 #: Tells which call makes a mark or a send, since calls can overlap and users can start tasks of their own.
 _call: ContextVar[Call | None] = ContextVar("eventproc_call", default=None)
+
+
+def current_call() -> Call:
+    call = _call.get()
+    assert call is not None
+    return call
 
 
 class Marks:
@@ -266,6 +275,8 @@ class Marks:
             if not self._durable or self._sealed is not None:
                 self.refuse(None)
             last = self.last if self._delivering else min(self.last, self.handled)
+            if self._current and self._current.in_middleware:
+                self._current.owes_flush, last = True, -1
             offset = max(last, self._effective_mark()) + 1
             if self._current:
                 self._current.flushed = offset
@@ -513,6 +524,10 @@ class KeyedMarks(Marks):
                     "under key_concurrency a flush waits for earlier events, which could be queued behind "
                     "it in the scheduler: leave the scheduler out, or do not flush from process_event"
                 )
+            if call.in_middleware:
+                call.owes_flush = True
+                call.flush = self.outbox.flush({self._topic: self._effective_mark() + 1})
+                return call.flush
             if call.offset in call.marked:
                 call.flushed = call.offset + 1
             future = call.flush = Future()

@@ -11,6 +11,7 @@ from eventproc.coordination.coordinator import Coordinator
 from eventproc.coordination.positions import TransactionalManager
 from eventproc.coordination.records import Checkpoint, TaskId
 from eventproc.coordination.store import PartitionManager
+from eventproc.core.processor.lifespan import Lifespan, LifespanCancelledError
 from eventproc.core.processor.offset_mirror import OffsetMirror
 from eventproc.core.processor.pacing import LoopPacer
 from eventproc.core.processor.position_store import DatabasePosition
@@ -56,6 +57,7 @@ class ProcessorRun(Run[PartitionTask]):
         self._paused = paused
         self._pausing = threading.Lock()
         self._mirror: OffsetMirror | None = None
+        self._lifespan: Lifespan | None = None
         self._records = None if manager is None else GroupRecords(manager, self._topic, settings)
         self.context = ProcessorRunContext(
             settings,
@@ -110,6 +112,13 @@ class ProcessorRun(Run[PartitionTask]):
 
     async def _open(self) -> None:
         settings, log, watched = self.context.settings, self._log, self._watched
+        if settings.lifespan:
+            self._patience = 0.5  # so that a hook which hangs leaves it some time
+            self._lifespan = Lifespan(settings.lifespan, self.request_stop)
+            if not await self._lifespan.entered():
+                self.request_stop()
+                return
+            self.context.state = self._lifespan.state
         for topic, error in (await watched.open()).items():
             # One that the group has read is no typo, and must not keep the others from running.
             if settings.stop_at or not (
@@ -244,6 +253,24 @@ class ProcessorRun(Run[PartitionTask]):
         with suppress(TimeoutError):
             async with asyncio.timeout(self._time_left() / 4):
                 await self._retries.trim(task.claim for task in tasks)
+
+    async def _shut_down(self) -> None:
+        try:
+            await super()._shut_down()
+        finally:
+            if self._lifespan:
+                await self._leave(self._lifespan)
+
+    async def _leave(self, lifespan: Lifespan) -> None:
+        if stall := await lifespan.leave(self._time_left() * 0.9):
+            self._reporter.report(stall, None, "deadline missed")
+        error = lifespan.error
+        if error and not (isinstance(error, LifespanCancelledError) and self.main.cancelling()):
+            # `_fail` leaves it to start() to raise the error, but that may be cancelled or have another.
+            if lifespan.opened and isinstance(error, Exception) and not self.started_blocking.is_set():
+                self._reporter.report(error, None, "the lifespan failed")
+            self._fail(error)
+        await self._reporter.drain(self._time_left() * 0.9)
 
     async def _finish(self) -> None:
         await self.context.producer.close()

@@ -1,14 +1,21 @@
 """A processor's options, and the checks that turn them into its settings."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any, TypedDict
 
-from eventproc.core.processor.partition_processor import PartitionProcessor, check_class
+from eventproc.core.processor.partition_processor import PartitionProcessor, check_class, has_plain_handler
 from eventproc.core.processor.subscription import Subscription, own_topics, several_topics
+from eventproc.core.worker.context_managers import (
+    LifespanFactory,
+    Middleware,
+    check_factory,
+    check_for_plain_handler,
+    check_middleware,
+)
 from eventproc.core.worker.failure_policy import FailurePolicies, PolicyChoice, check_policies
 from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.core.worker.settings import (
@@ -81,6 +88,10 @@ class ProcessorOptions(WorkerOptions, total=False):
     """Run this many calls of `process_event` at once in each partition, keeping each key's order."""
     rate_limit: Annotated[float | None, _rate]
     """The most events per second that this worker's handlers get, shared fairly among its partitions."""
+    middleware: Annotated[Sequence[Middleware] | Middleware | None, check_middleware]
+    """Functions of `(context, event_or_batch)` that give context managers for each handler call."""
+    lifespan: Annotated[LifespanFactory | None, check_factory]
+    """A function that gives a context manager for the whole run. What that yields is `context.state`."""
     tracing: Annotated[object, _tracing]
     """True or a `TracerProvider`, to open an OpenTelemetry span for each handler call."""
     mirror_offsets: Annotated[bool | None, _flag]
@@ -102,6 +113,8 @@ class ProcessorSettings(WorkerSettings):
     mirror_offsets: bool = True
     key_concurrency: int | None = None
     rate_limit: float | None = None
+    middleware: tuple[Middleware, ...] = ()
+    lifespan: LifespanFactory | None = None
     tracing: object = False
     scheduler: Executor | None = None
 
@@ -124,6 +137,8 @@ def processor_settings(
             )
         if isinstance(factory, type):
             check_class(factory, concurrent="key_concurrency" in values)
+        if has_plain_handler(factory):
+            check_for_plain_handler(values.get("middleware", ()))
     faults.raise_any()
     if rate := values.get("rate_limit"):  # a larger batch would be a burst
         values["max_size"] = min(values.get("max_size", ProcessorSettings.max_size), max(1, int(rate)))

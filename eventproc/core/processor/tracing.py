@@ -1,14 +1,12 @@
 """An OpenTelemetry span around each call of a handler, continuing the trace in the event's headers."""
 
-import inspect
 import re
-from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
 from opentelemetry import context, propagate, trace
 
-from eventproc.core.processor.dispatch import Hook
+from eventproc.core.worker.context_managers import Middleware
 from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.model.errors import summary
 from eventproc.model.events import EventData
@@ -19,7 +17,7 @@ _MAX_LINKS = 128
 _BROKER = re.compile(r"\[?([\w.:-]+)\]?:([0-9]+)(?:,|$)")
 
 
-def traced(hook: Hook, provider: object, partition: PartitionContext, *, batched: bool) -> Hook:
+def span_middleware(provider: object, partition: PartitionContext, *, batched: bool) -> Middleware:
     """`provider` is a TracerProvider, or True for the global one."""
     tracer = trace.get_tracer(
         "eventproc", tracer_provider=provider if isinstance(provider, trace.TracerProvider) else None
@@ -36,7 +34,7 @@ def traced(hook: Hook, provider: object, partition: PartitionContext, *, batched
     if broker := _BROKER.match(partition.namespace):
         common |= {"server.address": broker[1], "server.port": int(broker[2])}
 
-    def start(given: Any) -> tuple[trace.Span, context.Context]:
+    def start(_: PartitionContext, given: Any) -> _ActiveSpan:
         if batched:  # many traces meet here, so it has links and no parent
             producers = (
                 trace.get_current_span(_producer_context(event)).get_span_context()
@@ -47,35 +45,17 @@ def traced(hook: Hook, provider: object, partition: PartitionContext, *, batched
             own = {"messaging.batch.message_count": len(given)}
         else:
             parent, links, own = _producer_context(given), [], {"messaging.kafka.offset": given.offset}
-        return tracer.start_span(name, parent, trace.SpanKind.CONSUMER, common | own, links), parent
+        span = tracer.start_span(name, parent, trace.SpanKind.CONSUMER, common | own, links)
+        return _ActiveSpan(span, parent)
 
-    async def finish(pending: Awaitable[object], span: trace.Span, parent: context.Context) -> None:
-        with _ActiveSpan(span, parent, end=True):
-            await pending
-
-    async def on_loop(given: object) -> None:
-        with _ActiveSpan(*start(given), end=True):
-            await hook(given)
-
-    def on_thread(given: object) -> Awaitable[None] | None:
-        span, parent = start(given)
-        result = None
-        try:
-            with _ActiveSpan(span, parent, end=False):
-                result = hook(given)
-        finally:
-            if not inspect.isawaitable(result):
-                span.end()
-        return finish(result, span, parent) if inspect.isawaitable(result) else None
-
-    return on_loop if inspect.iscoroutinefunction(hook) else on_thread
+    return start
 
 
 class _ActiveSpan:
     """Replaces `use_span`, which like any generator writes to the exception. That fails if it is frozen."""
 
-    def __init__(self, span: trace.Span, parent: context.Context, *, end: bool) -> None:
-        self._span, self._parent, self._end = span, parent, end
+    def __init__(self, span: trace.Span, parent: context.Context) -> None:
+        self._span, self._parent = span, parent
 
     def __enter__(self) -> None:
         self._token = context.attach(trace.set_span_in_context(self._span, self._parent))
@@ -89,8 +69,7 @@ class _ActiveSpan:
                 self._span.set_attribute("error.type", name)
                 self._span.set_status(trace.StatusCode.ERROR, summary(error))
                 self._span.record_exception(error)
-        if self._end:
-            self._span.end()
+        self._span.end()
 
 
 def _producer_context(event: EventData) -> context.Context:

@@ -23,6 +23,8 @@ class PartitionContext:
     """In the error handler, the event that failed. None for a batch of several, or an error of no event."""
     offset: int | None = field(default=None, compare=False)
     """In the error handler, the offset of that event, or the first of the batch. Otherwise None."""
+    state: Any = field(default=None, repr=False, compare=False)
+    """What the processor's `lifespan` has yielded, or None. All partitions of a run share it."""
     #: In a processor, the claim's Marks.
     _marks: Any = field(default=None, repr=False, compare=False)
     #: Whether it is a retry partition's.

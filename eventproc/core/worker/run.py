@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -67,6 +67,8 @@ class RunContext:
     overruns: LeaseOverruns
     #: Runs a function on the event loop, from any thread.
     on_loop: Callable[[Callable[[], object]], object]
+    #: What a lifespan has yielded.
+    state: Any = field(default=None, kw_only=True)
 
     def partition_context(
         self, task: int, epoch: int, topic: str | None = None, marks: object = None
@@ -77,6 +79,7 @@ class RunContext:
             namespace=self.settings.connection.namespace,
             consumer_group=self.settings.consumer_group,
             epoch=epoch,
+            state=self.state,
             _marks=marks,
         )
 
@@ -114,6 +117,8 @@ _T = TypeVar("_T", bound=HostedTask)
 
 class Run(ABC, Generic[_T]):
     context: RunContext
+    #: The share of a stop's remaining time that goes to waiting for hooks, and then for the error handler.
+    _patience = 0.9
 
     def __init__(
         self,
@@ -195,6 +200,10 @@ class Run(ABC, Generic[_T]):
     @property
     def ending(self) -> bool:
         return self._deadline < math.inf or self.outcome.done()
+
+    @property
+    def joined(self) -> bool:
+        return self._joined
 
     def block_until_ended(self) -> None:
         """For other threads, after `request_stop`."""
@@ -439,7 +448,7 @@ class Run(ABC, Generic[_T]):
         await asyncio.sleep(0)  # run the coordinator's last callbacks
         # Cancelled hooks may still be closing. They get what time is left.
         if closing := [running for _, running in self._tasks.values() if not running.done()]:
-            await asyncio.wait(closing, timeout=self._time_left() * 0.9)
+            await asyncio.wait(closing, timeout=self._time_left() * self._patience)
         if stuck := [task for task, (_, running) in self._tasks.items() if not running.done()]:
             names = [task.partition if self._topic else f"{task.topic}/{task.partition}" for task in stuck]
             self._logger.warning("hooks are still running at the deadline", partitions=names)
@@ -452,7 +461,7 @@ class Run(ABC, Generic[_T]):
         with suppress(TimeoutError):
             async with asyncio.timeout(max(self._time_left() / 2, 0.01)):
                 await self._log.close()
-        await self._reporter.drain(self._time_left() * 0.9)
+        await self._reporter.drain(self._time_left() * self._patience)
         if self._joined:
             self._logger.info("stopped")
 

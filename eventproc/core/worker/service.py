@@ -53,7 +53,11 @@ class ProcessorThread:
         self._pid = os.getpid()
         self._thread.start()
         self._run = begun.result()
-        self._run.started_blocking.wait()
+        try:
+            self._run.started_blocking.wait()
+        except BaseException:  # such as Ctrl-C, after which nobody would have a handle to stop it with
+            self.stop()
+            raise
         if self._run.ending:
             self.stop()
         else:

@@ -21,8 +21,8 @@ from eventproc.cli.arguments import UsageError
 from eventproc.cli.output import one_line
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.worker.run import FORCED_STOP_TIMEOUT
-from eventproc.core.worker.service import Service
-from eventproc.model.errors import EventProcError
+from eventproc.core.worker.service import Service, run_of
+from eventproc.model.errors import EventProcError, summary
 from eventproc.model.forks import SignalHandler
 
 #: Holds a worker's index and its socket's descriptor.
@@ -70,6 +70,11 @@ class SupervisorLink:
                 kind = WorkerMessage.FAILED if self._started else WorkerMessage.START_FAILED
             self._send(kind, one_line(error))
             return 1
+        except (Exception, SystemExit) as error:
+            # No handler has run before the group is joined, so it is the lifespan that has failed.
+            if self._processor and (run := run_of(self._processor)) and not run.joined:
+                self._send(WorkerMessage.START_FAILED, one_line(error, summary(error)))
+            raise
         finally:
             _end_after(self._stop_timeout)  # a thread that the target left running would keep the process
         if not self._asked_to_stop:
