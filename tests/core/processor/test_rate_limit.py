@@ -111,6 +111,20 @@ async def test_retries_count_and_a_parked_partition_leaves_its_share(shape):
         assert Counter(event.partition_id for event in handler.seen) == {"0": 4, "1": 16}
 
 
+async def test_deferred_attempts_count():
+    def fail(event):
+        if event.attempt == 1:
+            raise OSError
+
+    handler, options = shaped("async", fail)
+    policy = FailurePolicy(retries=0, then="defer", delays=(1,), dead_letter_topic="dead")
+    async with ProcessorHarness(handler, rate_limit=1, on_failure=policy, **options) as harness:
+        await harness.send(numbered(50))
+        await harness.advance(19)
+        attempts = Counter(event.attempt for event in handler.seen)
+        assert attempts.total() == 20 and attempts[2] >= 8
+
+
 @every_shape
 async def test_waiting_is_no_stall_and_no_time_out(shape):
     handler, options = shaped(shape)

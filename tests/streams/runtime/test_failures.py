@@ -86,8 +86,8 @@ async def test_policies_are_chosen_by_the_error(bench, manager, errors, exactly_
 
 
 async def test_every_policy_is_checked(bench):
-    last = FailurePolicy(timeout=1, then="dead_letter", dead_letter_topic=bench.source)
-    with pytest.raises(ConfigurationError, match=r"(?s)cannot be interrupted.*a topic being read"):
+    last = FailurePolicy(timeout=1, then="defer", delays=(60,), dead_letter_topic=bench.source)
+    with pytest.raises(ConfigurationError, match=r"(?s)interrupted.*cannot defer.*a topic being read"):
         bench.app(summing(bench), on_failure=[FailurePolicy(on=KeyError), last])
 
 
