@@ -31,6 +31,11 @@ class Refusal(NamedTuple):
 class _AwayError(Exception):
     """This address gave no answer, and another may."""
 
+    def __init__(self, fault: str, *, for_all: bool = True) -> None:
+        super().__init__(fault)
+        #: Whether other requests would fare no better.
+        self.for_all = for_all
+
 
 class Connection:
     """Requests are rare, so each has its own socket: there is nothing to close, or to share with a fork."""
@@ -93,17 +98,19 @@ class Connection:
         # Or each of many queued requests would wait for its own time-out.
         if (outage := self._outage) and clock() < outage[0] + FAILURE_KEPT:
             raise RegistryError(outage[1])
-        token, faults, urls = self._current_token(), [], self._urls
+        token, faults, urls, for_all = self._current_token(), [], self._urls, True
         for at, url in enumerate(urls):
             try:
                 answer = self._ask(url, path, body, token)
             except _AwayError as error:
                 faults.append(f"the schema registry at {url} {error}")
+                for_all &= error.for_all
             else:
                 self._urls = urls[at:] + urls[:at]
                 return answer
-        self._outage = clock(), "; ".join(faults)
-        raise RegistryError(self._outage[1])
+        if for_all:
+            self._outage = clock(), "; ".join(faults)
+        raise RegistryError("; ".join(faults))
 
     def _current_token(self) -> str | None:
         try:
@@ -127,7 +134,7 @@ class Connection:
         said = self._hidden(str(answer.get("message", "")), token) if answer and own else ""
         told = f"answered {status}" + (f" ({said})" if said else "")
         if status >= 500 or status in (408, 429):
-            raise _AwayError(told)
+            raise _AwayError(told, for_all=status != 500)  # without a leader, only writes get a 500
         if status in (401, 403):
             raise RegistryError(
                 f"the schema registry at {url} {told}: check its username and password or token, and what "
@@ -150,7 +157,7 @@ class Connection:
                 for chunk in response.iter_bytes():
                     content += chunk
                     if len(content) > MAX_ANSWER:
-                        raise _AwayError(f"sent an answer of over {MAX_ANSWER >> 20} MiB")
+                        raise _AwayError(f"sent an answer of over {MAX_ANSWER >> 20} MiB", for_all=False)
                     if clock() > deadline:
                         raise httpx.ReadTimeout("")
                 return response.status_code, bytes(content)

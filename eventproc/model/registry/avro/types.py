@@ -165,7 +165,8 @@ class Types:
         linked = self.named[name] = schema | {"type": kind, "name": name, "namespace": namespace}
         if kind == "record":
             linked["fields"] = [
-                field | {"name": field["name"], "type": self._linked(field["type"], namespace)}
+                field
+                | {"name": full_name(field["name"], None), "type": self._linked(field["type"], namespace)}
                 for field in schema["fields"]
             ]
         return linked
@@ -181,6 +182,8 @@ class Types:
 
 
 def full_name(name: str, namespace: str | None) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{name!r} is no name")
     return f"{namespace}.{name}" if namespace and "." not in name else name
 
 
