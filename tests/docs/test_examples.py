@@ -12,6 +12,7 @@ from tests.support.query_server import running_server
 pytestmark = pytest.mark.slow
 
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+REGISTRY = "http://localhost:8081"
 #: Dates the log's lines and sends them to stdout, so that they are told from an example's output and errors.
 DATED_LOG = """import logging, sys
 _dated = logging.StreamHandler(sys.stdout)
@@ -26,9 +27,12 @@ def examples_of(page):
 
 
 @pytest.fixture
-def examples(page, tmp_path):
-    """Those for a query server get one of their own, in place of the default port."""
+def examples(page, tmp_path, request):
+    """Those for a query server or a schema registry get one of their own, in place of the default port."""
     found = examples_of(page)
+    if any(REGISTRY in code for code, _ in found):
+        url = request.getfixturevalue("registry").url
+        found = [(code.replace(REGISTRY, url), shown) for code, shown in found]
     if not any("eventproc.ksql" in code for code, _ in found):
         yield found
         return
