@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 DEFAULT_LOG = "local"
 cli = support.cli
 APP = """
-import asyncio, os, signal, subprocess, time
+import asyncio, contextlib, os, signal, subprocess, time
 from pathlib import Path
 from checkpoint_stores import FilePartitionManager
 from eventproc import *
@@ -79,6 +79,19 @@ def flaky():
     Path(f"child-{os.getpid()}").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
     return make(load_balancing={"interval": 0.2, "lease_duration": 2})
 
+@contextlib.asynccontextmanager
+async def pool():
+    if Path("no-pool").exists():
+        raise RuntimeError("no pool")
+    with open(f"pool-{os.getpid()}", "x") as file:
+        yield file
+        file.write("left")
+
+class Pooled(Noting):
+    async def close(self, reason):
+        self.context.state.write("closed ")
+
+pooled = lambda: make(Pooled, lifespan=pool)
 builder = EventProcessorBuilder()
 broken = lambda: {}["key"]
 misconfigured = lambda: make(batch=1, idle_timeout=0)
@@ -199,6 +212,24 @@ def test_workers_that_cannot_start_are_given_up(cli, monkeypatch, capfd, words, 
     assert main(["run", *words.split(), "--workers=2"]) == status
     (line,) = [line for line in capfd.readouterr().err.splitlines() if "[info " not in line]
     assert said in line
+
+
+@pytest.mark.extra
+async def test_each_worker_has_a_lifespan_and_one_that_fails_ends_the_command(cli, client, topic):
+    await fill(client, 1, 1)
+    supervisor = cli.start("run", "app:pooled", "--workers=2")
+    pids = await workers(cli, topic, 2)
+    await until(lambda: handled() == everything(1, 1))
+    supervisor.terminate()
+    assert (await ended(supervisor)).status == 0
+    words = [Path(f"pool-{pid}").read_text().split() for pid in pids]
+    assert [each.index("left") - len(each) for each in words] == [-1, -1]
+    assert sum(each.count("closed") for each in words) >= 2
+
+    Path("no-pool").touch()
+    result = await ended(cli.start("run", "app:pooled", "--workers=1"))
+    assert result.status == 1
+    assert "cannot start: RuntimeError: no pool; raised on entering lifespan pool" in result.err
 
 
 async def test_workers_end_with_their_job(cli, client):

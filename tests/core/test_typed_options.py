@@ -8,11 +8,17 @@ from pathlib import Path
 import pytest
 
 PROLOGUE = """\
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from datetime import timedelta
 from eventproc import *
 from eventproc.streams import StreamsApp, Topology
 from eventproc.testing import ProcessorHarness
 client, P = EventHubClient("a:1/t"), PartitionProcessor
+@contextmanager
+def transaction(context: PartitionContext, event: EventData) -> Iterator[None]: yield
+@asynccontextmanager
+async def pool() -> AsyncIterator[list[int]]: yield []
 """
 PROCESSOR_CALLS = [
     'EventHubClient("a:1/t", {})',
@@ -39,9 +45,12 @@ WRONG = [
 def test_mypy_accepts_right_options_and_refuses_wrong_ones(tmp_path):
     right = [call.format(options) for call in [*PROCESSOR_CALLS, APP_CALL] for options in RIGHT]
     right += [call.format('batch={"max_size": 9}, key_concurrency=2') for call in PROCESSOR_CALLS]
+    service = "middleware=[transaction, lambda context, event: nullcontext()], lifespan=pool"
+    right += [call.format(service) for call in PROCESSOR_CALLS]
     right += [APP_CALL.format("commit_interval=0"), 'client.create_event_processor("g", P, topic="other")']
     wrong = [call.format(options) for call in [*PROCESSOR_CALLS, APP_CALL] for options in WRONG]
     wrong += [APP_CALL.format("key_concurrency=2"), "ProcessorHarness(P, commit_interval=0)"]
+    wrong += ["ProcessorHarness(P, middleware=[pool])", "ProcessorHarness(P, lifespan=pool())"]
     lines = [*PROLOGUE.splitlines(), *right, *wrong]
     program = tmp_path / "program.py"
     program.write_text("\n".join(lines))

@@ -6,7 +6,8 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextvars import ContextVar
 
 import django
 import psycopg
@@ -1023,3 +1024,28 @@ async def test_locked_positions_hold_up_no_other_partition_and_no_heartbeat(clie
             locking.rollback()
             await until(lambda: len(seen.seen) == 24)
     assert errors == []
+
+
+@pytest.mark.parametrize("hook", ["process_event", "process_events"])
+async def test_the_transaction_may_be_a_middlewares_whose_commit_is_lost(client, ledger, errors, topic, hook):
+    current = ContextVar("current")
+
+    @asynccontextmanager
+    async def in_transaction(context, given):
+        async with await psycopg.AsyncConnection.connect(context.state.url, autocommit=True) as db:
+            current.set(db)
+            async with db.transaction():
+                yield
+
+    async def handle(self, given):
+        events = given if isinstance(given, list) else [given]
+        await self.checkpoint_in(current.get(), events[-1])
+        for event in events:
+            await current.get().execute(INSERT, row(event))
+
+    await fill(client, 6)
+    handler = type("Handler", (PartitionProcessor,), {hook: handle})
+    options = {"middleware": in_transaction, "lifespan": lambda: LostCommits(ledger.url, "reply", "request")}
+    async with running(client, handler, ledger.manager, errors, batch={"max_size": 2}, **options):
+        await until(lambda: checkpoint(ledger.manager, topic) == 6)
+    assert ledger.applied() == list(range(6)) and len(errors.of(psycopg.OperationalError)) == 2

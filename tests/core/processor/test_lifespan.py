@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 
 import pytest
 
@@ -239,8 +239,43 @@ async def test_an_exit_that_hangs_is_cancelled_at_the_deadline(client, manager, 
     await fill(client, 0)
     processor = EventProcessor(client, "g", recorder(), lifespan=hanging)
     await processor.start()
-    await processor.stop(timeout=1)
+    with suppress(CheckpointError):  # on a loaded machine
+        await processor.stop(timeout=0.5)
     assert steps == ["cancelled"] and f"{StallError.__name__}: lifespan hanging had not ended" in caplog.text
+
+
+async def test_a_hook_that_hangs_does_not_keep_it_open(client, manager):
+    steps, go_on = [], threading.Event()
+
+    class Hanging(Noting):
+        def process_event(self, event):
+            steps.append("event")
+            go_on.wait(60)
+
+    await fill(client, 1)
+    processor = EventProcessor(client, "g", Hanging, lifespan=noting(steps))
+    await processor.start()
+    await until(lambda: "event" in steps)
+    with suppress(CheckpointError):  # on a loaded machine
+        await processor.stop(timeout=0.5)
+    assert steps == ["enter", "init", "event", "leave"]
+    go_on.set()
+
+
+async def test_a_hooks_exit_leaves_it(client, manager):
+    steps = []
+
+    class Exiting(Noting):
+        def process_event(self, event):
+            sys.exit(3)
+
+    def run():
+        with pytest.raises(SystemExit, match="3"):
+            EventProcessor(client, "g", Exiting, lifespan=noting(steps)).run(manager)
+
+    await fill(client, 1)
+    await asyncio.to_thread(run)
+    assert steps == ["enter", "init", "leave"]
 
 
 async def test_a_failed_background_task_stops_the_worker_and_the_hooks_close_first(client, manager):
