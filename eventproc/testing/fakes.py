@@ -157,7 +157,9 @@ class ListLog(Log):
                 make_event(each.body, each.key, each.offset, each.timestamp, each.raw_headers, reader.origin)
                 for each in stored[offset:]
             )
-            reader.put(Chunk(lambda n: list(islice(fresh, n)), len(stored), 0, 0))
+            reader.put(
+                Chunk(lambda n: list(islice(fresh, n)), len(stored), 0, 0, timestamp=stored[offset].timestamp)
+            )
         reader.note_end(len(stored))
 
     async def _disconnect(self) -> None:

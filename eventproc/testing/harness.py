@@ -13,11 +13,13 @@ from eventproc.coordination.claim import Claim
 from eventproc.coordination.messages import Lease, Start
 from eventproc.coordination.positions import Position, later_of
 from eventproc.coordination.records import Checkpoint, TaskId, decode
+from eventproc.core.processor.builder import EventProcessorBuilder
+from eventproc.core.processor.event_processor import EventProcessor
 from eventproc.core.processor.lifespan import Lifespan
 from eventproc.core.processor.partition_processor import PartitionProcessor
 from eventproc.core.processor.retry_names import RetryTopic, task_named
 from eventproc.core.processor.run_context import ProcessorRunContext
-from eventproc.core.processor.settings import Factory, ProcessorOptions, ProcessorSettings, processor_settings
+from eventproc.core.processor.settings import Factory, ProcessorOptions, ProcessorSettings
 from eventproc.core.processor.status import PartitionStatus
 from eventproc.core.processor.subscription import TopicChoice
 from eventproc.core.processor.task import PartitionTask
@@ -47,6 +49,7 @@ from eventproc.testing.fakes import (
     MemoryPosition,
     Refusal,
 )
+from eventproc.testing.settings import harness_settings
 
 _Events = EventData | Iterable[EventData]
 _MAX_PARTITIONS = 1000
@@ -180,19 +183,23 @@ class ProcessorHarness:
     `EventProcessor`, except `stop_at`. An exception in a hook is not raised: look for it in `errors`.
 
     With a list or a pattern as `topic`, each topic has `partitions`, and methods take `topic=` too.
+
+    In place of the class, pass the `EventProcessorBuilder` or `EventProcessor` that you deploy. Its log,
+    store and `stop_at` are left out, and arguments here override its others. With no topic or group from
+    either, they are "events" and "test".
     """
 
     def __init__(
         self,
-        factory: Factory,
+        factory: Factory | EventProcessorBuilder | EventProcessor,
         *,
         partitions: int = 1,
-        topic: TopicChoice = "events",
-        group: str = "test",
+        topic: TopicChoice | None = None,
+        group: str | None = None,
         **options: Unpack[ProcessorOptions],
     ) -> None:
         whole_number("partitions", partitions, 1, _MAX_PARTITIONS)
-        self._settings = processor_settings("memory://harness", topic, group, factory, options)
+        self._settings = harness_settings(factory, topic, group, options)
         if self._settings.stop_at:
             raise ConfigurationError(
                 "a harness has no use for stop_at: call close() when the test has sent all"

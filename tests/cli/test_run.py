@@ -137,7 +137,7 @@ async def workers(cli, topic, count):
     [
         ("app", 2, "module:name"),
         ("app.py:job", 2, "module:name"),
-        ("app:builder", 1, "build()"),
+        ("app:builder", 1, "partition_processor_factory is missing"),
         ("nothing:job", 1, "No module named 'nothing'"),
         ("app:nothing", 1, "has no 'nothing'"),
         ("app:LOG", 1, "gives str"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any, Self
 
+from eventproc.core.processor.environment import DEFAULT_PREFIX, Environment
 from eventproc.core.processor.event_processor import EventProcessor
 from eventproc.core.processor.settings import Factory, ProcessorSettings
 from eventproc.core.processor.subscription import TopicChoice
@@ -29,6 +30,21 @@ class EventProcessorBuilder:
         self._arguments: dict[str, Any] = dict.fromkeys(["connection_string_or_client", "group", "factory"])
         #: What `connection_string` and `credential` were given to connect to.
         self._targets: dict[str, object] = {}
+        self._environment: Environment | None = None
+
+    @classmethod
+    def from_env(cls, prefix: str = DEFAULT_PREFIX) -> Self:
+        """Start from the environment's settings, such as `EVENTPROC_LOG`. Later calls override them.
+
+        ```python
+        EventProcessorBuilder.from_env().partition_processor_factory(Billing).build().run()
+        ```
+
+        A run that is given no partition manager uses `EVENTPROC_STORE`. `build` reports wrong variables.
+        """
+        builder = cls()
+        builder._environment = Environment(prefix)
+        return builder
 
     def connection_string(self, text: str, topic: TopicChoice | None = None) -> Self:
         """Name the log: `kafka://host:port[/topic]`, `kafkas://`, Event Hubs, `local://` or `memory://`.
@@ -86,11 +102,9 @@ class EventProcessorBuilder:
         """End the run once the group has handled everything before `position`, as resolved at start."""
         return self._set(stop_at=position)
 
-    def batch(
-        self, max_size: int = ProcessorSettings.max_size, max_wait: Duration = ProcessorSettings.max_wait
-    ) -> Self:
+    def batch(self, max_size: int | None = None, max_wait: Duration | None = None) -> Self:
         """Size the batches of `process_events` (default: 500). `max_wait` (0) runs from the first event."""
-        return self._set(batch={"max_size": max_size, "max_wait": max_wait})
+        return self._set(batch=_given(max_size=max_size, max_wait=max_wait))
 
     def idle_timeout(self, duration: Duration) -> Self:
         """Set how long a partition must be quiet before `process_idle` is called (default: 5 s)."""
@@ -98,18 +112,18 @@ class EventProcessorBuilder:
 
     def load_balancing(
         self,
-        interval: Duration = ProcessorSettings.interval,
-        lease_duration: Duration = ProcessorSettings.lease_duration,
-        handoff_timeout: Duration = ProcessorSettings.handoff_timeout,
+        interval: Duration | None = None,
+        lease_duration: Duration | None = None,
+        handoff_timeout: Duration | None = None,
         *,
-        by: BalanceBy = ProcessorSettings.by,
+        by: BalanceBy | None = None,
     ) -> Self:
         """Set the heartbeat interval (3 s), the lease (12 s), and how long a hook may delay a move (15 s).
 
         A busy worker swaps partitions with idler ones, unless `by` is "count".
         """
         timings = {"interval": interval, "lease_duration": lease_duration, "handoff_timeout": handoff_timeout}
-        return self._set(load_balancing={**timings, "by": by})
+        return self._set(load_balancing=_given(**timings, by=by))
 
     def checkpoint_interval(self, duration: Duration = ProcessorSettings.checkpoint_interval) -> Self:
         """Set how often marked events are written to the store as checkpoints (default: 5 s)."""
@@ -143,10 +157,14 @@ class EventProcessorBuilder:
         return self._set(on_failure=[policy, *more] if more else policy)
 
     def on_data_loss(
-        self, *, deleted: LossChoice = "park", truncated: LossChoice = "park", recreated: LossChoice = "park"
+        self,
+        *,
+        deleted: LossChoice | None = None,
+        truncated: LossChoice | None = None,
+        recreated: LossChoice | None = None,
     ) -> Self:
-        """Choose where to resume if the log has lost the next offset: "park", "earliest" or "latest"."""
-        return self._set(on_data_loss={"deleted": deleted, "truncated": truncated, "recreated": recreated})
+        """Choose where to resume after losing the next offset: "park" (default), "earliest" or "latest"."""
+        return self._set(on_data_loss=_given(deleted=deleted, truncated=truncated, recreated=recreated))
 
     def key_concurrency(self, n: int) -> Self:
         """Run up to `n` calls of `process_event` at once in each partition, keeping each key's order."""
@@ -193,11 +211,22 @@ class EventProcessorBuilder:
         faults = ErrorCollector()
         if len(self._targets) > 1 and self._targets["connection_string"] != self._targets["credential"]:
             faults.found.append("connection_string and credential both say where to connect; call only one")
+        environment = self._environment
+        arguments = environment.arguments(self._arguments) if environment else self._arguments
         with faults.noted():
-            processor = EventProcessor(**self._arguments)
+            processor = EventProcessor(**arguments)
+        if environment:
+            called = [name for name, value in self._arguments.items() if value is not None]
+            faults.found = [environment.explain(fault, called) for fault in faults.found]
         faults.raise_any()
+        processor._open_store = environment.open_store if environment else None  # noqa: SLF001
         return processor
 
     def _set(self, **arguments: object) -> Self:
         self._arguments.update(arguments)
         return self
+
+
+def _given(**arguments: object) -> dict[str, object]:
+    """An argument that is left out keeps its variable's value, or else its default."""
+    return {name: value for name, value in arguments.items() if value is not None}

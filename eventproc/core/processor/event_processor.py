@@ -1,7 +1,7 @@
 """EventProcessor: a worker that feeds partitions to handlers."""
 
-from collections.abc import Mapping
-from typing import Unpack
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
 
 from eventproc.coordination.records import TaskId
 from eventproc.coordination.store import PartitionManager
@@ -41,6 +41,10 @@ class EventProcessor(Service[ProcessorRun]):
     """
 
     _settings: ProcessorSettings
+    #: The arguments of `processor_settings`, from which a harness makes its own.
+    _given: tuple[Any, Any, Any, Any, Mapping[str, Any]]
+    #: Opens the store that `from_env` found, for a start that names none.
+    _open_store: Callable[[], PartitionManager] | None = None
 
     def __init__(
         self,
@@ -53,9 +57,10 @@ class EventProcessor(Service[ProcessorRun]):
         if isinstance(client := connection_string_or_client, BaseClient):
             topic = client._topic if topic is None else topic  # noqa: SLF001
             endpoint, merged = client._endpoint, {**client._options, **options}  # noqa: SLF001
-            self._settings = processor_settings(endpoint, topic, group, factory, merged)
+            self._given = endpoint, topic, group, factory, merged
         else:
-            self._settings = processor_settings(connection_string_or_client, topic, group, factory, options)
+            self._given = connection_string_or_client, topic, group, factory, options
+        self._settings = processor_settings(*self._given)
         self._default_manager: PartitionManager | None = None
         self._paused: set[TaskId] = set()
 
@@ -91,6 +96,8 @@ class EventProcessor(Service[ProcessorRun]):
     ) -> ProcessorRun:
         if manager is None and (manager := self._default_manager) is not None:
             check_manager(manager)
+        if manager is None and self._open_store:
+            manager = self._open_store()
         for option in "auto_checkpoint", "exactly_once":
             if manager is None and getattr(self._settings, option):
                 raise ConfigurationError(

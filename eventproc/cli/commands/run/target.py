@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from eventproc.cli.arguments import Args, UsageError, required_url
+from eventproc.cli.arguments import Args, UsageError, required_url, setting
 from eventproc.cli.log_access import connection_options, required_topic
 from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.coordination.store import PartitionManager
@@ -34,6 +34,8 @@ def load(args: Args) -> tuple[EventProcessor | StreamsApp, PartitionManager | No
     manager = processor._default_manager if isinstance(processor, EventProcessor) else None  # noqa: SLF001
     if manager is not None and args.store is not None:
         raise UsageError(f"{args.target} has its own partition manager: leave out --store")
+    if manager is None and args.store is None and isinstance(processor, EventProcessor):
+        manager = processor._open_store() if processor._open_store else None  # noqa: SLF001
     if manager is None:  # without one, each mark would fail, and its event be handled again and again
         manager = PartitionManager.from_url(required_url(args, "store"))
     if args.workers:
@@ -60,19 +62,18 @@ def _imported(target: str) -> Any:
 
 def _processor(args: Args, found: Any) -> EventProcessor | StreamsApp:
     if isinstance(found, type) or (_takes(found, 1) and (args.group is not None or not _takes(found, 0))):
-        if args.group is None:
+        if args.group is None and not setting(args, "group"):
             raise UsageError(
                 f"{args.target} makes PartitionProcessors, so it needs --log, --topic and --group"
             )
-        url, topic = required_url(args, "log"), _topics(args)
-        return EventProcessor(url, args.group, found, topic, **connection_options(args))
+        return _with_flags(args, EventProcessorBuilder.from_env().partition_processor_factory(found)).build()
     if inspect.iscoroutinefunction(found):
         raise ConfigurationError(f"{args.target} must be a plain function, not an async one")
     if _takes(found, 0):
         with _users_code(f"{args.target} failed"):
             found = found()
     if isinstance(found, EventProcessorBuilder):
-        raise ConfigurationError(f"{args.target} gives a builder: call its build()")
+        found = found.build()
     if isinstance(found, StreamsBuilder | Topology):
         raise ConfigurationError(
             f"{args.target} gives a {type(found).__name__}: name a StreamsApp(topology, log, application_id)"
@@ -88,11 +89,30 @@ def _processor(args: Args, found: Any) -> EventProcessor | StreamsApp:
     return found
 
 
-def _topics(args: Args) -> TopicChoice:
+def _with_flags(args: Args, builder: EventProcessorBuilder) -> EventProcessorBuilder:
+    builder.connection_string(required_url(args, "log"), _topics(args))
+    if args.group is not None:
+        builder.consumer_group(args.group)
+    if args.configuration is not None:
+        options = connection_options(args)
+        builder.configuration(options.get("configuration", {}))
+        if proxy := options.get("proxy_configuration"):
+            builder.proxy_configuration(proxy)
+    return builder
+
+
+def _topics(args: Args) -> TopicChoice | None:
+    """None leaves them to the variables."""
     if args.topic_pattern and args.topic is not None:
         raise UsageError("give --topic or --topic-pattern, not both")
     if "," in (args.topic or ""):
         return [name.strip() for name in args.topic.split(",")]
+    if (
+        args.topic is None
+        and not args.topic_pattern
+        and (setting(args, "topic") or setting(args, "topic_pattern"))
+    ):
+        return None
     return args.topic_pattern or required_topic(args)
 
 
