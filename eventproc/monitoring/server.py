@@ -127,7 +127,7 @@ def _metrics(processors: tuple[Monitored, ...]) -> tuple[int, str, bytes]:
 def _report(processor: Monitored) -> dict[str, object]:
     """Name errors by class only: there is no authentication, and a message can quote an event."""
     status = processor.status()
-    parts = status.tasks if isinstance(status, StreamsStatus) else status.partitions
+    parts = status.tasks if isinstance(status, StreamsStatus) else {**status.partitions, **status.retries}
     held_up = {
         partition: {"state": each.state, **_position(each), "error": type(each.error).__name__}
         for partition, each in parts.items()

@@ -1,5 +1,6 @@
 """Creates a run's retry topics, finds those of former delays, and deletes the events that are done."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
@@ -19,6 +20,7 @@ from eventproc.model.timing import clock
 
 #: The seconds between two trims, and between two searches for the topics of other workers' delays.
 UPKEEP = 60.0
+_PAUSES = 0.1, 0.5, 1, 2, 4
 
 
 class RetryTopics:
@@ -44,7 +46,7 @@ class RetryTopics:
         await self._update(sources, await self._run.log.describe_matching(is_retry_topic))
 
     async def refresh(self, sources: Mapping[str, int], claims: Iterable[Claim]) -> None:
-        if not (self._delays or self.topics):
+        if not (self._delays or self._run.retry_topics):
             return
         if clock() >= self._upkeep_at:
             self._upkeep_at = clock() + UPKEEP
@@ -103,13 +105,21 @@ class RetryTopics:
                 )
         self.topics = topics
 
+    async def _create(self, name: str, count: int) -> TopicMetadata:
+        with suppress(TopicExistsError):
+            await self._run.log.create_topic(name, count, "until trimmed")
+        for pause in _PAUSES:  # if another worker was first, not every broker may know of it yet
+            with suppress(TopicNotFoundError):
+                return await self._run.log.describe(name)
+            await asyncio.sleep(pause)
+        return await self._run.log.describe(name)
+
     async def _provide(self, name: str, info: object, count: int) -> TopicMetadata:
         """An event waits in the partition of the same number. Other workers may be doing this too."""
         log = self._run.log
         try:
             if info is None or isinstance(info, TopicNotFoundError):
-                with suppress(TopicExistsError):
-                    await log.create_topic(name, count, "until trimmed")
+                info = await self._create(name, count)
             if not isinstance(info, TopicMetadata):
                 info = await log.describe(name)
             if info.partition_count < count:

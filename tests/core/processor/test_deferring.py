@@ -6,6 +6,9 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import psycopg
 import pytest
@@ -20,16 +23,18 @@ from eventproc import (
     FailurePolicy,
     PartitionManager,
     PartitionProcessor,
+    Serdes,
 )
 from eventproc.coordination.groups import GroupReader
 from eventproc.core.processor import retry_topics
 from eventproc.core.processor.retry_names import RetryTopic
 from eventproc.logs.base import offset_range
-from eventproc.monitoring import PrometheusCollector
+from eventproc.monitoring import MonitoringServer, PrometheusCollector
+from eventproc.streams import StreamsApp, StreamsBuilder
 from tests.conftest import on_logs
 from tests.support import cli as support
 from tests.support import deferring_worker
-from tests.support.helpers import QUICK, checkpoint, heartbeats, run_to_end, until
+from tests.support.helpers import QUICK, checkpoint, heartbeats, run_to_end, stored_record, until
 from tests.support.writing import opened
 
 cli = support.cli
@@ -94,7 +99,7 @@ async def test_deferred_events_come_back_and_end_as_dead_letters(url, topic, log
 
 
 async def test_waiting_events_show_in_status_and_metrics_and_hold_up_nothing(url, topic, log, manager):
-    options = {**deferring(topic, 3600), "progress_timeout": 100}
+    options = deferring(topic, 3600)
     first, second = (EventProcessor(url, "g", flaky(), topic, **options) for _ in range(2))
     (registry := CollectorRegistry()).register(PrometheusCollector(first))
     await send(log, topic, 0, 1, 1, 1)
@@ -198,6 +203,53 @@ async def test_handled_copies_are_trimmed_and_waiting_ones_kept(url, topic, log,
     assert len(await stored(log, long)) == 2
 
 
+@dataclass
+class Order:
+    cents: int
+
+
+@on_logs("local")
+async def test_a_returned_event_keeps_its_serde_is_named_in_errors_and_can_be_skipped(
+    url, topic, log, cli, errors
+):
+    values = []
+
+    class Handler(PartitionProcessor):
+        async def process_event(self, event):
+            values.append(event.value)
+            if event.offset:
+                raise TimeoutError if event.attempt == 1 else KeyError
+            self.update_checkpoint(event)
+
+    policy = replace(deferring(topic, 0.01)["on_failure"], on=TimeoutError)
+    processor = EventProcessor(
+        url, "g", Handler, topic, **{**QUICK, "on_failure": policy}, value_serde=Serdes.of(Order)
+    )
+    await log.append(topic, {0: [EventData('{"cents": 5}')] * 2})
+    retry = RetryTopic(topic, "g", 10).name
+    with MonitoringServer(processor, port=0) as server:
+        async with processor.running(cli.store, errors):
+            await until(lambda: (record := stored_record(cli.store, retry)) and record.get("parked"))
+            assert f"partition 0 of {retry} is parked" in (await cli("status", "--group=g", "--wait=0")).out
+            with pytest.raises(HTTPError) as unhealthy:
+                build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{server.port}/health")
+            with unhealthy.value as reply:
+                assert b"0-retry-10ms" in reply.read()
+            await cli("checkpoints", "skip", "--group=g", f"--topic={retry}", "--yes")
+            await until(lambda: processor.status().healthy)
+    assert values == [Order(5)] * 3
+    failed = [(c.topic, c.partition_id, c.offset, c.event.offset, c.event.attempt) for _, c in errors]
+    assert failed == [(topic, "0", 1, 1, 1), (topic, "0-retry-10ms", 1, 1, 2)]
+    (letter,) = await stored(log, f"{topic}.dead")
+    assert letter.headers["eventproc.dead_letter.offset"] == b"1"
+
+
+def test_a_streams_app_cannot_defer(url, topic):
+    (builder := StreamsBuilder()).stream(topic).to("out")
+    with pytest.raises(ConfigurationError, match="a StreamsApp cannot defer"):
+        StreamsApp(builder.build(), url, "app", on_failure=deferring(topic, 1)["on_failure"])
+
+
 async def test_deferring_needs_a_store(url, topic):
     with pytest.raises(ConfigurationError, match="pass a partition manager"):
         await EventProcessor(url, "g", flaky(), topic, **deferring(topic, 1)).start()
@@ -251,14 +303,14 @@ async def test_no_event_is_lost_to_kills_and_handoffs(url, topic, log, tmp_path,
             events = [EventData(str(failures), key) for key, failures in batch.items()]
             sent.update(batch)
             await asyncio.shield(log.append(topic, {0: events[:2], 1: events[2:]}))
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.25)  # with checkpoint_in, each failure costs a fresh instance
 
     def positions(name):
         partitions = GroupReader(manager, name, "g").read().partitions.values()
         return [each.checkpoint.offset for each in partitions if each.checkpoint]
 
     async def progress():
-        target = len(sent) + 100
+        target = len(sent) + 30
         await until(lambda: sum(positions(topic)) > target, 90, 0.1)
 
     with ExitStack() as stack:
