@@ -29,7 +29,8 @@ def machine() -> str:
 
 
 def own_versions(own_broker: bool) -> dict[str, str]:
-    found = {"Python": platform.python_version()} | {name: version(name) for name in ("aiokafka", "msgspec")}
+    libraries = "aiokafka", "msgspec", "fastavro", "protobuf"
+    found = {"Python": platform.python_version()} | {name: version(name) for name in libraries}
     return found | {"Kafka": kafka.VERSION if own_broker else "of the given broker"}
 
 

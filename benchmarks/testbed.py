@@ -10,11 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from benchmarks import java, topics, workload
+from benchmarks import framed_orders, java, topics, workload
 from benchmarks.meter import verify
 from benchmarks.relay import Relay, running_relay
 from benchmarks.topics import Content
 from tests.support import kafka
+from tests.support.registry import running_registry
 
 BROKER_SETTINGS = {"group.initial.rebalance.delay.ms": 0}
 
@@ -35,6 +36,17 @@ class Testbed(ExitStack):
     def relay(self) -> Relay:
         """The way to the broker from afar. Its listener advertises the relay, so clients stay on it."""
         return self.enter_context(running_relay(*asyncio.run(topics.relay_ports(self.address))))
+
+    @cached_property
+    def registry(self) -> str:
+        """The URL of a stand-in schema registry that has the orders' schemas."""
+        registry = self.enter_context(running_registry())
+        ids = {
+            "avro": registry.register("avro", framed_orders.AVRO),
+            "protobuf": registry.register("protobuf", framed_orders.PROTOBUF, "PROTOBUF"),
+        }
+        verify("the schemas' ids", ids, framed_orders.IDS)
+        return str(registry.url)
 
     @cached_property
     def data(self) -> Path:

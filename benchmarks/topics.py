@@ -15,7 +15,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.partitioner import DefaultPartitioner
 
-from benchmarks import workload
+from benchmarks import framed_orders, workload
 from eventproc import EventData, EventHubClient, EventPosition, TopicExistsError
 
 PREFIX = "eventproc-bench"
@@ -36,6 +36,8 @@ class Content:
     compression: str | None = None
     #: No key comes twice. These are not placed by their hashes, which would take minutes.
     unique_keys: bool = False
+    #: "avro" or "protobuf", for orders in a registry's format. Then `body_bytes` is their longest.
+    format: str | None = None
 
     @property
     def name(self) -> str:
@@ -43,6 +45,7 @@ class Content:
         return (
             f"{PREFIX}-{shape}-{self.batch_bytes}-{self.compression or 'plain'}"
             + "-unique" * self.unique_keys
+            + (f"-{self.format}" if self.format else "")
         )
 
     @property
@@ -56,7 +59,8 @@ class Content:
 
     def __str__(self) -> str:
         return (
-            f"{self.events:,} keyed events of {self.body_bytes:,} bytes in {self.partitions:,} partitions, "
+            f"{self.events:,} keyed events of {'up to ' * bool(self.format)}{self.body_bytes:,} bytes in "
+            f"{self.partitions:,} partitions, "
             f"in batches of {self.batch_bytes / 1024:,.0f} KiB ({self.per_batch:,} events), "
             f"{self.compression or 'uncompressed'}"
         )
@@ -68,7 +72,10 @@ class Content:
             count = min(self.per_batch, self.per_partition - offset)
             for partition in range(self.partitions):
                 numbers = range(first, first + count)
-                bodies = [workload.body(n).ljust(self.body_bytes) for n in numbers]
+                if self.format:
+                    bodies = [framed_orders.body(self.format, n) for n in numbers]
+                else:
+                    bodies = [workload.body(n).ljust(self.body_bytes) for n in numbers]
                 if self.unique_keys:
                     chosen = [workload.unique_key(n) for n in numbers]
                 else:

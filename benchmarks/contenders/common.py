@@ -46,6 +46,13 @@ class Orders:
         if self._count == self._next_lap:
             self._lap()
 
+    def note(self, id: int) -> None:
+        """`handle`, for an order that is no dict. It is repeated to save a call."""
+        self._seen[id] += 1
+        self._count += 1
+        if self._count == self._next_lap:
+            self._lap()
+
     def _lap(self) -> None:
         if self._count == 1:
             self._next_lap = self._wanted

@@ -15,11 +15,16 @@ _BARE = {"group.id": "unused", "enable.auto.commit": False, "enable.auto.offset.
 _DURABLE = {"acks": "all", "enable.idempotence": True}
 
 
-def read(source: dict[str, Any], at_once: int, settings: dict[str, Any]) -> Figures:
-    topic, meter, total = Source(**source), Meter(), 0
-    partitions = [TopicPartition(topic.topic, number, 0) for number in range(topic.partitions)]
+def bare_consumer(topic: Source, settings: dict[str, Any]) -> tuple[Consumer, list[TopicPartition]]:
+    """A connected consumer, and the partitions to assign to it."""
     consumer = Consumer({"bootstrap.servers": topic.address} | _SAFE | _BARE | settings)
     consumer.list_topics(topic.topic, timeout=30)
+    return consumer, [TopicPartition(topic.topic, number, 0) for number in range(topic.partitions)]
+
+
+def read(source: dict[str, Any], at_once: int, settings: dict[str, Any]) -> Figures:
+    topic, meter, total = Source(**source), Meter(), 0
+    consumer, partitions = bare_consumer(topic, settings)
     meter.start()
     consumer.assign(partitions)
     while (left := topic.size - total) > 0:

@@ -40,7 +40,7 @@ def open_store(store: dict[str, Any] | None) -> PartitionManager:
 
 
 @asynccontextmanager
-async def _running(
+async def running(
     address: str, topic: str, factory: Callable[..., Any], store: dict[str, Any] | None = None, **options: Any
 ) -> AsyncIterator[EventProcessor]:
     errors: list[Exception] = []
@@ -76,7 +76,7 @@ async def read(
     topic, meter = Source(**source), Meter()
     barrier = _StartBarrier(topic.partitions, meter.start)
     factory = partial(HANDLERS[handler], arrive=barrier.arrive)
-    async with _running(topic.address, topic.topic, factory, store, **options) as processor:
+    async with running(topic.address, topic.topic, factory, store, **options) as processor:
         await barrier.started.wait()
         # Polled, so that the handlers do no more for each event than the peers' loops.
         for each in barrier.handlers:
@@ -101,7 +101,7 @@ async def idle(source: dict[str, Any], seconds: float) -> Figures:
     topic, meter = Source(**source), Meter()
     barrier = _StartBarrier(topic.partitions)
     factory = partial(Each, arrive=barrier.arrive)
-    async with _running(
+    async with running(
         topic.address, topic.topic, factory, initial_position=EventPosition.latest()
     ) as worker:
 
@@ -136,7 +136,7 @@ async def decode(source: dict[str, Any], wanted: int, batched: bool) -> Figures:
                 orders.handle(event.json())
             self.update_checkpoint(events[-1])
 
-    async with _running(topic.address, topic.topic, Many if batched else One):
+    async with running(topic.address, topic.topic, Many if batched else One):
         await done.wait()
     return orders.figures()
 
@@ -171,5 +171,5 @@ async def delay(address: str, topic: str, **traffic: int) -> Figures:
             delays.note(event.body)
             self.update_checkpoint(event)
 
-    async with _running(address, topic, Noting):
+    async with running(address, topic, Noting):
         return await delays.measure()

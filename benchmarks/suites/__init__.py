@@ -18,6 +18,7 @@ SUITES: dict[str, Callable[[Testbed], Suite]] = {
     "read": processor.read,
     "stores": processor.stores,
     "json": processor.json,
+    "registry": processor.registry,
     "send": processor.send,
     "callers": round_trips.callers,
     "threads": round_trips.threads,

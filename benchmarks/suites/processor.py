@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from benchmarks import workload
+from benchmarks import framed_orders, workload
 from benchmarks.plan import Comparison, Contender, Suite
 from benchmarks.suites import peer_settings
 from benchmarks.testbed import Testbed
@@ -85,6 +85,21 @@ def json(testbed: Testbed) -> Suite:
         Comparison("JSON / faust-streaming", each, faust),
         Comparison("JSON in batches / FastStream in batches", batches, batched),
     ]
+    return Suite(contenders, comparisons, str(content))
+
+
+def registry(testbed: Testbed) -> Suite:
+    """Decoding Avro and Protobuf, beside confluent-kafka with its deserializers"""
+    contenders, comparisons = [], []
+    for name in "Avro", "Protobuf":
+        content = testbed.content(EVENTS // 4, body_bytes=framed_orders.MAX_BYTES, format=name.lower())
+        given = {"source": testbed.on_kafka(content), "registry": testbed.registry, "format": content.format}
+        ours, peer = f"eventproc, {name}", f"confluent-kafka, {name}"
+        contenders += [
+            Contender(ours, "registry_readers:with_eventproc", given),
+            *Contender(peer, "registry_readers:with_confluent", given).tuned(peer_settings.CONFLUENT_READ),
+        ]
+        comparisons.append(Comparison(f"{name} / confluent-kafka", ours, peer))
     return Suite(contenders, comparisons, str(content))
 
 

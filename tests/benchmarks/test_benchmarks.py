@@ -63,6 +63,15 @@ def test_the_push_benchmark_runs(broker, tmp_path):
     assert "| open push queries that got every row | 200 |" in tables
 
 
+@pytest.mark.extra
+def test_the_registry_benchmark_runs(broker, tmp_path):
+    small = ["--scale=0.002", "--rounds=1", f"--broker={broker.address}", f"--output={tmp_path / 'out'}"]
+    tables = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", "registry", *small], cwd=ROOT, text=True
+    )
+    assert set(re.findall(r"^\| (\w+) / confluent-kafka \| [\d.]+x", tables, re.M)) == {"Avro", "Protobuf"}
+
+
 def test_the_streams_benchmarks_run(broker, tmp_path):
     skip = "--skip=Quix|Kafka Streams|map, exactly|count, exactly|sum, at least"
     small = ["--scale=0.002", "--rounds=1", skip, f"--broker={broker.address}"]
