@@ -85,8 +85,12 @@ class RegistryError(EventProcError):
     """The schema registry could not be reached, or refused a request. No failure policy blames the event."""
 
 
+class UnknownSchemaError(RegistryError):
+    """The registry answered that it has no such id, subject or version."""
+
+
 class SchemaPendingError(RegistryError):
-    """A serde on an event loop needs a schema that is being fetched. Wait for `fetch`, and try again."""
+    """A serde that may not block needs a schema that is being fetched. Wait for `fetch`, and try again."""
 
     def __init__(self, *args: object, fetch: Future[object]) -> None:
         super().__init__(*args)

@@ -7,7 +7,7 @@ else is the byte FF, which never starts UTF-8, and then MessagePack with an exte
 import re
 from collections import Counter
 from collections.abc import Callable
-from datetime import UTC, date, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import UUID
@@ -51,6 +51,7 @@ _EXTENSIONS: dict[int, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] 
     10: (UUID, str, UUID),
     11: (Windowed, list, lambda parts: Windowed(*parts)),
     12: (dict, lambda entries: list(map(list, entries.items())), dict),  # if not all its keys are text
+    15: (time, time.isoformat, time.fromisoformat),
 }
 _CODES = {kind: code for code, (kind, _, _) in _EXTENSIONS.items()}
 #: For text with half a surrogate pair, which MessagePack's strings cannot hold.
@@ -151,6 +152,8 @@ def _simplified(value: Any, depth: int) -> Any:
         )
     if kind is datetime and (zoned := _as_zoned(value)):
         return msgpack.Ext(_ZONED_CODE, _pack(zoned))
+    if kind is time and value.tzinfo and value.utcoffset() is None:
+        raise SerdeError("a time would come back without its time zone: use a datetime, or a fixed offset")
     simple = _simplified(_EXTENSIONS[code := _CODES[kind]][1](value), depth - 1)
     if kind is set or kind is frozenset:  # sorted, so that equal keys have equal bytes
         simple.sort(key=_pack)

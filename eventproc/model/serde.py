@@ -3,16 +3,22 @@
 # Serde is public, so the rest of eventproc reaches its private fields through functions.
 # ruff: noqa: SLF001
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Generic, NamedTuple, Protocol, TypeVar, final
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, final
 
-from eventproc.model.errors import ConfigurationError
+from eventproc.model.errors import ConfigurationError, SerdeError
+from eventproc.model.fidelity import change_in
 from eventproc.model.keys import Speller
 
 T = TypeVar("T")
 
 CUSTOM = "custom"
+#: If set, the seconds for which a serde blocks on a fetch, on any thread. Then it raises SchemaPendingError.
+SCHEMA_PATIENCE: ContextVar[float | None] = ContextVar("schema_patience", default=None)
 
 
 class Schemas(Protocol[T]):
@@ -26,6 +32,9 @@ class Schemas(Protocol[T]):
 
         With `failed`, the result also has the fetches that have only just failed, and are not repeated yet.
         """
+
+    def stored(self, plain: "Serde[Any]", *, key: bool) -> "Serde[T]":
+        """Return the serde for a streams app's own topics. It needs no registry, and may build on `plain`."""
 
 
 class FastPath(NamedTuple, Generic[T]):
@@ -88,6 +97,48 @@ def built_in(
     serde.serialize, serde._format = serialize, name
     serde._fast = fast or FastPath(serialize, deserialize)
     return serde
+
+
+def checked(serde: Serde[T], write: Callable[[T], bytes]) -> Serde[T]:
+    """Return a serde that reads back all that it writes, and refuses what has changed."""
+
+    def write_checked(value: T) -> bytes:
+        if change := change_in(value, serde.deserialize(data := write(value))):
+            raise SerdeError(
+                f"with this serde, {change}; convert it first, or pass this step a value_serde that keeps it"
+            )
+        return data
+
+    fast = serde._fast._replace(write=write_checked, loses_nan=False)
+    result = built_in(serde._format, write_checked, serde.deserialize, fast)
+    result._user_function = serde._user_function
+    return result
+
+
+def adapted(
+    inner: Serde[Any], detail: str, to_inner: Callable[[T], Any], back: Callable[[Any], T]
+) -> Serde[T]:
+    """Return a serde for keys that `inner` writes once they are converted. `detail` follows its format."""
+
+    def converting(write: Callable[[Any], bytes]) -> Callable[[T], bytes]:
+        return lambda key: write(to_inner(key))
+
+    serde = built_in(
+        inner._format + detail, converting(inner.serialize), lambda data: back(inner.deserialize(data))
+    )
+    if key_writer := inner._write_key:
+        serde._write_key = lambda speller: converting(key_writer(speller))
+    return serde
+
+
+@contextmanager
+def waiting_for_schemas() -> Iterator[None]:
+    """For test drivers, which block even in an async test."""
+    token = SCHEMA_PATIENCE.set(math.inf)
+    try:
+        yield
+    finally:
+        SCHEMA_PATIENCE.reset(token)
 
 
 def only_bytes(data: object) -> bytes:

@@ -5,6 +5,7 @@
 
 import builtins
 import os
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, final, overload
@@ -12,8 +13,8 @@ from typing import Any, TypeVar, final, overload
 from msgspec import msgpack
 
 from eventproc.model import plain_data
-from eventproc.model.errors import ConfigurationError, SerdeError, summary
-from eventproc.model.fidelity import change_in, is_json
+from eventproc.model.errors import ConfigurationError, RegistryError, SerdeError, summary
+from eventproc.model.fidelity import is_json
 from eventproc.model.json_codec import ANY_JSON, JsonReader, encode_json, may_hold_non_finite, unchecked_json
 from eventproc.model.keys import KeyFormat, Speller
 from eventproc.model.plain_data import Windowed
@@ -21,7 +22,7 @@ from eventproc.model.pydantic_json import ModelJson, needs_pydantic
 from eventproc.model.registry.client import SchemaRegistry
 from eventproc.model.registry.framing import SubjectStrategy, registry_serde
 from eventproc.model.registry.schema import Schema
-from eventproc.model.serde import CUSTOM, FastPath, Serde, SerdeLike, built_in, only_bytes
+from eventproc.model.serde import CUSTOM, FastPath, Schemas, Serde, SerdeLike, built_in, checked, only_bytes
 from eventproc.model.text import decode_text, encode_text
 from eventproc.model.timing import Duration, seconds
 
@@ -29,6 +30,8 @@ T = TypeVar("T")
 AvroSchema = str | bytes | os.PathLike[str] | Mapping[str, Any] | list[Any] | Schema
 
 _TIME, _END_AND_START = struct.Struct(">q"), struct.Struct(">qq")
+#: In the name of a format. They do not change how a key is written.
+_KEY_FIELDS = re.compile(r" \(.*?\)")
 
 
 def _fast_json(write: Callable[[Any], bytes], read: Callable[[bytes], Any]) -> FastPath[Any]:
@@ -85,25 +88,9 @@ def _any_json() -> Serde[Any]:
     return serde
 
 
-def _checked(serde: Serde[T], write: Callable[[T], bytes]) -> Serde[T]:
-    """Return a serde that reads back all that it writes, and refuses what has changed."""
-
-    def write_checked(value: T) -> bytes:
-        if change := change_in(value, serde.deserialize(data := write(value))):
-            raise SerdeError(
-                f"with this serde, {change}; convert it first, or pass this step a value_serde that keeps it"
-            )
-        return data
-
-    fast = serde._fast._replace(write=write_checked, loses_nan=False)
-    checked = built_in(serde._format, write_checked, serde.deserialize, fast)
-    checked._user_function = serde._user_function
-    return checked
-
-
 def _of_model(model: ModelJson) -> Serde[Any]:
     serde = built_in("json", model.write, model.read)
-    serde._exact, serde._write_key = _checked(serde, model.dump), model.key_writer
+    serde._exact, serde._write_key = checked(serde, model.dump), model.key_writer
     return serde
 
 
@@ -112,8 +99,8 @@ class Serdes:
     """The built-in serdes.
 
     A store or repartition topic with no serde accepts `str`, `bytes`, numbers, `bool`, `list`, `tuple`,
-    `dict`, `set`, `frozenset`, `Counter`, `Decimal`, `UUID`, `date`, `datetime` and `timedelta`, nested up to
-    64 deep. Any other type raises `SerdeError`. With `json`, its values are kept in the same way.
+    `dict`, `set`, `frozenset`, `Counter`, `Decimal`, `UUID`, `date`, `time`, `datetime` and `timedelta`,
+    nested up to 64 deep. Any other type raises `SerdeError`. With `json`, values are kept in the same way.
 
     Attributes:
         bytes: Bytes, unchanged.
@@ -169,7 +156,7 @@ class Serdes:
             return data
 
         serde = built_in("json", write, reader.read, _fast_json(write_fast, reader.strict))
-        serde._exact, serde._write_key = _checked(serde, encode_json), _json_key_writer(write)
+        serde._exact, serde._write_key = checked(serde, encode_json), _json_key_writer(write)
         return serde
 
     @overload
@@ -369,7 +356,22 @@ class Serdes:
 
         serde = built_in(f"windowed {inner._format} {span}", write, read)
         serde._user_function, serde._write_key = inner._user_function, inner._write_key and key_writer
+        if inner._schemas:
+            serde._schemas = _WindowedSchemas(inner._schemas, size)
         return serde
+
+
+class _WindowedSchemas:
+    """The key comes first, and so does its schema's id."""
+
+    def __init__(self, inner: Schemas[Any], size: Duration | None) -> None:
+        self._inner, self._size, self.prefetch = inner, size, inner.prefetch
+
+    def for_topic(self, topic: str, *, key: bool) -> Serde[Any]:
+        return Serdes.windowed(self._inner.for_topic(topic, key=key), self._size)
+
+    def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
+        return Serdes.windowed(self._inner.stored(plain, key=True), self._size)
 
 
 def _readably(text: Callable[[str], bytes], json: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
@@ -410,6 +412,11 @@ PLAIN_DATA._write_key = _plain_key_writer
 READABLE._write_key = lambda speller: _readably(encode_text, lambda key: encode_json(speller.json(key)))
 
 
+def for_stored_keys(serde: Serde[T]) -> Serde[T]:
+    """Return the serde for keys in a store or a repartition topic, where no schema's id tells them apart."""
+    return serde._schemas.stored(PLAIN_DATA, key=True) if serde._schemas else serde
+
+
 def for_keys(serde: Serde[T], form: KeyFormat) -> Serde[T]:
     """Return the serde that writes keys: the same format, in which equal keys have equal bytes."""
     return _spelled(serde, Speller(form))
@@ -425,14 +432,16 @@ def _spelled(serde: Serde[T], speller: Speller) -> Serde[T]:
 
 
 def respeller(serde: Serde[Any], form: KeyFormat) -> Callable[[bytes], bytes] | None:
-    """Return a function from any producer's bytes of a key to those of `for_keys`, if they can differ."""
-    if serde._write_key is None:
+    """Return a function from any producer's bytes of a key to those in a store, if they can differ."""
+    if serde._write_key is None and serde._schemas is None:
         return None
-    read, write = serde.deserialize, for_keys(serde, form).serialize
+    read, write = serde.deserialize, for_keys(for_stored_keys(serde), form).serialize
 
     def respell(data: bytes) -> bytes:
         try:
             return write(read(data))
+        except RegistryError:
+            raise
         except Exception:  # which whoever decodes the record reports
             return data
 
@@ -441,6 +450,8 @@ def respeller(serde: Serde[Any], form: KeyFormat) -> Callable[[bytes], bytes] | 
 
 def for_state(serde: Serde[T]) -> Serde[T]:
     """Return the serde for values in a store or a repartition topic, which come back as they went in."""
+    if serde._schemas:
+        serde = serde._schemas.stored(PLAIN_DATA, key=False)
     if serde._exact:
         serde._exact._inexact = serde
     return serde._exact or serde
@@ -456,7 +467,7 @@ def with_check(serde: Serde[T] | None) -> Serde[T] | None:
     if serde is None or not is_custom(serde):
         return serde
     same = built_in(serde._format, serde.serialize, serde.deserialize)
-    same._user_function, same._exact = serde._user_function, _checked(serde, serde.serialize)
+    same._user_function, same._exact = serde._user_function, checked(serde, serde.serialize)
     return same
 
 
@@ -502,7 +513,8 @@ def same_partitioning(one: Serde[Any] | None, other: Serde[Any] | None) -> bool:
         return False
     if is_custom(one):
         return one._format == other._format and one._user_function == other._user_function
-    return one._format == other._format or {one._format, other._format} == {"text", "plain data"}
+    formats = {_KEY_FIELDS.sub("", each._format) for each in (one, other)}
+    return len(formats) == 1 or formats == {"text", "plain data"}
 
 
 def layout_of(kind: str, key_serde: Serde[Any], value_serde: Serde[Any]) -> str:
@@ -518,7 +530,10 @@ def fast_path(serde: Serde[T]) -> FastPath[T]:
     return serde._fast
 
 
-def serialize_error(serde: Serde[Any], value: object, what: str, cause: Exception) -> SerdeError:
+def serialize_error(serde: Serde[Any], value: object, what: str, cause: Exception) -> Exception:
+    if serde._schemas and isinstance(cause, RegistryError | ConfigurationError):  # not the record's fault
+        kind = RegistryError if isinstance(cause, RegistryError) else ConfigurationError
+        return kind(f"cannot write {what}: {cause}")
     if isinstance(cause, SerdeError):
         return SerdeError(f"cannot write {what}: {cause}")
     return SerdeError(
@@ -559,6 +574,8 @@ def state_decoder(serde: Serde[T]) -> Callable[[bytes], T]:
                 return read(data)
             except fallback_errors:
                 return serde.deserialize(data)
+        except RegistryError:  # a global table keeps its topic's own values
+            raise
         except Exception as error:
             raise ConfigurationError(
                 f"stored state cannot be read as {serde._format} ({summary(error)}): use a serde that reads "

@@ -9,7 +9,15 @@ from typing import Any, Generic, Literal, final
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
 from eventproc.model.serde import Serde, SerdeLike
-from eventproc.model.serdes import PLAIN_DATA, encoder, for_state, layout_of, optional_serde, state_decoder
+from eventproc.model.serdes import (
+    PLAIN_DATA,
+    encoder,
+    for_state,
+    for_stored_keys,
+    layout_of,
+    optional_serde,
+    state_decoder,
+)
 from eventproc.model.timing import Duration, seconds
 from eventproc.streams.engine.dated_ahead import DatedAhead
 from eventproc.streams.engine.step import Step
@@ -242,7 +250,7 @@ class ProcessorContext:
 
 
 def user_store(name: str, key_serde: SerdeLike[Any] | None, value_serde: SerdeLike[Any] | None) -> UserStore:
-    keys = optional_serde("key_serde", key_serde) or PLAIN_DATA
+    keys = for_stored_keys(optional_serde("key_serde", key_serde) or PLAIN_DATA)
     values = for_state(optional_serde("value_serde", value_serde) or PLAIN_DATA)
     spec = StoreSpec(
         kind="store",

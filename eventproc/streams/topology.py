@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeVar, final
 
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError
-from eventproc.model.serde import SerdeLike
+from eventproc.model.serde import SerdeLike, for_topic
 from eventproc.model.serdes import READABLE, Serdes, optional_serde, required_serde
 from eventproc.streams.planning.describe import as_mermaid, as_text
 from eventproc.streams.planning.graph import Node, Sink, Source, check_functions, check_name
@@ -146,8 +146,8 @@ def sink_node(
         name=name,
         parents=parents,
         topic=check_topic(topic),
-        key_serde=optional_serde("key_serde", key_serde) or READABLE,
-        value_serde=optional_serde("value_serde", value_serde) or READABLE,
+        key_serde=for_topic(optional_serde("key_serde", key_serde) or READABLE, topic, key=True),
+        value_serde=for_topic(optional_serde("value_serde", value_serde) or READABLE, topic, key=False),
     )
 
 

@@ -11,7 +11,7 @@ from eventproc.model.checks import partition_number, whole_number
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData, Origin, make_event
 from eventproc.model.keys import CANONICAL
-from eventproc.model.serde import Serde, SerdeLike
+from eventproc.model.serde import Serde, SerdeLike, for_topic, waiting_for_schemas
 from eventproc.model.serdes import READABLE, encoder, optional_serde, respeller
 from eventproc.model.timing import Duration, seconds, wall_ms
 from eventproc.streams.engine.engine import Engine
@@ -109,6 +109,7 @@ class TopologyTestDriver:
         self.restart()
         self.clock._listeners.append(self._tick)  # noqa: SLF001
 
+    @waiting_for_schemas()
     def send(
         self,
         topic: str,
@@ -129,6 +130,7 @@ class TopologyTestDriver:
         stamp = (
             self.clock.now_ms() if timestamp is None else -1 if timestamp == -1 else as_timestamp(timestamp)
         )
+        keys, values = for_topic(keys, topic, key=True), for_topic(values, topic, key=False)
         event = EventData(_serialized(values, value, "the value"), _serialized(keys, key, "the key"), headers)
         event = make_event(event.body, event.key, None, stamp, event.raw_headers, None)
         partition = None if partition_id is None else partition_number(partition_id)
@@ -142,6 +144,7 @@ class TopologyTestDriver:
         self._append(topic, event, partition)
         self._drain()
 
+    @waiting_for_schemas()
     def read(
         self,
         topic: str,
@@ -187,6 +190,7 @@ class TopologyTestDriver:
         assert spec.view is not None
         return spec.view(CommittedStores(name, spec.partitioned_by, lambda: (len(tables), tables)))
 
+    @waiting_for_schemas()
     def restart(self) -> None:
         """Recreate every step, as after a rebalance. Only the contents of the stores are kept."""
         self._schedules: list[dict[object, int]] = [{} for _ in self._stores]
@@ -221,7 +225,7 @@ class TopologyTestDriver:
                 return node.key_serde, node.value_serde
         for spec, global_topic in self._plan.globals.items():
             if global_topic == topic:
-                return spec.partitioned_by, spec.global_values or READABLE
+                return spec.global_keys or READABLE, spec.global_values or READABLE
         known = ", ".join([*self._plan.sources, *self._plan.globals.values()])
         raise ConfigurationError(f"nothing reads {topic!r}; the sources are {known}")
 
@@ -233,6 +237,7 @@ class TopologyTestDriver:
         headers = event.raw_headers
         self._queue.append(make_event(event.body, event.key, offset, event.timestamp, headers, origin))
 
+    @waiting_for_schemas()
     def _tick(self) -> None:
         for engine in self._engines:
             self._run_to_idle(engine, engine.tick(_NoDeadline()))
@@ -246,8 +251,8 @@ class TopologyTestDriver:
                 return
             event = self._queue.popleft()
             for spec, store in self._globals.items():
-                if spec.global_topic == event.topic and event.key is not None:
-                    store.apply_restored({_respelled(spec.partitioned_by, event.key): event.body}, {})
+                if spec.global_keys and spec.global_topic == event.topic and event.key is not None:
+                    store.apply_restored({_respelled(spec.global_keys, event.key): event.body}, {})
             for source, heads in self._heads.items():
                 if source.topic == event.topic:
                     heads.add(int(event.partition_id), [event])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, final
 from urllib.parse import quote
 
-from eventproc.model.errors import ConfigurationError, RegistryError
+from eventproc.model.errors import ConfigurationError, RegistryError, UnknownSchemaError
 from eventproc.model.registry.connection import Connection, Refusal
 from eventproc.model.registry.fetches import Fetches
 from eventproc.model.registry.schema import Reference, Schema
@@ -110,7 +110,9 @@ class Catalog:
         def ask() -> dict[str, Any]:
             answer = self._connection.request(path)
             if isinstance(answer, Refusal):
-                raise self._error(missing if answer.status == 404 else f"refused {path}: {answer.message}")
+                if answer.status == 404:
+                    raise UnknownSchemaError(*self._error(missing).args)
+                raise self._error(f"refused {path}: {answer.message}")
             if not isinstance(answer.get("schema"), str):
                 raise self._error(f"answered {path} without a schema: check the URL")
             return answer

@@ -1,12 +1,14 @@
 """A bounded cache of what takes a request to make. However many want a value at once, it is made once."""
 
+import math
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
 from eventproc.model.errors import ConfigurationError, RegistryError, SchemaPendingError, summary
 from eventproc.model.forks import in_child
+from eventproc.model.serde import SCHEMA_PATIENCE
 from eventproc.model.threads import DaemonThreads, has_running_loop
 from eventproc.model.timing import clock
 
@@ -21,7 +23,7 @@ _THREADS = 4
 
 class _Fetch(Generic[V]):
     def __init__(self, make: Callable[[], V]) -> None:
-        self.make = make
+        self.make, self.began = make, clock()
         self.future: Future[V] = Future()
         # Many share the future, so none of them may cancel it.
         self.future.set_running_or_notify_cancel()
@@ -44,6 +46,13 @@ class Fetches(Generic[K, V]):
 
     def get(self, key: K, make: Callable[[], V]) -> V:
         """Return the value. Rather than block an event loop, raise SchemaPendingError."""
+        if (patience := SCHEMA_PATIENCE.get()) is not None:
+            fetch = self._started(key, make)
+            # From the fetch's start, so that many callers do not each wait that long.
+            left = max(0.0, fetch.began + patience - clock())
+            if not wait([fetch.future], None if left == math.inf else left).done:
+                raise SchemaPendingError("the schema registry has not answered yet", fetch=fetch.future)  # type: ignore[arg-type]
+            return _outcome(fetch.future)
         if not has_running_loop():
             return self.wait(key, make)
         if not (future := self.start(key, make)).done():
@@ -60,6 +69,9 @@ class Fetches(Generic[K, V]):
         return _outcome(fetch.future)
 
     def start(self, key: K, make: Callable[[], V]) -> Future[V]:
+        return self._started(key, make).future
+
+    def _started(self, key: K, make: Callable[[], V]) -> _Fetch[V]:
         fetch, new = self._find(key, make)
         if new:
             try:
@@ -67,7 +79,7 @@ class Fetches(Generic[K, V]):
             except RuntimeError as error:
                 if fetch.taken.acquire(blocking=False):
                     self._fail(fetch, RegistryError(f"no thread could be started to fetch a schema: {error}"))
-        return fetch.future
+        return fetch
 
     def _find(self, key: K, make: Callable[[], V]) -> tuple[_Fetch[V], bool]:
         with self._lock:

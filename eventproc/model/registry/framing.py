@@ -43,6 +43,9 @@ class Format(Protocol[T]):
     def writer(self, schema: Schema, header: bytes) -> Callable[[T], bytes]:
         """Return what writes `header` and a value, or raises SerdeError."""
 
+    def stored(self, plain: Serde[Any], *, key: bool) -> Serde[T]:
+        """See `Schemas.stored`. This one never asks the registry."""
+
 
 def registry_serde(
     registry: SchemaRegistry,
@@ -83,6 +86,9 @@ class _Schemas(Generic[T]):
     def for_topic(self, topic: str, *, key: bool) -> Serde[T]:
         suffix = self._format.record_name if self._strategy == "topic_record" else "key" if key else "value"
         return self.serde(self._subject or f"{topic}-{suffix}")
+
+    def stored(self, plain: Serde[Any], *, key: bool) -> Serde[T]:
+        return self._format.stored(plain, key=key)
 
     def prefetch(self, payloads: Iterable[bytes | None], *, failed: bool = False) -> list[Future[Any]]:
         ready, start = self._readers.ready, self._readers.start

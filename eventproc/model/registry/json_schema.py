@@ -31,6 +31,9 @@ class JsonFormat:
     def own_schema(self) -> Schema | None:
         return Schema("JSON", json.dumps(self._own, separators=(",", ":"))) if self._own else None
 
+    def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
+        return self._plain
+
     def reader(self, schema: Schema) -> Callable[[bytes], Any]:
         decode = self._plain.deserialize
 

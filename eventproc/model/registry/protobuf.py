@@ -1,5 +1,6 @@
 """Protobuf in Confluent's wire format: the header, the message's indexes in its file, and the message."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -29,6 +30,7 @@ from eventproc.model.registry.proto_files import (
     written_indexes,
 )
 from eventproc.model.registry.schema import Schema
+from eventproc.model.serde import Serde, built_in
 
 Parse = Callable[[bytes], Any]
 
@@ -52,6 +54,23 @@ class _Classes:
     def __init__(self, classes: list[Any]) -> None:
         self._classes = {each.DESCRIPTOR.full_name: each for each in classes}
         self.record_name: str | None = classes[0].DESCRIPTOR.full_name
+
+    def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
+        """A checksum of the message's name, and the message. A renamed key would match no stored one."""
+        marks = {kind: zlib.crc32(name.encode()).to_bytes(4) for name, kind in self._classes.items()}
+        classes, names = {mark: kind for kind, mark in marks.items()}, " or ".join(sorted(self._classes))
+
+        def write(value: Any) -> bytes:
+            if type(value) not in marks:
+                raise SerdeError(f"this serde writes a {names} message, and not a {type(value).__name__}")
+            return marks[type(value)] + _serialized(value)
+
+        def read(data: bytes) -> Any:
+            if data[:4] not in classes:
+                raise SerdeError(f"it is another message than {names}")
+            return classes[data[:4]].FromString(data[4:])
+
+        return built_in("protobuf data 1" + f" ({names})" * key, write, read)
 
     def own_schema(self) -> Schema:
         if len(self._classes) > 1:
@@ -107,6 +126,9 @@ class _Dicts:
 
     def own_schema(self) -> None:
         return None
+
+    def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
+        return plain
 
     def writer(self, schema: Schema, header: bytes) -> Callable[[Any], bytes]:
         name = self.record_name or message_names(schema)[0,]

@@ -4,7 +4,7 @@ from typing import Any, Self, final
 
 from eventproc.model.endpoints import check_topic
 from eventproc.model.serde import SerdeLike
-from eventproc.model.serdes import Serdes, required_serde
+from eventproc.model.serdes import Serdes, for_stored_keys, required_serde
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.late import check_late_steps
 from eventproc.streams.dsl.stream import KStream
@@ -75,17 +75,19 @@ class StreamsBuilder:
         arrive, regardless of their timestamps. A null value deletes its row.
         """
         keys, values = required_serde("key_serde", key_serde), required_serde("value_serde", value_serde)
+        stored = for_stored_keys(keys)
         spec = StoreSpec(
             kind=f"global-{check_topic(topic)}",
             name=optional_name(name),
             layout="global",
-            partitioned_by=keys,
-            view=lambda state: KeyValueView(state, keys, values.deserialize),
+            partitioned_by=stored,
+            view=lambda state: KeyValueView(state, stored, values.deserialize),
             global_topic=topic,
+            global_keys=keys,
             global_values=values,
         )
         add_node(self._topology, Node(kind="global_table", stores=(spec,)))
-        return GlobalKTable(self._topology, TableStore(spec, keys, values))
+        return GlobalKTable(self._topology, TableStore(spec, stored, values))
 
     def add_state_store(
         self, name: str, *, key_serde: SerdeLike[Any] | None = None, value_serde: SerdeLike[Any] | None = None
@@ -106,4 +108,5 @@ class StreamsBuilder:
 
     def _flow(self, source: Source) -> Flow:
         add_node(self._topology, source)
-        return Flow(self._topology, source, source.key_serde, source.value_serde, source.key_serde)
+        keys = source.key_serde
+        return Flow(self._topology, source, keys, source.value_serde, for_stored_keys(keys))

@@ -7,7 +7,14 @@ from typing import Any, Literal
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import Serde, SerdeLike
-from eventproc.model.serdes import PLAIN_DATA, for_state, layout_of, optional_serde, with_check
+from eventproc.model.serdes import (
+    PLAIN_DATA,
+    for_state,
+    for_stored_keys,
+    layout_of,
+    optional_serde,
+    with_check,
+)
 from eventproc.streams.operators import stateless, tables
 from eventproc.streams.planning.graph import (
     Node,
@@ -109,7 +116,8 @@ class Flow:
 
     @property
     def keys(self) -> Serde[Any]:
-        return self.key_serde or PLAIN_DATA
+        """The serde for its keys in a store or a repartition topic."""
+        return for_stored_keys(self.key_serde or PLAIN_DATA)
 
     @property
     def values(self) -> Serde[Any]:

@@ -84,7 +84,7 @@ def join_streams(
         )
     left.check_same_builder(right.topology)
     check_functions(kind, joiner)
-    keys = left.partitioned_by or right.partitioned_by or left.key_serde or right.keys
+    keys = left.partitioned_by or right.partitioned_by or (left if left.key_serde else right).keys
     late: dict[str, LateSource] = {}
 
     def add_side(number: int, flow: Flow, after: int, keeps_unmatched: bool) -> tuple[Flow, JoinSide]:

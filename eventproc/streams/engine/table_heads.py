@@ -2,8 +2,8 @@
 
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import suppress
 
+from eventproc.model.errors import RegistryError, UnknownSchemaError
 from eventproc.model.events import EventData
 from eventproc.streams.planning.graph import Source
 from eventproc.streams.records import END, LOG_TIME, as_timestamp
@@ -32,8 +32,12 @@ class TableHeads:
 
     def earliest(self) -> int:
         while self._undecoded:
-            with suppress(Exception):  # the task that reads the record reports it
-                self._note(self._undecoded.popleft())
+            try:
+                self._note(self._undecoded[0])
+            except Exception as error:  # the task that reads the record reports it, and may skip it
+                if isinstance(error, RegistryError) and not isinstance(error, UnknownSchemaError):
+                    raise
+            self._undecoded.popleft()
         return self.known
 
     def _note(self, event: EventData) -> None:

@@ -30,8 +30,9 @@ class StoreSpec:
     mirrors_table: bool = False
     #: If it has the old versions of a table's rows, the store of the current ones.
     history_of: "StoreSpec | None" = None
-    #: For a global table, the topic that every worker copies whole, and the serde of its values.
+    #: For a global table, the topic that every worker copies whole, and the serdes that read it.
     global_topic: str | None = None
+    global_keys: Serde[Any] | None = None
     global_values: Serde[Any] | None = None
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from eventproc.model.serde import built_in
+from eventproc.model.serdes import for_stored_keys
 from eventproc.streams.planning.graph import Node, Operator, Repartition, Source
 from eventproc.streams.records import Forward
 
@@ -43,7 +44,7 @@ def with_moves(nodes: Sequence[Node], topics: Collection[str]) -> tuple[list[Nod
             kind="place",
             name=_name(source.topic, uses[source.topic]),
             parents=(result[-1],),
-            key_serde=source.key_serde,
+            key_serde=for_stored_keys(source.key_serde),
             value_serde=values,
             moves=source,
         )

@@ -24,6 +24,7 @@ from eventproc.logs.sampling import SAMPLE_OFFSETS, SAMPLE_TIMEOUT, sample, spre
 from eventproc.model.connection import PartitionerChoice
 from eventproc.model.errors import EventProcError
 from eventproc.model.keys import KeyFormat
+from eventproc.model.serde import schemas_of
 from eventproc.model.serdes import format_name, respeller
 from eventproc.streams.errors import START_AGAIN, PlacementError
 from eventproc.streams.planning.graph import Source, StoreSpec
@@ -47,9 +48,11 @@ class Group:
         #: Whether its state goes by the records' keys. A Processor's need not.
         self.by_key = any(store.kind not in ("store", "timers") for store in group.stores)
         self.is_join = len(group.topics) > 1
+        #: Those whose keys carry a schema's id, so that producers put equal keys in different partitions.
+        self.framed = {topic for topic, source in self.sources.items() if schemas_of(source.key_serde)}
         #: By topic, what gives a key the bytes by which its state is placed.
         self.respell: dict[str, Respell | None] = {
-            topic: source.respell or respeller(source.key_serde, form)
+            topic: None if topic in self.framed else source.respell or respeller(source.key_serde, form)
             for topic, source in self.sources.items()
         }
 
@@ -103,6 +106,8 @@ class PlacementSurvey:
     async def add(self, group: Group) -> None:
         """Raises PlacementError if the group's state is already placed in two ways."""
         bound, read = await self._bound(group)
+        if group.by_key or not bound:  # a Processor's existing state stays with the partitions that it has
+            self.moved |= group.framed
         if FUNCTION not in self._choices and [FUNCTION] in bound.values():
             if not self.moved.isdisjoint(group.sources):
                 raise PlacementError(

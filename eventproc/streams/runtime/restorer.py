@@ -2,21 +2,26 @@
 
 import asyncio
 import heapq
+import itertools
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from eventproc.core.worker.failure_policy import MAX_PAUSE
 from eventproc.core.worker.start_positions import offset_ranges
 from eventproc.logs.base import TOMBSTONE_RETENTION
 from eventproc.logs.buffers import PartitionReader, wait_for_event
-from eventproc.model.errors import LogError
+from eventproc.model.errors import LogError, RegistryError
 from eventproc.model.events import EventData
-from eventproc.model.serdes import respeller
+from eventproc.model.serde import schemas_of
+from eventproc.model.serdes import format_name, respeller
+from eventproc.model.timing import doubling_pause
 from eventproc.streams.planning.graph import LookUp, StoreSpec
 from eventproc.streams.runtime.changelog_ends import ChangelogEnds
 from eventproc.streams.runtime.run_context import StreamsRunContext
+from eventproc.streams.runtime.schema_waits import fetch_failure, pending_in
 from eventproc.streams.state.file import StateFile, empty_old_copies
 from eventproc.streams.state.store import Store
 
@@ -24,6 +29,7 @@ _CHUNK = 10_000
 #: An older copy may have missed a deletion whose tombstone has since been compacted away.
 _MAX_COPY_AGE = TOMBSTONE_RETENTION / 2
 _FREE_EVERY = 3600
+_FIRST_RETRY = 1.0
 #: About what a restore reads in a second, and the fewest bytes that an entry takes in a state file.
 _RECORDS_PER_SECOND, _BYTES_PER_SECOND, _MIN_ENTRY = 100_000, 50e6, 32
 #: A log is compacted once it has doubled, and never in its last segment, which holds about this many records.
@@ -148,16 +154,22 @@ class GlobalRestorer(Restorer):
     A key is in several partitions if its producers differ in their partitioners, or in how they spell it.
     """
 
-    def __init__(
-        self, run: StreamsRunContext, topic: str, store: Store, respell: Callable[[bytes], bytes] | None
-    ) -> None:
-        super().__init__(run, topic, store)
-        self._respell = respell
+    def __init__(self, run: StreamsRunContext, spec: StoreSpec) -> None:
+        assert spec.global_topic and spec.global_keys and spec.global_values
+        super().__init__(run, spec.global_topic, run.global_stores[spec])
+        self._respell = respeller(spec.global_keys, run.topics.keys)
+        self._stored_as = f" as {format_name(spec.partitioned_by)}" if schemas_of(spec.global_keys) else ""
+        self._value_schemas = schemas_of(spec.global_values)
+        self._registry_error: Exception | None = None
         self._taken: defaultdict[int, deque[EventData]] = defaultdict(deque)
+
+    @property
+    def read_error(self) -> Exception | None:
+        return self._registry_error or super().read_error
 
     def _identity(self) -> str:
         """A copy from the first release has the keys as their producers spelled them."""
-        return super()._identity() + " respelled" * bool(self._respell)
+        return super()._identity() + " respelled" * bool(self._respell) + self._stored_as
 
     def _position(self, partition: int) -> int:
         with suppress(IndexError):  # `status()` asks from any thread
@@ -173,9 +185,26 @@ class GlobalRestorer(Restorer):
                     raise reader.failure
         events = self._in_time_order()
         if (after := {number: self._position(number) for number in self._readers}) != before:
-            await self._run.thread.run(self._apply_merged, events, after)
+            if self._value_schemas:  # ahead of the lookups, which decode the values
+                self._value_schemas.prefetch(each.body for each in events)
+            await self._apply_patiently(events, after)
         else:
             await wait_for_event(self._wake, self._run.settings.interval)
+
+    async def _apply_patiently(self, events: list[EventData], positions: Mapping[int, int]) -> None:
+        """Wait for the registry, since a row whose key cannot be read yet would be missing from joins."""
+        for attempt in itertools.count(1):
+            try:
+                await self._run.thread.run(self._apply_merged, events, positions)
+            except RegistryError as error:
+                if failure := await fetch_failure(pending) if (pending := pending_in(error)) else error:
+                    self._registry_error = failure
+                    what = f"cannot read a key of the global table of {self._topic!r}, and it is tried again"
+                    self._run.reporter.report(failure, None, what)
+                    await asyncio.sleep(doubling_pause(_FIRST_RETRY, attempt, MAX_PAUSE))
+            else:
+                self._registry_error = None
+                return
 
     def _in_time_order(self) -> list[EventData]:
         """Remove the events before which no partition can have an earlier one."""
@@ -220,8 +249,7 @@ class GlobalTables:
         if run.plan.globals:
             await run.thread.run(self._open)
         for spec, topic in run.plan.globals.items():
-            respell = respeller(spec.partitioned_by, run.topics.keys)
-            self.restorers.append(restorer := GlobalRestorer(run, topic, run.global_stores[spec], respell))
+            self.restorers.append(restorer := GlobalRestorer(run, spec))
             await restorer.prepare(await offset_ranges(run.log, topic, range(run.topics.counts[topic])))
 
     async def keep_current(self) -> None:

@@ -18,6 +18,7 @@ from eventproc.logs.partitioner import Partitioner
 from eventproc.logs.writer import TopicPartition
 from eventproc.model import forks
 from eventproc.model.events import EventData
+from eventproc.model.serde import SCHEMA_PATIENCE
 from eventproc.model.threads import DaemonThreads
 from eventproc.model.timing import clock
 from eventproc.streams.engine.inputs import Failure
@@ -33,6 +34,8 @@ from eventproc.streams.state.store import CacheBudget, Store
 
 _T = TypeVar("_T")
 Positions = dict[TopicPartition, Checkpoint]
+#: In seconds. A slower registry must not hold up the other tasks, or a stop.
+_SCHEMA_PATIENCE = 1.0
 
 
 class WorkThread:
@@ -52,6 +55,7 @@ class WorkThread:
         """The call is made even if this is cancelled, so that what was opened is also closed."""
         if self._variables is None:
             self._variables = contextvars.copy_context()
+            self._variables.run(SCHEMA_PATIENCE.set, _SCHEMA_PATIENCE)
         done = asyncio.wrap_future(self._thread.submit(self._variables.run, self._timed, function, *args))
         done.add_done_callback(lambda it: it.cancelled() or it.exception())  # marks it as retrieved
         await asyncio.wait([done])  # from Python 3.14, `shield` prints a failure that nobody waits for

@@ -7,13 +7,12 @@ minutes, and deletes even the segment that is being written if all its records a
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from statistics import median_low
 
 from eventproc.core.worker.start_positions import offset_ranges
 from eventproc.logs.sampling import SAMPLE_OFFSETS, SAMPLE_TIMEOUT, sample
-from eventproc.model.errors import ConfigurationError, EventProcError
+from eventproc.model.errors import ConfigurationError, EventProcError, RegistryError
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
 from eventproc.model.timing import wall_ms
@@ -93,7 +92,7 @@ async def _age(run: StreamsRunContext, source: Source, first_offset: FirstOffset
 def _event_times(source: Source, events: list[EventData]) -> Iterator[tuple[str, int]]:
     for event in events:
         time = event.timestamp
-        with suppress(Exception):  # the failure policy sees to that record later
+        try:
             if source.timestamp:
                 key = None if event.key is None else source.key_serde.deserialize(event.key)
                 value = None if event.body is None else source.value_serde.deserialize(event.body)
@@ -104,6 +103,10 @@ def _event_times(source: Source, events: list[EventData]) -> Iterator[tuple[str,
                 )
             if time > 0 or (time == 0 and not source.timestamp):  # SQL dates what it cannot read at 0
                 yield event.partition_id, time
+        except RegistryError:
+            raise
+        except Exception:  # the failure policy sees to that record later
+            continue
 
 
 async def _has_recent_records(run: StreamsRunContext, topic: str, seconds: float) -> bool:

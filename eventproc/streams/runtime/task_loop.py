@@ -26,6 +26,7 @@ from eventproc.streams.runtime.refusals import Refusals, RollBackError
 from eventproc.streams.runtime.restorer import TaskState
 from eventproc.streams.runtime.retries import TaskRetries
 from eventproc.streams.runtime.run_context import Positions, StreamsRunContext
+from eventproc.streams.runtime.schema_waits import fetch_failure, pending_in
 from eventproc.streams.runtime.task_inputs import TaskInputs
 
 #: How long one task keeps the work thread, and how often its steps get a wall-clock tick.
@@ -166,7 +167,7 @@ class TaskLoop:
                     failure = await self._process_apart(ticking, limit)
                 else:
                     failure = await self._run.thread.run(self._process_slice, ticking)
-                if failure and not self._handle_failure(failure):
+                if failure and not await self._recover(failure):
                     await self._finish_commit()
                     return False
                 self._commit_if_due()
@@ -262,8 +263,18 @@ class TaskLoop:
             delays.pending += [now - event.timestamp / 1000 for event in done if event.timestamp >= 0]
             delays.fold()
 
+    async def _recover(self, failure: Failure) -> bool:
+        """Return whether the engine can continue without a rollback. A wait for a schema is no failure."""
+        if pending := pending_in(failure.error):
+            if failure.undecodable:
+                await self._commit_all()
+            if not (error := await fetch_failure(pending, self._guard)):
+                return failure.undecodable
+            failure = failure._replace(error=error)
+        return self._handle_failure(failure)
+
     def _handle_failure(self, failure: Failure) -> bool:
-        """Apply the failure policy. Return whether the engine can continue without a rollback."""
+        """Apply the failure policy. Return the same as `_recover`."""
         error, retries = failure.error, self._retries
         if isinstance(error, LocalStateError):
             raise error

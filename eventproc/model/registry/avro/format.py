@@ -11,11 +11,13 @@ from eventproc.model.errors import ConfigurationError, SerdeError
 from eventproc.model.pydantic_json import ModelJson, needs_pydantic
 from eventproc.model.registry.avro import source
 from eventproc.model.registry.avro.reading import make_reader
+from eventproc.model.registry.avro.stored import stored_keys, stored_values
 from eventproc.model.registry.avro.types import NAMED, Types, as_record, kind_of
 from eventproc.model.registry.avro.writing import make_writer
 from eventproc.model.registry.client import SchemaRegistry, catalog_of
 from eventproc.model.registry.fetches import Fetches
 from eventproc.model.registry.schema import Reference, Schema, dependencies
+from eventproc.model.serde import Serde
 
 
 class Avro:
@@ -35,6 +37,8 @@ class Avro:
         self._own: Fetches[None, Schema] = Fetches()
         self._fetched = schema if isinstance(schema, Schema) else None
         self.record_name: str | None = None
+        #: The user's schema, without its references.
+        self._types: Types | None = None
         if self._references and (schema is None or self._fetched):
             raise ConfigurationError("references are those of your own schema: give that too")
         if self._fetched:
@@ -48,6 +52,7 @@ class Avro:
                 _check(types)
         else:
             return
+        self._types = types
         if kind_of(types.root) in NAMED:
             self.record_name = types.root["name"]
 
@@ -64,6 +69,11 @@ class Avro:
         schema = Schema(self.kind, json.dumps(self._given, separators=(",", ":")), tuple(references))
         _check(_types_of(schema))
         return schema
+
+    def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
+        if key:
+            return stored_keys(plain, self._types, self._convert)
+        return stored_values(self._types, self._convert)
 
     def reader(self, schema: Schema) -> Callable[[bytes], Any]:
         own = self.own_schema()

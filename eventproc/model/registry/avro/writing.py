@@ -110,7 +110,7 @@ class _Checks:
                 raise FieldError("it is missing, and its default is not valid") from None
 
         def check(value: Any) -> Any:
-            given = value if type(value) is dict else _members(value, schema)
+            given = value if type(value) is dict else members(value, schema)
             if not given.keys() <= checks.keys():
                 name = next(str(each) for each in given if each not in checks)
                 raise FieldError(f"the schema has no such field; {nearest(name, checks)}").within(f".{name}")
@@ -164,7 +164,7 @@ def _rank(schema: Any, cls: type) -> int:
     return 3 if kind in ("float", "map") else 2
 
 
-def _members(value: Any, schema: Any) -> Mapping[Any, Any]:
+def members(value: Any, schema: Any) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
     if isinstance(value, msgspec.Struct):
@@ -327,6 +327,10 @@ def _logical(schema: dict[str, Any], name: str, plain: _Check) -> _Check:
         try:
             if from_text and isinstance(value, str):
                 parsed = from_text(value)
+                # Text comes from elsewhere, so its zone is neither guessed nor dropped.
+                if cls is datetime and (parsed.tzinfo is None) != (is_local := "local" in name):
+                    zone = "no time zone" if is_local else "a time zone, as in 2025-01-31T09:00:00Z"
+                    raise FieldError(f"the text of a {title(schema)} must have {zone}")
                 value = value if name == "string-uuid" else parsed
             if cls is decimal.Decimal and (type(value) in (int, float) or isinstance(value, cls)):
                 value = _scaled(decimal.Decimal(str(value)), schema)

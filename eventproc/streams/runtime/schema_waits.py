@@ -1,0 +1,34 @@
+"""How the runtime waits for a schema that the work thread has stopped waiting for."""
+
+import asyncio
+from contextlib import suppress
+from copy import copy
+
+from eventproc.core.worker.lease_guard import Gate, LeaseGuard
+from eventproc.model.errors import SchemaPendingError
+
+
+def pending_in(error: BaseException | None) -> SchemaPendingError | None:
+    """A step may have wrapped it."""
+    seen: set[int] = set()
+    while error and id(error) not in seen and not isinstance(error, SchemaPendingError):
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return error if isinstance(error, SchemaPendingError) else None
+
+
+async def fetch_failure(pending: SchemaPendingError, guard: LeaseGuard | None = None) -> Exception | None:
+    """Wait until the fetch has ended, or `guard` ends the work. Return the fetch's error, if it has one."""
+    loop, fetch, ended = asyncio.get_running_loop(), pending.fetch, asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(ended.set)
+
+    fetch.add_done_callback(wake)
+    while not fetch.done():
+        if guard and not guard.allows(Gate.WORK):
+            return None
+        await (guard.wait_for(ended) if guard else ended.wait())
+    error = fetch.exception()
+    return copy(error) if isinstance(error, Exception) else None  # others share it, and it gets notes
