@@ -98,7 +98,10 @@ def required_url(args: Args, name: str) -> str:
 def without_urls(text: str, words: Iterable[str]) -> str:
     """Hide URLs that may hold a secret. Errors from argparse and from third-party stores can quote them."""
     values = [word.partition("=")[2] if word.startswith("--") else word for word in words]
-    values += [os.environ.get(name, "").strip() for name in ("EVENTPROC_LOG", "EVENTPROC_STORE")]
+    values += [
+        os.environ.get(name, "").strip()
+        for name in ("EVENTPROC_LOG", "EVENTPROC_STORE", "EVENTPROC_REGISTRY")
+    ]
     for value in sorted(filter(_MAY_HOLD_A_SECRET.search, values), key=len, reverse=True):
         text = text.replace(value, "<URL>").replace(repr(value)[1:-1], "<URL>")
     return text

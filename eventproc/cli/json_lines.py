@@ -3,7 +3,7 @@
 import codecs
 import re
 import select
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import BufferedIOBase, RawIOBase
 from typing import Any
 
@@ -25,9 +25,11 @@ class BadLineError(EventProcError):
 
 #: Each event's line number, and its object or what is wrong with it.
 Objects = list[tuple[int, dict[str, Any] | BadLineError]]
+#: Takes a line's number, its bytes and its value. Raises BadLineError.
+MakeEvent = Callable[[int, bytes, Any], EventData]
 
 
-def batches(source: BufferedIOBase, key_field: str | None) -> Iterator[tuple[list[EventData], int]]:
+def batches(source: BufferedIOBase, make_event: MakeEvent) -> Iterator[tuple[list[EventData], int]]:
     """Yield the events that have come, with the number of the last line read, without waiting for more.
 
     All events before a bad line are yielded before it raises BadLineError.
@@ -38,7 +40,7 @@ def batches(source: BufferedIOBase, key_field: str | None) -> Iterator[tuple[lis
         for number, line in enumerate(lines, done + 1):
             try:
                 if body := _body(number, line):
-                    events.append(_event(number, body, key_field))
+                    events.append(make_event(number, body, _decoded(number, body)))
             except BadLineError:
                 yield events, number - 1
                 raise
@@ -112,15 +114,21 @@ def _decoded(number: int, body: bytes) -> Any:
         raise BadLineError(number, f"is not one whole JSON value ({error}){_hint(body)}") from None
 
 
-def _event(number: int, body: bytes, key_field: str | None) -> EventData:
-    value = _decoded(number, body)
-    if key_field is None:
-        return EventData(body)
-    if not isinstance(value, dict) or key_field not in value:
-        raise BadLineError(number, f"has no field {key_field!r} to be its key")
-    if type(key := value[key_field]) not in (str, int):
-        raise BadLineError(number, f"has a {key_field!r} that is neither a string nor a whole number")
-    return EventData(body, str(key))
+def plain_event(key_field: str | None, number: int, body: bytes, value: Any) -> EventData:
+    return EventData(body, None if key_field is None else text_key(number, value, key_field))
+
+
+def key_fields(number: int, value: Any, names: list[str]) -> dict[str, Any]:
+    for name in names:
+        if not isinstance(value, dict) or name not in value:
+            raise BadLineError(number, f"has no field {name!r} to be its key")
+    return {name: value[name] for name in names}
+
+
+def text_key(number: int, value: Any, name: str) -> str:
+    if type(key := key_fields(number, value, [name])[name]) not in (str, int):
+        raise BadLineError(number, f"has a {name!r} that is neither a string nor a whole number")
+    return str(key)
 
 
 def _hint(body: bytes) -> str:

@@ -25,6 +25,7 @@ _BUFFER_BYTES = 16 << 20
 _BATCH = 1000
 #: These stand in for `ssl_context`, which a file cannot hold.
 _TLS = "ssl_cafile", "ssl_certfile", "ssl_keyfile", "ssl_password"
+_REGISTRY = "username", "password", "token", "headers", "timeout"
 
 
 class LogAccess:
@@ -126,20 +127,40 @@ def connection_options(args: Args) -> dict[str, Any]:
     embedded = (setting(args, "log") or "").lower().startswith(("local://", "memory://"))
     if not (name := args.configuration if embedded else setting(args, "configuration")):
         return {}
-    path = Path(name).expanduser()
+    values = _read_configuration(name)
+    if values.pop("registry", None) is not None and not values:
+        return {}
+    _add_ssl_context(values, name)
+    return {"proxy_configuration": values.pop("proxy_configuration", None), "configuration": values}
+
+
+def registry_options(args: Args) -> dict[str, Any]:
+    """The options in that file's [registry] table."""
+    if not (name := setting(args, "configuration")):
+        return {}
+    values = _read_configuration(name).get("registry", {})
+    if not isinstance(values, dict) or values.keys() - {*_REGISTRY, *_TLS}:
+        raise ConfigurationError(f"[registry] in {name} is a table that takes {', '.join(_REGISTRY + _TLS)}")
+    _add_ssl_context(values, name)
+    return values
+
+
+def _read_configuration(name: str) -> dict[str, Any]:
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise ConfigurationError(f"cannot read the configuration {name}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigurationError(f"the configuration {name} is not UTF-8 text") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigurationError(f'{name} is not TOML: {error}; write each line as name = "value"') from None
+
+
+def _add_ssl_context(values: dict[str, Any], name: str) -> None:
     if tls := {option: values.pop(option) for option in _TLS if option in values}:
-        values["ssl_context"] = _ssl_context(tls, path.parent)
+        values["ssl_context"] = _ssl_context(tls, Path(name).expanduser().parent)
     if unknown := [option for option in values if option.startswith("ssl") and option != "ssl_context"]:
         raise ConfigurationError(f"{name} has no option {unknown[0]!r}; those for TLS are {', '.join(_TLS)}")
-    return {"proxy_configuration": values.pop("proxy_configuration", None), "configuration": values}
 
 
 def _ssl_context(tls: dict[str, Any], folder: Path) -> ssl.SSLContext:

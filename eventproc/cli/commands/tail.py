@@ -1,17 +1,21 @@
 """`eventproc tail`: prints events as JSON Lines."""
 
 import base64
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from eventproc.cli.arguments import POSITIONS, Args, Commands, add_command, add_partitions, position
 from eventproc.cli.log_access import LogAccess, TopicReader, opened_log, required_topic
 from eventproc.cli.output import note, one_line, show_json
-from eventproc.model.errors import LogError
+from eventproc.cli.registry import add_registry, named_registry, schema_id
+from eventproc.model.errors import LogError, RegistryError
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
 from eventproc.model.timing import clock
 
 _NEW_PARTITIONS_INTERVAL = 3.0
+_REGISTRY_RETRY = 1.0
 
 
 def register(commands: Commands) -> None:
@@ -25,11 +29,13 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--no-follow", action="store_true", help="end where the topic ends now")
     add_partitions(parser)
+    add_registry(parser, "decode Avro, Protobuf and JSON Schema")
 
 
 def _tail(args: Args) -> None:
     topic = required_topic(args)
     start = args.start or (EventPosition.earliest() if args.no_follow else EventPosition.latest())
+    show = _printer(args)
     with opened_log(args, topic) as log:
         found = log.extent(topic)
         starts = log.resolve(topic, found.choose(args.partition), start)
@@ -39,7 +45,7 @@ def _tail(args: Args) -> None:
         reader.start(starts)
         count, check_at, retrying = len(found.ends), clock() + _NEW_PARTITIONS_INTERVAL, False
         for events in reader:
-            show_json(*map(as_json, events))
+            show(events)
             if reader.transient_error and not retrying:
                 note(f"eventproc: {one_line(reader.transient_error)}; still trying")
             retrying = reader.transient_error is not None
@@ -48,6 +54,44 @@ def _tail(args: Args) -> None:
                 count, check_at = count + len(added), clock() + _NEW_PARTITIONS_INTERVAL
                 if not args.partition:
                     reader.start(added)
+
+
+def _printer(args: Args) -> Callable[[list[EventData]], None]:
+    told = False
+
+    def show_raw(events: list[EventData]) -> None:
+        nonlocal told
+        show_json(*map(as_json, events))
+        if not told and (told := any(schema_id(each.body) or schema_id(each.key) for each in events)):
+            note(
+                "eventproc: some events look like a schema registry's format; to decode them, pass --registry"
+            )
+
+    if not (registry := named_registry(args)):
+        return show_raw
+    from eventproc.cli.registry.decoding import Decoder
+
+    decoder = Decoder(registry)
+
+    def show_decoded(events: list[EventData]) -> None:
+        done, failing = 0, False
+        while done < len(events):
+            lines = []
+            try:
+                for each in events[done:]:
+                    lines.append(as_json(each) | decoder.fields(each))
+            except RegistryError as error:
+                if args.no_follow:
+                    raise
+                if not failing:
+                    note(f"eventproc: {one_line(error)}; still trying")
+                failing = True
+            finally:
+                show_json(*lines)
+            if (done := done + len(lines)) < len(events):
+                time.sleep(_REGISTRY_RETRY)
+
+    return show_decoded
 
 
 def _added(log: LogAccess, topic: str, count: int) -> dict[int, int]:
