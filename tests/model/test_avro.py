@@ -342,6 +342,12 @@ def test_a_body_that_cannot_be_read_names_its_field(avro, framed, written, wante
     assert len(str(caught.value)) < 400
 
 
+def test_the_search_for_the_field_is_bounded(avro, framed, monkeypatch):
+    monkeypatch.setattr("eventproc.model.registry.avro.faults._MAX_VALUES", 10)
+    with pytest.raises(SerdeError, match=r"field a\[7\]: the fault is here or later"):
+        avro().deserialize(framed(record(a=array("boolean")), longs(99) + bytes(50)))
+
+
 def test_bytes_after_the_value_are_refused(avro, framed):
     with pytest.raises(SerdeError, match="2 bytes are left"):
         avro().deserialize(framed("long", b"\2\2\2"))

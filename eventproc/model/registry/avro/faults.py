@@ -35,10 +35,6 @@ class FieldError(Exception):
         return f"field {path}: {self.args[0]}" if path else str(self.args[0])
 
 
-class _TooLongError(Exception):
-    pass
-
-
 def fault_in(body: bytes, writer: Types, reader: Types | None, *, whole: bool = False) -> str | None:
     """Unless `whole`, give up on a long body."""
     walk = _Walk(body, writer, reader or writer, None if whole else _MAX_VALUES)
@@ -46,8 +42,8 @@ def fault_in(body: bytes, writer: Types, reader: Types | None, *, whole: bool = 
         walk.value(writer.root, (reader or writer).root, 0)
     except FieldError as error:
         return str(error)
-    except (_TooLongError, RecursionError):
-        return "it is nested too deep" if whole else None
+    except RecursionError:
+        return "it is nested too deep"
     return None
 
 
@@ -82,7 +78,7 @@ class _Walk:
         """`wanted` is None within a field that the reader drops."""
         self._values += 1
         if self._values == self._limit:
-            raise _TooLongError
+            raise FieldError("the fault is here or later, in a body too long to search")
         if depth > _MAX_DEPTH:
             raise FieldError("it is nested too deep")
         if isinstance(written, list):

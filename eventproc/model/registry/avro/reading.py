@@ -24,8 +24,7 @@ def make_reader(writer: Types, reader: Types | None, id: int | None) -> Callable
     wanted = _for_resolving(reader) if reader and reader.bare(logical=True) != bare else None
     written = _refusing_negatives(as_record(bare))
 
-    def refusal(data: bytes, otherwise: str) -> SerdeError:
-        fault = fault_in(data[HEADER_SIZE:], writer, reader) or otherwise
+    def refusal(fault: str) -> SerdeError:
         return SerdeError(f"cannot read this as Avro of schema {id}: {fault}")
 
     def read(data: bytes) -> Any:
@@ -34,14 +33,14 @@ def make_reader(writer: Types, reader: Types | None, id: int | None) -> Callable
         try:
             record: Any = schemaless_reader(stream, written, wanted)
         except Exception as error:
-            raise refusal(data, summary(error)[:200]) from None
+            raise refusal(fault_in(data[HEADER_SIZE:], writer, reader) or summary(error)[:200]) from None
         if rest := stream.read():
-            raise refusal(data, f"{len(rest)} bytes are left after the value")
+            raise refusal(f"{len(rest)} bytes are left after the value")
         return record["value"]
 
     def read_checked(data: bytes) -> Any:
         if fault := fault_in(data[HEADER_SIZE:], writer, reader, whole=True):
-            raise SerdeError(f"cannot read this as Avro of schema {id}: {fault}")
+            raise refusal(fault)
         return read(data)
 
     def read_bytes(data: bytes) -> Any:
