@@ -72,8 +72,19 @@ class ModelJson:
         # It may have a byte-order mark, say. If it is no JSON at all, this says what it is.
         if malformed and (plain := encode_json(_EXACT_JSON.read(data))) != data:
             return self.read(plain)
+        raise self._refusal(faults)
+
+    def convert(self, value: Any) -> Any:
+        """Validate what another format has decoded."""
+        try:
+            return self._adapter.validate_python(value)
+        except self._invalid as error:
+            faults = error.errors(include_url=False, include_input=False, include_context=False)
+        raise self._refusal(faults)
+
+    def _refusal(self, faults: list[Any]) -> SerdeError:
         more = f"; and {len(faults) - _MAX_FAULTS} more" if len(faults) > _MAX_FAULTS else ""
-        raise SerdeError("; ".join(map(self._describe, faults[:_MAX_FAULTS])) + more)
+        return SerdeError("; ".join(map(self._describe, faults[:_MAX_FAULTS])) + more)
 
     def dump(self, value: Any) -> bytes:
         # Pydantic's own JSON has null for a NaN.

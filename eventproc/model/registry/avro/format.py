@@ -127,20 +127,11 @@ def _places(references: object) -> dict[str, tuple[str, int | None]]:
     return places
 
 
-class _Model(ModelJson):
-    def convert(self, value: Any) -> Any:
-        try:
-            return self._adapter.validate_python(value)
-        except self._invalid as error:
-            faults = error.errors(include_url=False, include_input=False, include_context=False)
-        raise SerdeError("; ".join(map(self._describe, faults[:5])))
-
-
 def _converter(kind: Any) -> Callable[[Any], Any]:
     name = getattr(kind, "__name__", repr(kind))
 
     if needs_pydantic(kind):
-        change = _Model(kind).convert
+        change = ModelJson(kind).convert
     else:
         change = partial(msgspec.convert, type=kind)
         try:

@@ -319,6 +319,7 @@ def _python_type(logical: str) -> tuple[type, _Check | None]:
 def _logical(schema: dict[str, Any], name: str, plain: _Check) -> _Check:
     """Takes the Python type, its text, or the underlying type."""
     cls, from_text = _python_type(name)
+    scaled = _scaler(schema["precision"], schema.get("scale", 0)) if name.endswith(DECIMAL) else None
     reduce: Callable[[Any, Any], Any] = LOGICAL_WRITERS.get(
         name.replace(DECIMAL, "decimal"), lambda value, _: value
     )
@@ -332,8 +333,10 @@ def _logical(schema: dict[str, Any], name: str, plain: _Check) -> _Check:
                     zone = "no time zone" if is_local else "a time zone, as in 2025-01-31T09:00:00Z"
                     raise FieldError(f"the text of a {title(schema)} must have {zone}")
                 value = value if name == "string-uuid" else parsed
-            if cls is decimal.Decimal and (type(value) in (int, float) or isinstance(value, cls)):
-                value = _scaled(decimal.Decimal(str(value)), schema)
+            if scaled and isinstance(value, cls):
+                value = scaled(value)
+            elif scaled and type(value) in (int, float):
+                value = scaled(decimal.Decimal(str(value)))
             elif cls is date and isinstance(value, datetime):  # it would lose its time
                 raise _WrongTypeError(schema, value)
             return plain(reduce(value, schema))
@@ -343,14 +346,17 @@ def _logical(schema: dict[str, Any], name: str, plain: _Check) -> _Check:
     return check
 
 
-def _scaled(value: decimal.Decimal, schema: dict[str, Any]) -> decimal.Decimal:
-    precision, scale = schema["precision"], schema.get("scale", 0)
+def _scaler(precision: int, scale: int) -> _Check:
     context = decimal.Context(prec=precision, traps=[decimal.Inexact, decimal.InvalidOperation])
-    try:
-        if value.is_finite():
-            return value.quantize(decimal.Decimal((0, (1,), -scale)), context=context)
-    except ArithmeticError:
-        pass
-    raise FieldError(
-        f"the number does not fit a decimal of {precision} digits, {scale} of them after the point"
-    )
+    unit = decimal.Decimal((0, (1,), -scale))
+    fault = f"the number does not fit a decimal of {precision} digits, {scale} of them after the point"
+
+    def scaled(value: decimal.Decimal) -> decimal.Decimal:
+        try:
+            if value.is_finite():
+                return context.quantize(value, unit)
+        except ArithmeticError:
+            pass
+        raise FieldError(fault)
+
+    return scaled
