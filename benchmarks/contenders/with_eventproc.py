@@ -44,7 +44,12 @@ async def running(
     address: str, topic: str, factory: Callable[..., Any], store: dict[str, Any] | None = None, **options: Any
 ) -> AsyncIterator[EventProcessor]:
     errors: list[Exception] = []
+    metrics = options.pop("metrics", False)
     processor = EventProcessor(address, f"bench-{uuid.uuid4().hex}", factory, topic, **options)
+    if metrics:
+        from eventproc.monitoring import PrometheusCollector
+
+        PrometheusCollector(processor)
     async with processor.running(open_store(store), lambda error, _: errors.append(error), stop_timeout=120):
         yield processor
     verify("errors", errors, [])

@@ -16,6 +16,7 @@ from benchmarks.testbed import Testbed
 
 SUITES: dict[str, Callable[[Testbed], Suite]] = {
     "read": processor.read,
+    "metrics": processor.metrics,
     "stores": processor.stores,
     "json": processor.json,
     "registry": processor.registry,

@@ -41,6 +41,18 @@ def read(testbed: Testbed) -> Suite:
     return Suite(contenders, comparisons, str(content), rounds=5)
 
 
+def metrics(testbed: Testbed) -> Suite:
+    """Async, batch and plain handlers with histograms, beside the same without"""
+    content = testbed.content(EVENTS)
+    contenders, comparisons = [], []
+    for name, handler in ("process_event", "each"), ("process_events", "batches"), ("plain def", "plain"):
+        given = {"source": testbed.on_kafka(content), "handler": handler}
+        off, on = f"eventproc {name}", f"eventproc {name}, metrics on"
+        contenders += Contender(off, READ, given), Contender(on, READ, given | {"metrics": True})
+        comparisons.append(Comparison(f"{name}, metrics on / off", on, off))
+    return Suite(contenders, comparisons, str(content))
+
+
 def stores(testbed: Testbed) -> Suite:
     """Leases and checkpoints on Blob and on S3, beside the in-memory manager"""
     content = testbed.content(BACKLOG)  # long enough for heartbeats and periodic checkpoints to count

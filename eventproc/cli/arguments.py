@@ -13,11 +13,10 @@ from typing import Any, NoReturn, TypeAlias, cast
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.positions import EventPosition
+from eventproc.model.text_values import POSITIONS as POSITIONS
 
 Args = argparse.Namespace
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"  # noqa: SLF001
-
-POSITIONS = "earliest, latest, an offset, or a time with its zone, such as 2025-01-31T09:00:00Z"
 
 _SHARED: dict[str, dict[str, Any]] = {
     "--log": {"metavar": "URL", "help": "kafka://HOST:PORT, local://DIR and so on; or set EVENTPROC_LOG"},

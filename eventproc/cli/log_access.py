@@ -1,21 +1,19 @@
 """Opens and reads the log that --log and --configuration name, from blocking code."""
 
 import asyncio
-import ssl
-import tomllib
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 from eventproc.cli.arguments import Args, UsageError, required_url, setting
 from eventproc.core.client.io_thread import IOThread
+from eventproc.core.processor.environment import DEFAULT_PREFIX, Environment
 from eventproc.logs import open_log
 from eventproc.logs.base import Log, OffsetRange, offset_range
 from eventproc.logs.buffers import PartitionReader, wait_for_event
+from eventproc.model.configuration_file import read_configuration, read_registry_options
 from eventproc.model.connection import parse_connection
 from eventproc.model.endpoints import check_topic, parse_endpoint
-from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
 from eventproc.model.positions import EventPosition
 
@@ -23,9 +21,6 @@ _T = TypeVar("_T")
 
 _BUFFER_BYTES = 16 << 20
 _BATCH = 1000
-#: These stand in for `ssl_context`, which a file cannot hold.
-_TLS = "ssl_cafile", "ssl_certfile", "ssl_keyfile", "ssl_password"
-_REGISTRY = "username", "password", "token", "headers", "timeout"
 
 
 class LogAccess:
@@ -121,63 +116,22 @@ def required_topic(args: Args) -> str:
     return topic
 
 
+def environment_of(args: Args) -> Environment:
+    """The file that --configuration names takes the place of the variable's."""
+    return Environment(DEFAULT_PREFIX, ignored=["configuration"] if args.configuration else [])
+
+
 def connection_options(args: Args) -> dict[str, Any]:
-    """The options in the --configuration file, which keeps passwords off the command line."""
-    # The variable is set for a broker, and should not get in the way of a look at an embedded log.
-    embedded = (setting(args, "log") or "").lower().startswith(("local://", "memory://"))
-    if not (name := args.configuration if embedded else setting(args, "configuration")):
-        return {}
-    values = _read_configuration(name)
-    if values.pop("registry", None) is not None and not values:
-        return {}
-    _add_ssl_context(values, name)
-    return {"proxy_configuration": values.pop("proxy_configuration", None), "configuration": values}
+    """Those of the --configuration file and of the variables, which keep passwords off the command line."""
+    name = args.configuration
+    if name == "":
+        raise UsageError("--configuration is empty")
+    flagged = read_configuration(name, f"the configuration {name}") if name else {}
+    flagged = {option: value for option, value in flagged.items() if value is not None}
+    return environment_of(args).broker_options(setting(args, "log"), flagged)
 
 
 def registry_options(args: Args) -> dict[str, Any]:
     """The options in that file's [registry] table."""
-    if not (name := setting(args, "configuration")):
-        return {}
-    values = _read_configuration(name).get("registry", {})
-    if not isinstance(values, dict) or values.keys() - {*_REGISTRY, *_TLS}:
-        raise ConfigurationError(f"[registry] in {name} is a table that takes {', '.join(_REGISTRY + _TLS)}")
-    _add_ssl_context(values, name)
-    return values
-
-
-def _read_configuration(name: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigurationError(f"cannot read the configuration {name}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigurationError(f"the configuration {name} is not UTF-8 text") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigurationError(f'{name} is not TOML: {error}; write each line as name = "value"') from None
-
-
-def _add_ssl_context(values: dict[str, Any], name: str) -> None:
-    if tls := {option: values.pop(option) for option in _TLS if option in values}:
-        values["ssl_context"] = _ssl_context(tls, Path(name).expanduser().parent)
-    if unknown := [option for option in values if option.startswith("ssl") and option != "ssl_context"]:
-        raise ConfigurationError(f"{name} has no option {unknown[0]!r}; those for TLS are {', '.join(_TLS)}")
-
-
-def _ssl_context(tls: dict[str, Any], folder: Path) -> ssl.SSLContext:
-    if not all(isinstance(value, str) for value in tls.values()):
-        raise ConfigurationError(f"the configuration's {', '.join(tls)} must be in quotes")
-    authority, certificate, key = (
-        folder / Path(tls[option]).expanduser() if option in tls else None for option in _TLS[:3]
-    )
-    if not certificate and tls.keys() - {"ssl_cafile"}:
-        raise ConfigurationError("the configuration's ssl_keyfile and ssl_password need an ssl_certfile")
-    loading = f"ssl_cafile {authority}"
-    try:
-        context = ssl.create_default_context(cafile=authority)
-        if certificate:
-            loading = f"ssl_certfile {certificate} with its key"
-            # With no password at all, OpenSSL would ask the terminal for one.
-            context.load_cert_chain(certificate, key, tls.get("ssl_password", ""))
-    except OSError as error:
-        raise ConfigurationError(f"cannot load {loading}: {error.strerror}") from None
-    return context
+    name = setting(args, "configuration")
+    return read_registry_options(name, f"the configuration {name}") if name else {}

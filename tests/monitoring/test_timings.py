@@ -166,6 +166,17 @@ async def test_lag_grows_while_a_partition_cannot_start_or_send():
         assert [harness.status(n).lag_seconds for n in range(2)] == pytest.approx([100, 100], abs=0.01)
 
 
+async def test_a_partition_that_cannot_be_read_is_not_caught_up():
+    async with ProcessorHarness(Async) as harness:
+        await harness.send(aged(9000))
+        (reader,) = harness._log.buffers.readers
+        reader.report_transient(OSError())
+        await harness.advance(30)
+        assert harness.status().lag_seconds == 30
+        await harness.send(aged(9000))
+        assert harness.status().lag_seconds == 0
+
+
 @on_logs("local", "kafka")
 async def test_lag_when_paused_and_when_a_handler_hangs(client, manager):
     class Hanging(PartitionProcessor):

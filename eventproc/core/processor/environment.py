@@ -141,13 +141,13 @@ _ALIKE = 0.8
 class Environment:
     """The variables as they were when it was made. It has no repr of them, since some are secret."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, ignored: Collection[str] = ()) -> None:
         if not isinstance(prefix, str):
             raise ConfigurationError(f"from_env takes a prefix, such as {DEFAULT_PREFIX!r}")
         self._prefix = prefix + "_" * prefix[-1:].isalnum()
         self._names = sorted(name for name, value in os.environ.items() if value.strip())
         given = {each: _cleaned(each, os.environ.get(self._name(each), "")) for each in SETTINGS}
-        self._values = {each: value for each, value in given.items() if value}
+        self._values = {each: value for each, value in given.items() if value and each not in ignored}
         #: Opens the store when a run first needs it, and so never under a harness. None if none is set.
         self.open_store = cache(self._open_store) if "store" in self._values else None
 
@@ -253,11 +253,11 @@ class Environment:
             return {option: _CLASSES.get(option, dict)(**parts)}
 
     def _configuration(self, found: Mapping[str, Any]) -> dict[str, object]:
-        """A call of `configuration` replaces the file, and those variables whose entries it has."""
+        """A call overrides only its own entries. Dropping the file's others could switch TLS off."""
         options: dict[str, Any] = {"configuration": {}}
-        if "configuration" not in found and (path := self._values.get("configuration")):
+        if path := self._values.get("configuration"):
             options = read_configuration(path, f"the file that {self._name('configuration')} names")
-        entries = options["configuration"]
+        entries = options["configuration"] or {}
         called = found.get("configuration") or {}
         if not isinstance(called, Mapping):
             return {}  # the processor's own check says what is wrong

@@ -105,7 +105,8 @@ def test_topics_policies_and_the_connection(from_env, tmp_path):
         "SASL_MECHANISM": "scram-sha-512",
     }
     values |= {"TRANSPORT_TYPE": "sasl_ssl", "RETRY_TIMEOUT": "1m", "TOPIC": "b, a"}
-    settings = settings_of(from_env("SHOP_", **values).build())
+    settings = settings_of(from_env("SHOP_", **values).configuration({"client_id": "mine"}).build())
+    assert settings.connection.client_id == "mine"
     sasl = settings.connection.security.sasl
     assert (sasl.mechanism, sasl.username, sasl.password) == ("SCRAM-SHA-512", "app", "' new'")
     assert settings.on_failure.each == (FailurePolicy(then="dead_letter", dead_letter_topic="bad"),)
@@ -233,3 +234,9 @@ async def test_under_the_run_command(cli, client, topic, monkeypatch, target):
     result = await support.ended(cli.start("run", f"app:{target}", "--store=file://flag"))
     assert result.status == 0 and "ignores" not in result.err, result
     assert checkpoint(FilePartitionManager(cli.home / "flag"), topic) == 3
+
+
+async def test_commands_read_the_brokers_variables_too(cli, monkeypatch):
+    monkeypatch.setenv("EVENTPROC_SASL_MECHANISM", "?")
+    assert "EVENTPROC_SASL_MECHANISM must be" in await cli.refusal("topics", "list", "--log", BASE["LOG"])
+    await cli("topics", "create", "orders")  # on the embedded log

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from eventproc.cli.arguments import Args, UsageError, required_url, setting
-from eventproc.cli.log_access import connection_options, required_topic
+from eventproc.cli.log_access import connection_options, environment_of, required_topic
 from eventproc.coordination.memory import InMemoryPartitionManager
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.processor.builder import EventProcessorBuilder
@@ -66,7 +66,7 @@ def _processor(args: Args, found: Any) -> EventProcessor | StreamsApp:
             raise UsageError(
                 f"{args.target} makes PartitionProcessors, so it needs --log, --topic and --group"
             )
-        return _with_flags(args, EventProcessorBuilder.from_env().partition_processor_factory(found)).build()
+        return _with_flags(args, EventProcessorBuilder().partition_processor_factory(found)).build()
     if inspect.iscoroutinefunction(found):
         raise ConfigurationError(f"{args.target} must be a plain function, not an async one")
     if _takes(found, 0):
@@ -90,12 +90,14 @@ def _processor(args: Args, found: Any) -> EventProcessor | StreamsApp:
 
 
 def _with_flags(args: Args, builder: EventProcessorBuilder) -> EventProcessorBuilder:
+    builder._environment = environment_of(args)  # noqa: SLF001
     builder.connection_string(required_url(args, "log"), _topics(args))
     if args.group is not None:
         builder.consumer_group(args.group)
     if args.configuration is not None:
         options = connection_options(args)
-        builder.configuration(options.get("configuration", {}))
+        if entries := options.get("configuration"):
+            builder.configuration(entries)
         if proxy := options.get("proxy_configuration"):
             builder.proxy_configuration(proxy)
     return builder
