@@ -11,7 +11,10 @@ from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, Proto
 from confluent_kafka.serialization import SerializationContext
 from google.protobuf.compiler.plugin_pb2 import Version
 
-from eventproc import EventData, Serdes
+from eventproc import EventData, FailurePolicy, SchemaRegistry, Serdes
+from eventproc.streams import StreamsBuilder
+from eventproc.streams.runtime.settings import GROUP_TOPIC
+from tests.cli.test_skip import parked_on
 from tests.support import cli as cli_support
 from tests.support.cli import next_line
 from tests.support.registry import running_registry
@@ -176,6 +179,18 @@ async def test_tail_outlasts_an_outage_only_if_it_follows(cli, bench, registry, 
         process = cli.start("tail", "--topic", topic_of.name, "--from=earliest")
         assert "still trying" in await next_line(process.stderr)
     assert [json.loads(await next_line(process.stdout))["body"] for _ in range(2)] == ["first", "hi"]
+
+
+async def test_a_streams_app_can_be_moved_past_an_unknown_id(cli, bench, registry):
+    await bench.create(1)
+    await bench.send(b"\0\0\0\0\x63\4no", registry.register("any", '"string"').to_bytes(5) + b"\4hi")
+    builder = StreamsBuilder()
+    values = Serdes.avro(SchemaRegistry(registry.url))
+    builder.stream(bench.source, value_serde=values).to(bench.sink, value_serde=Serdes.text)
+    async with bench.app(builder, on_failure=FailurePolicy(retries=0, then="skip")).running(cli.store):
+        await parked_on(cli, GROUP_TOPIC, 0, group=bench.name)
+        await cli("checkpoints", "skip", f"--group={bench.name}", "--yes")
+        assert [each.body for each in await bench.output(1)] == [b"hi"]
 
 
 async def test_sign_in_and_tls_show_no_secret(cli, bench, topic_of, monkeypatch):

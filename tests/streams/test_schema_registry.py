@@ -1,6 +1,7 @@
 """Registry serdes in topologies. Confluent's serializers write the inputs, and read the outputs."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import time
 from decimal import Decimal
@@ -11,13 +12,17 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerialize
 from confluent_kafka.serialization import SerializationContext
 from google.protobuf.compiler.plugin_pb2 import Version
 
-from eventproc import ConfigurationError, FailurePolicy, RegistryError, SchemaRegistry, SerdeError
+from eventproc import ConfigurationError, EventData, FailurePolicy, RegistryError, SchemaRegistry, SerdeError
 from eventproc.logs.partitioner import Partitioner
 from eventproc.model.keys import CANONICAL
+from eventproc.model.serde import waiting_for_schemas
 from eventproc.model.serdes import for_keys, for_state, for_stored_keys, layout_of
 from eventproc.streams import JoinWindow, Serdes, StreamsBuilder, Windows
+from eventproc.streams.engine.table_heads import TableHeads
 from eventproc.streams.runtime import restorer, run_context
+from eventproc.streams.topology import source_node
 from eventproc.testing import TopologyTestDriver
+from tests.conftest import on_logs
 from tests.support.helpers import until
 from tests.support.streams import at_rest
 
@@ -161,6 +166,38 @@ async def test_a_registry_that_is_away_drops_nothing(bench, manager, registry, a
         await until(lambda: app.status().healthy)
     finally:
         await app.stop()
+
+
+async def test_a_tables_start_is_not_lost_while_the_registry_is_away(registry, avro):
+    data = avro.write(ORDER, {"cents": 5000})
+    source = source_node(None, "t", Serdes.text, avro(), lambda key, row: row["cents"], is_table=True)
+    heads = TableHeads(source)
+    heads.add(0, [EventData(data, "a"), EventData(b"\0\0\0\0\x63", "unknown id"), EventData("x", "garbage")])
+    with waiting_for_schemas():
+        with registry.away(503), pytest.raises(RegistryError):
+            heads.earliest()
+
+        def earliest():
+            with suppress(RegistryError):
+                return heads.earliest()
+
+        assert await until(earliest) == 5000
+
+
+@on_logs("memory", "kafka")
+async def test_a_sink_that_waits_for_its_schema_repeats_no_state(bench, manager, avro, errors):
+    await bench.create(2)
+    for schema in KEY, KEY_AGAIN:
+        for n in range(5):
+            await bench.send(b"", key=avro.write(schema, {"id": n}))
+    builder = StreamsBuilder()
+    counts = builder.stream(bench.source, key_serde=avro(KEY)).group_by_key().count()
+    counts.to_stream().to(bench.sink, value_serde=avro("long"))
+    async with bench.app(builder).running(manager, errors) as app:
+        await bench.output(10)
+        await at_rest(app)
+    found = sorted((avro.read(each.key)["id"], avro.read(each.body)) for each in await bench.events())
+    assert found == [(n, count) for n in range(5) for count in (1, 2)] and not errors
 
 
 def copying(bench, avro, schema=ORDER, **options):
