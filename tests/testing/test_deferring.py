@@ -1,6 +1,7 @@
 """`then="defer"` under the harness's clock."""
 
 import re
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -89,6 +90,19 @@ def test_the_handler_sees_the_original_event_and_a_producer_cannot_forge_an_atte
     seen = [(e.topic, e.partition_id, e.offset, e.timestamp, e.key, e.raw_headers) for e in made.calls[1:]]
     assert seen == [("events", "1", 1, 1234, b"k", headers)] * 3
     assert [event.attempt for event in made.calls] == [1, 1, 2, 3]
+
+
+async def test_middleware_sees_the_original_event():
+    seen = []
+
+    def note(context, event):
+        seen.append((context.partition_id, event.topic, event.offset, event.attempt))
+        return nullcontext()
+
+    async with ProcessorHarness(handler(), on_failure=defer(1), middleware=[note]) as harness:
+        await harness.send(failing(0, 1))
+        await harness.advance(1)
+    assert seen[1:] == [("0", "events", 1, 1), ("0-retry-1s", "events", 1, 2)]
 
 
 async def test_a_short_delay_does_not_wait_behind_a_long_one():
