@@ -473,7 +473,7 @@ def with_check(serde: Serde[T] | None) -> Serde[T] | None:
 
 def is_custom(serde: Serde[Any]) -> bool:
     """Whether it calls the user's functions."""
-    return CUSTOM in serde._format
+    return CUSTOM in _KEY_FIELDS.sub("", serde._format)
 
 
 def pair_serde(first: Serde[Any], second: Serde[Any]) -> Serde[tuple[Any, Any]]:
