@@ -13,7 +13,8 @@ from eventproc.core.worker.failure_policy import MAX_PAUSE
 from eventproc.core.worker.start_positions import offset_ranges
 from eventproc.logs.base import TOMBSTONE_RETENTION
 from eventproc.logs.buffers import PartitionReader, wait_for_event
-from eventproc.model.errors import LogError, RegistryError
+from eventproc.logs.sampling import sample
+from eventproc.model.errors import LogError, RegistryError, UnknownSchemaError
 from eventproc.model.events import EventData
 from eventproc.model.serde import schemas_of
 from eventproc.model.serdes import format_name, respeller
@@ -30,6 +31,8 @@ _CHUNK = 10_000
 _MAX_COPY_AGE = TOMBSTONE_RETENTION / 2
 _FREE_EVERY = 3600
 _FIRST_RETRY = 1.0
+#: The header with which an operator withdraws a global table's key whose schema the registry lacks.
+_SKIP_HEADER = "eventproc.skip"
 #: About what a restore reads in a second, and the fewest bytes that an entry takes in a state file.
 _RECORDS_PER_SECOND, _BYTES_PER_SECOND, _MIN_ENTRY = 100_000, 50e6, 32
 #: A log is compacted once it has doubled, and never in its last segment, which holds about this many records.
@@ -161,6 +164,9 @@ class GlobalRestorer(Restorer):
         self._stored_as = f" as {format_name(spec.partitioned_by)}" if schemas_of(spec.global_keys) else ""
         self._value_schemas = schemas_of(spec.global_values)
         self._registry_error: Exception | None = None
+        #: The record whose key was last being read, and the keys of its batch that an operator has withdrawn.
+        self._reading: EventData | None = None
+        self._withdrawn: set[bytes | None] = set()
         self._taken: defaultdict[int, deque[EventData]] = defaultdict(deque)
 
     @property
@@ -193,18 +199,43 @@ class GlobalRestorer(Restorer):
 
     async def _apply_patiently(self, events: list[EventData], positions: Mapping[int, int]) -> None:
         """Wait for the registry, since a row whose key cannot be read yet would be missing from joins."""
-        for attempt in itertools.count(1):
+        attempts = itertools.count(1)
+        while True:
             try:
                 await self._run.thread.run(self._apply_merged, events, positions)
             except RegistryError as error:
                 if failure := await fetch_failure(pending) if (pending := pending_in(error)) else error:
+                    if isinstance(failure, UnknownSchemaError) and (event := self._reading):
+                        if await self._is_withdrawn(event):
+                            self._withdrawn.add(event.key)
+                            continue
+                        failure.add_note(
+                            f"at offset {event.offset} of topic {self._topic!r} partition "
+                            f"{event.partition_id}. To pass the key {(event.key or b'').hex()} (in hex), "
+                            f"send it to that partition with a null body and the header {_SKIP_HEADER!r}"
+                        )
                     self._registry_error = failure
                     what = f"cannot read a key of the global table of {self._topic!r}, and it is tried again"
                     self._run.reporter.report(failure, None, what)
-                    await asyncio.sleep(doubling_pause(_FIRST_RETRY, attempt, MAX_PAUSE))
+                    await asyncio.sleep(doubling_pause(_FIRST_RETRY, next(attempts), MAX_PAUSE))
             else:
-                self._registry_error = None
+                self._registry_error, self._withdrawn = None, set()
                 return
+
+    async def _is_withdrawn(self, event: EventData) -> bool:
+        """A plain tombstone is not enough: it may delete a row that was written under another id."""
+        log, number = self._run.log, int(event.partition_id)
+        with suppress(LogError):  # it is tried again
+            end = (await offset_ranges(log, self._topic, [number]))[number].stop
+            for stop in range(end, event.offset, -_CHUNK):
+                found = await sample(
+                    log, self._topic, [(number, range(max(event.offset, stop - _CHUNK), stop))]
+                )
+                if any(
+                    it.key == event.key and it.body is None and _SKIP_HEADER in it.headers for it in found
+                ):
+                    return True
+        return False
 
     def _in_time_order(self) -> list[EventData]:
         """Remove the events before which no partition can have an earlier one."""
@@ -229,7 +260,8 @@ class GlobalRestorer(Restorer):
     def _apply_merged(self, events: list[EventData], positions: Mapping[int, int]) -> None:
         latest, respell = dict[bytes, EventData](), self._respell
         for each in events:
-            if each.key is not None:
+            if each.key is not None and each.key not in self._withdrawn:
+                self._reading = each
                 known = latest.setdefault(key := respell(each.key) if respell else each.key, each)
                 if known.partition_id == each.partition_id or known.timestamp <= each.timestamp:
                     latest[key] = each
