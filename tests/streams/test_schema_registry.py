@@ -312,22 +312,22 @@ def test_avro_values_come_back_from_state_as_they_were(avro):
 
 STORED = {
     "avro": (
-        "store of plain data (major) to avro data 1",
+        "store of plain data (major: number) to avro data 1",
         b"\xff\x81\xa5major\x01",
-        b"\x07\x1e\xb1\xdf\xff\x81\xa5major\x01",
+        b"\x07\x1e\xb1\xdf\x01\xff\x81\xa5major\x01",
     ),
     "avro class": (
-        "store of plain data (major) to avro data 1",
+        "store of plain data (major: number) to avro data 1",
         b"\xff\x81\xa5major\x01",
-        b"\x07\x1e\xb1\xdf\xff\x81\xa5major\x01",
+        b"\x07\x1e\xb1\xdf\x01\xff\x81\xa5major\x01",
     ),
-    "avro string": ("store of plain data to avro data 1", b"1", b"\xeb\xebn\xab1"),
+    "avro string": ("store of plain data to avro data 1", b"1", b"\xeb\xebn\xab\x011"),
     "protobuf": (
         "store of protobuf data 1 (google.protobuf.compiler.Version) to protobuf data 1",
         b"Z$\xe1\xb5\x08\x01",
         b"Z$\xe1\xb5\x08\x01",
     ),
-    "json": ("store of json to json", b'{"major":1}', b'{"major":1}'),
+    "json": ("store of json (major) to json", b'{"major":1}', b'{"major":1}'),
 }
 
 
@@ -337,6 +337,7 @@ def test_the_stored_formats(registry):
     for name, (serde, make) in formats(SchemaRegistry(registry.url)).items():
         keys, values = for_keys(for_stored_keys(serde), CANONICAL), for_state(serde)
         found[name] = layout_of("store", keys, values), keys.serialize(make(1)), values.serialize(make(1))
+        assert keys.deserialize(STORED[name][1]) == values.deserialize(STORED[name][2]) == make(1)
     assert found == STORED
 
 

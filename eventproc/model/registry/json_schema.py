@@ -12,7 +12,7 @@ from eventproc.model.pydantic_json import needs_pydantic
 from eventproc.model.registry.framing import HEADER_SIZE
 from eventproc.model.registry.json_validation import Validator
 from eventproc.model.registry.schema import Schema, dependencies
-from eventproc.model.serde import Serde
+from eventproc.model.serde import Serde, adapted
 
 _DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 _DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
@@ -32,7 +32,11 @@ class JsonFormat:
         return Schema("JSON", json.dumps(self._own, separators=(",", ":"))) if self._own else None
 
     def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
-        return self._plain
+        """The format names a key's fields, since a new one would change every key."""
+        records = [self._own, *self._own.get("$defs", {}).values()] if key and self._own else []
+        if not (names := sorted(name for each in records for name in each.get("properties", ()))):
+            return self._plain
+        return adapted(self._plain, f" ({', '.join(names)})", lambda key: key, lambda key: key)
 
     def reader(self, schema: Schema) -> Callable[[bytes], Any]:
         decode = self._plain.deserialize

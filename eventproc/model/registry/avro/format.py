@@ -31,7 +31,7 @@ class Avro:
         references: Mapping[str, str | tuple[str, int]] | None,
     ) -> None:
         self._catalog = catalog_of(registry)
-        self._convert = None if type is None else _converter(type)
+        self._class, self._convert = type, None if type is None else _converter(type)
         self._references = _places({} if references is None else references)
         self._given: Any = None
         self._own: Fetches[None, Schema] = Fetches()
@@ -72,8 +72,11 @@ class Avro:
 
     def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
         if key:
-            return stored_keys(plain, self._types, self._convert)
-        return stored_values(self._types, self._convert)
+            return stored_keys(plain, self._types, self._references, self._class, self._convert)
+        return stored_values(self._whole_types, self._convert)
+
+    def _whole_types(self) -> Types | None:
+        return _types_of(self._own.get(None, self._with_references)) if self._references else self._types
 
     def reader(self, schema: Schema) -> Callable[[bytes], Any]:
         own = self.own_schema()
