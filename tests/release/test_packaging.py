@@ -18,7 +18,7 @@ import checkpoint_stores, eventproc
 assert eventproc.__file__.startswith(sys.prefix) and checkpoint_stores.__file__.startswith(sys.prefix)
 assert all((resources.files(package) / "py.typed").is_file() for package in (eventproc, checkpoint_stores))
 assert set(metadata.metadata("eventproc").get_all("Provides-Extra")) == {
-    "blob", "s3", "postgres", "metrics", "tracing", "server", "client", "all"
+    "blob", "s3", "postgres", "registry", "avro", "protobuf", "metrics", "tracing", "server", "client", "all"
 }
 assert {path.parts[0] for path in metadata.files("eventproc") if path.suffix == ".py"} == {
     "eventproc", "checkpoint_stores"
