@@ -373,3 +373,29 @@ def test_a_damaged_body_gives_a_value_or_an_error_that_says_where(avro, reader):
             faults.append(str(error))
     assert faults
     assert [each for each in faults if "field " not in each and "are left" not in each] == []
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "words"),
+    [
+        (MILLIS, AT.replace(tzinfo=None), "must have a time zone"),
+        (logical("long", "timestamp-micros"), "2024-02-29T01:02:03", "must have a time zone"),
+        (logical("long", "local-timestamp-millis"), AT, "must have no time zone"),
+        (logical("int", "time-millis"), AT.timetz(), "must have no time zone"),
+        (logical("long", "time-micros"), "01:02:03+05:00", "must have no time zone"),
+    ],
+)
+def test_a_time_zone_is_neither_guessed_nor_dropped(avro, schema, value, words):
+    with pytest.raises(SerdeError, match=f"field at: .*{words}"):
+        avro(record(at=["null", schema])).serialize({"at": value})
+
+
+def test_events_do_not_share_a_default(avro):
+    data = avro(record(id="long", lines=array(record("Line")))).serialize({"id": 1, "lines": [{}, {}]})
+    counts = {"type": "map", "values": array("int")}, {"a": [1]}
+    serde = avro(record(tags=(array("string"), []), lines=array(record("Line", counts=counts))))
+    first = serde.deserialize(data)
+    first["tags"].append("paid")
+    first["lines"][0]["counts"]["a"].append(2)
+    assert first["lines"][1] == {"counts": {"a": [1]}}
+    assert serde.deserialize(data) == {"tags": [], "lines": [{"counts": {"a": [1]}}] * 2}

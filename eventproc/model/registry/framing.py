@@ -40,8 +40,8 @@ class Format(Protocol[T]):
         If this call itself raises SerdeError, each of those events gets that error.
         """
 
-    def writer(self, schema: Schema, header: bytes) -> Callable[[T], bytes]:
-        """Return what writes `header` and a value, or raises SerdeError."""
+    def writer(self, schema: Schema, header: bytes, *, key: bool = False) -> Callable[[T], bytes]:
+        """Return what writes `header` and a value, or raises SerdeError. Equal keys must get equal bytes."""
 
     def stored(self, plain: Serde[Any], *, key: bool) -> Serde[T]:
         """See `Schemas.stored`. This one never asks the registry."""
@@ -81,11 +81,11 @@ class _Schemas(Generic[T]):
         # eventproc has no parser for .proto files.
         self._serialized = format.kind == "PROTOBUF"
         self._readers: Fetches[bytes, Callable[[bytes], T]] = Fetches()
-        self._writers: Fetches[str, Callable[[T], bytes]] = Fetches()
+        self._writers: Fetches[tuple[str, bool], Callable[[T], bytes]] = Fetches()
 
     def for_topic(self, topic: str, *, key: bool) -> Serde[T]:
         suffix = self._format.record_name if self._strategy == "topic_record" else "key" if key else "value"
-        return self.serde(self._subject or f"{topic}-{suffix}")
+        return self.serde(self._subject or f"{topic}-{suffix}", key=key)
 
     def stored(self, plain: Serde[Any], *, key: bool) -> Serde[T]:
         return self._format.stored(plain, key=key)
@@ -98,8 +98,9 @@ class _Schemas(Generic[T]):
         futures = [start(each, partial(self._reader, each)) for each in wanted]
         return [each for each in futures if not each.done() or (failed and each.exception())]
 
-    def serde(self, subject: str | None) -> Serde[T]:
+    def serde(self, subject: str | None, *, key: bool = False) -> Serde[T]:
         readers, writers = self._readers.ready, self._writers.ready
+        use = subject or "", key
 
         def read(data: bytes) -> T:
             try:
@@ -114,7 +115,7 @@ class _Schemas(Generic[T]):
                     "this serde names its subject after the topic, and here it has none: pass it as a "
                     "value_serde or key_serde, or make it with subject='...'"
                 )
-            return (writers.get(subject) or self._writers.get(subject, partial(self._writer, subject)))(value)
+            return (writers.get(use) or self._writers.get(use, partial(self._writer, *use)))(value)
 
         serde = built_in(_SERDES[self._format.kind], write, read)
         serde._schemas = self  # noqa: SLF001
@@ -138,7 +139,7 @@ class _Schemas(Generic[T]):
         except SerdeError as error:
             return partial(_refuse, str(error))
 
-    def _writer(self, subject: str) -> Callable[[T], bytes]:
+    def _writer(self, subject: str, key: bool) -> Callable[[T], bytes]:
         if schema := self._format.own_schema():
             id = self._catalog.id_of(subject, schema, register=self._register)
         else:
@@ -146,7 +147,7 @@ class _Schemas(Generic[T]):
             if schema.kind != self._format.kind:
                 raise ConfigurationError(f"the latest schema of {subject!r} {self._other(schema)}")
             id = schema.id or 0
-        return self._format.writer(schema, id.to_bytes(HEADER_SIZE))
+        return self._format.writer(schema, id.to_bytes(HEADER_SIZE), key=key)
 
     def _other(self, schema: Schema) -> str:
         fix = f": use Serdes.{_SERDES[schema.kind]}" if schema.kind in _SERDES else ""

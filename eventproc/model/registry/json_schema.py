@@ -8,11 +8,13 @@ from urllib.parse import unquote
 import msgspec
 
 from eventproc.model.errors import ConfigurationError, RegistryError, SerdeError
+from eventproc.model.keys import CANONICAL
 from eventproc.model.pydantic_json import needs_pydantic
 from eventproc.model.registry.framing import HEADER_SIZE
 from eventproc.model.registry.json_validation import Validator
 from eventproc.model.registry.schema import Schema, dependencies
 from eventproc.model.serde import Serde, adapted
+from eventproc.model.serdes import for_keys
 
 _DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 _DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
@@ -49,11 +51,11 @@ class JsonFormat:
 
         return read
 
-    def writer(self, schema: Schema, header: bytes) -> Callable[[Any], bytes]:
+    def writer(self, schema: Schema, header: bytes, *, key: bool = False) -> Callable[[Any], bytes]:
         references = {each.name: _loaded(each.schema) for each in dependencies(schema)}
         what = f"JSON schema {int.from_bytes(header)}"
         check = Validator(_loaded(schema), references, what, typed=self._own is not None).check
-        encode = self._plain.serialize
+        encode = (for_keys(self._plain, CANONICAL) if key else self._plain).serialize
 
         def write(value: Any) -> bytes:
             try:

@@ -79,7 +79,7 @@ class _Classes:
             )
         return schema_of(self._classes[self.record_name].DESCRIPTOR.file, {})
 
-    def writer(self, schema: Schema, header: bytes) -> Callable[[Any], bytes]:
+    def writer(self, schema: Schema, header: bytes, *, key: bool = False) -> Callable[[Any], bytes]:
         ((name, kind),) = self._classes.items()
         start = _start(header, name, schema)
 
@@ -130,7 +130,7 @@ class _Dicts:
     def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
         return plain
 
-    def writer(self, schema: Schema, header: bytes) -> Callable[[Any], bytes]:
+    def writer(self, schema: Schema, header: bytes, *, key: bool = False) -> Callable[[Any], bytes]:
         name = self.record_name or message_names(schema)[0,]
         start, pool = _start(header, name, schema), load_pool(schema)
         kind: Any = GetMessageClass(pool.FindMessageTypeByName(name))

@@ -84,8 +84,8 @@ class Avro:
         convert = self._convert
         return (lambda data: convert(read(data))) if convert else read
 
-    def writer(self, schema: Schema, header: bytes) -> Callable[[Any], bytes]:
-        return make_writer(_types_of(schema), header)
+    def writer(self, schema: Schema, header: bytes, *, key: bool = False) -> Callable[[Any], bytes]:
+        return make_writer(_types_of(schema), header, key=key)
 
 
 def _types_of(schema: Schema) -> Types:

@@ -50,14 +50,14 @@ _LOGICAL: dict[str, tuple[type, _Check | None]] = {
 }
 
 
-def make_writer(types: Types, header: bytes) -> Callable[[Any], bytes]:
+def make_writer(types: Types, header: bytes, *, key: bool) -> Callable[[Any], bytes]:
     check, parsed = _Checks(types).of(types.root), as_record(types.bare(logical=False))
     only_bytes = kind_of(types.root) == "bytes"
 
     def write(value: Any) -> bytes:
         stream = BytesIO()
         try:
-            plain = check(value)
+            plain = _alike(check(value)) if key else check(value)
             if only_bytes:  # Confluent's serializers leave out the length then
                 return header + bytes(plain)
             schemaless_writer(stream, parsed, {"value": plain})
@@ -67,6 +67,16 @@ def make_writer(types: Types, header: bytes) -> Callable[[Any], bytes]:
         return header + stream.getvalue()
 
     return write
+
+
+def _alike(plain: Any) -> Any:
+    """Give equal keys equal bytes: sort the maps, and drop the sign of a zero."""
+    kind = type(plain)
+    if kind is dict:
+        return {name: _alike(plain[name]) for name in sorted(plain)}
+    if kind is list or kind is tuple:
+        return kind(map(_alike, plain))
+    return plain + 0.0 if kind is float else plain
 
 
 class _WrongTypeError(FieldError):
@@ -189,6 +199,8 @@ def _array(each: _Check) -> _Check:
                 plain.append(each(item))
         except FieldError as error:
             raise error.within(f"[{len(plain)}]") from None
+        if isinstance(value, set | frozenset):  # whose order differs from one process to the next
+            plain.sort(key=lambda item: (item, "") if type(item) in (int, float) else (0, repr(item)))
         return plain
 
     return check
@@ -319,6 +331,7 @@ def _python_type(logical: str) -> tuple[type, _Check | None]:
 def _logical(schema: dict[str, Any], name: str, plain: _Check) -> _Check:
     """Takes the Python type, its text, or the underlying type."""
     cls, from_text = _python_type(name)
+    is_instant = cls is datetime and "local" not in name
     scaled = _scaler(schema["precision"], schema.get("scale", 0)) if name.endswith(DECIMAL) else None
     reduce: Callable[[Any, Any], Any] = LOGICAL_WRITERS.get(
         name.replace(DECIMAL, "decimal"), lambda value, _: value
@@ -328,11 +341,11 @@ def _logical(schema: dict[str, Any], name: str, plain: _Check) -> _Check:
         try:
             if from_text and isinstance(value, str):
                 parsed = from_text(value)
-                # Text comes from elsewhere, so its zone is neither guessed nor dropped.
-                if cls is datetime and (parsed.tzinfo is None) != (is_local := "local" in name):
-                    zone = "no time zone" if is_local else "a time zone, as in 2025-01-31T09:00:00Z"
-                    raise FieldError(f"the text of a {title(schema)} must have {zone}")
                 value = value if name == "string-uuid" else parsed
+            # fastavro would assume the machine's time zone, or drop the value's.
+            if cls in (datetime, time) and isinstance(value, cls) and _has_zone(value) != is_instant:
+                zone = "a time zone, such as UTC" if is_instant else "no time zone"
+                raise FieldError(f"a {title(schema)} must have {zone}")
             if scaled and isinstance(value, cls):
                 value = scaled(value)
             elif scaled and type(value) in (int, float):
@@ -344,6 +357,10 @@ def _logical(schema: dict[str, Any], name: str, plain: _Check) -> _Check:
             raise FieldError(f"this {type(value).__name__} is no valid {title(schema)}") from None
 
     return check
+
+
+def _has_zone(value: Any) -> bool:
+    return value.tzinfo is not None
 
 
 def _scaler(precision: int, scale: int) -> _Check:
