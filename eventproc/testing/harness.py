@@ -39,6 +39,7 @@ from eventproc.model.event_serdes import snapshot
 from eventproc.model.events import EventData, event_list
 from eventproc.model.logger import Logger
 from eventproc.model.positions import CloseReason
+from eventproc.model.registry.fetches import forget_failures
 from eventproc.model.threads import has_running_loop
 from eventproc.model.timing import Duration, seconds
 from eventproc.testing.fakes import (
@@ -429,7 +430,9 @@ class ProcessorHarness:
         if (moment + _ROUNDING) // interval > (self._now + _ROUNDING) // interval:
             for claim, task in zip(run.claims, run.tasks, strict=True):
                 claim.store(task.marks())
-        self._now = max(self._now, moment)
+        if moment > self._now:
+            self._now = moment
+            forget_failures()
 
     def _add_topic(self, topic: str) -> None:
         self._log.events[topic] = [[] for _ in range(self._partitions)]

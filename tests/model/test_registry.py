@@ -41,6 +41,7 @@ def now(monkeypatch):
     now = [0.0]
     for module in fetches, connection:
         monkeypatch.setattr(module, "clock", lambda: now[0])
+    monkeypatch.setattr(fetches, "_forgotten_at", -1.0)  # which a harness has set by the real clock
     return now
 
 
@@ -355,3 +356,23 @@ def test_a_fetch_that_hangs_holds_up_neither_a_forked_child_nor_exit(registry, d
     command = [sys.executable, "-c", FORK_DURING_A_FETCH, registry.url, data.hex()]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, done.stdout) == (0, "{'id': 1}\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("package", "module", "call", "extra"),
+    [
+        ("httpx", "connection", lambda _: SchemaRegistry("http://127.0.0.1:1"), "registry"),
+        ("fastavro", "avro", Serdes.avro, "avro"),
+        ("google.protobuf", "proto", Serdes.protobuf, "protobuf"),
+        ("jsonschema", "json", Serdes.json_schema, "registry"),
+    ],
+)
+def test_a_missing_package_names_its_extra(registry, monkeypatch, package, module, call, extra):
+    client = SchemaRegistry(registry.url)
+    for name in [
+        name for name in sys.modules if name.startswith((package, f"eventproc.model.registry.{module}"))
+    ]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ConfigurationError, match=f"needs the {extra}"):
+        call(client)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from eventproc.model.errors import ConfigurationError, RegistryError
-from eventproc.model.registry.fetches import FAILURE_KEPT
+from eventproc.model.registry.fetches import is_recent
 from eventproc.model.timing import clock
 
 MAX_ANSWER = 16 * 2**20
@@ -96,7 +96,7 @@ class Connection:
     def request(self, path: str, body: object = None) -> dict[str, Any] | Refusal:
         """GET, or POST if there is a body. Tries each address once."""
         # Or each of many queued requests would wait for its own time-out.
-        if (outage := self._outage) and clock() < outage[0] + FAILURE_KEPT:
+        if (outage := self._outage) and is_recent(outage[0]):
             raise RegistryError(outage[1])
         token, faults, urls, for_all = self._current_token(), [], self._urls, True
         for at, url in enumerate(urls):

@@ -19,6 +19,17 @@ MAX_CACHED = 1000
 #: For this many seconds a failure is the answer to all who ask again.
 FAILURE_KEPT = 1.0
 _THREADS = 4
+_forgotten_at = -math.inf
+
+
+def is_recent(failed_at: float) -> bool:
+    return failed_at > _forgotten_at and clock() < failed_at + FAILURE_KEPT
+
+
+def forget_failures() -> None:
+    """For a harness, whose clock moves while the real one all but stands still."""
+    global _forgotten_at
+    _forgotten_at = clock()
 
 
 class _Fetch(Generic[V]):
@@ -89,7 +100,7 @@ class Fetches(Generic[K, V]):
                 done.future.set_result(self.ready[key])
                 return done, False
             fetch = self._fetches.get(key)
-            if fetch and (fetch.failed_at is None or clock() < fetch.failed_at + FAILURE_KEPT):
+            if fetch and (fetch.failed_at is None or is_recent(fetch.failed_at)):
                 return fetch, False
             if len(self._fetches) >= MAX_CACHED:
                 self._fetches = {key: each for key, each in self._fetches.items() if each.failed_at is None}
