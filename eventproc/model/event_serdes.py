@@ -1,31 +1,36 @@
 """The `key_serde` and `value_serde` of a client or a processor, applied to what it reads and sends."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from eventproc.model.copies import copy_of
 from eventproc.model.decoders import JSON_VALUES, TEXT_KEYS, Decoder, is_fault_of_data
-from eventproc.model.errors import SchemaPendingError, SerdeError, summary
+from eventproc.model.errors import RegistryError, SchemaPendingError, SerdeError, summary
 from eventproc.model.events import EventData, Origin, Unencoded, make_event
 from eventproc.model.json_codec import encode_json
 from eventproc.model.keys import CANONICAL
 from eventproc.model.pydantic_json import encode_with_models
 from eventproc.model.serde import Serde, built_in, for_topic, only_bytes, schemas_of
-from eventproc.model.serdes import for_keys
+from eventproc.model.serdes import for_keys, format_name
 from eventproc.model.text import encode_text
 
 _MAX_WRITERS = 10_000
 _Writer = Callable[[Any], bytes]
 
 
+@dataclass(unsafe_hash=True)
 class EventSerdes:
     """Any thread may use it."""
 
-    def __init__(self, key_serde: Serde[Any] | None = None, value_serde: Serde[Any] | None = None) -> None:
-        self._key_serde, self._value_serde = key_serde, value_serde
+    _key_serde: Serde[Any] | None = None
+    _value_serde: Serde[Any] | None = None
+
+    def __post_init__(self) -> None:
+        key_serde, value_serde = self._key_serde, self._value_serde
         self._keys = Decoder("key", key_serde) if key_serde else TEXT_KEYS
         self._values = Decoder("value", value_serde) if value_serde else JSON_VALUES
         self._key_schemas = schemas_of(key_serde) if key_serde else None
@@ -96,8 +101,8 @@ class EventSerdes:
             try:
                 return self.encode(events, topic)
             except SchemaPendingError as pending:
-                # In here, so that a handler's time-out shows that it was waiting for the registry.
-                await ended(fetch := pending.fetch)
+                fetch = pending.fetch
+            await ended(fetch)
             _raise_failure(fetch)
 
     def _write(self, serde: Serde[Any], topic: str, part: str, given: object) -> bytes:
@@ -109,6 +114,8 @@ class EventSerdes:
             bound = for_keys(bound, CANONICAL) if part == "key" else bound
             write = self._writers[serde, topic, part] = bound.serialize
         try:
+            if type(given) is bytes and part == "key" and format_name(serde) in ("json", "json_schema"):
+                raise SerdeError("JSON would hold it as base64")
             return write(given)
         except Exception as error:
             if not is_fault_of_data(error):
@@ -135,7 +142,18 @@ async def ended(fetch: Future[object]) -> None:
     """Wait for a schema. Others may wait for it too, so a cancellation does not reach the fetch."""
     done = asyncio.Event()
     when_done(fetch, done)
-    await done.wait()
+    with blaming_the_registry():
+        await done.wait()
+
+
+@contextmanager
+def blaming_the_registry() -> Iterator[None]:
+    """Around a wait for a schema, so that no failure policy blames the event for a time-out in it."""
+    try:
+        yield
+    except asyncio.CancelledError as cancelled:
+        cancelled.__context__ = RegistryError("the schema registry has not answered yet")
+        raise
 
 
 def when_done(fetch: Future[object], event: asyncio.Event) -> None:

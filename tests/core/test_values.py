@@ -21,7 +21,7 @@ from eventproc import (
     SerdeError,
     Serdes,
 )
-from eventproc.model.registry import connection, fetches
+from eventproc.model.registry import fetches
 from eventproc.testing import ProcessorHarness
 from tests.conftest import on_logs
 from tests.support import cli as support
@@ -48,8 +48,7 @@ TYPED = {"value_serde": Serdes.of(Order), "key_serde": Serdes.long}
 
 @pytest.fixture
 def avro(registry, monkeypatch):
-    for module in connection, fetches:
-        monkeypatch.setattr(module, "FAILURE_KEPT", 0)  # which a harness's clock could not pass
+    monkeypatch.setattr(fetches, "FAILURE_KEPT", 0)
     return Serdes.avro(SchemaRegistry(registry.url), SCHEMA)
 
 
@@ -421,24 +420,96 @@ async def test_a_send_that_no_event_would_repeat_outlasts_the_registrys_outage(e
         assert [it.value for it in harness.sent()] == [{"id": 1}]
 
 
-@pytest.mark.parametrize("own_client", [False, True])
+@pytest.mark.parametrize("style", ["awaited", "in a group", "on a thread", "by a client", "behind another"])
 async def test_a_time_out_while_a_send_waits_for_its_schema_is_not_the_events_fault(
-    own_client, url, manager, registry, avro, errors
+    style, url, manager, registry, avro, errors
 ):
-    async def send(self, event):
-        await (client if own_client else self).send(EventData.of({"id": 1}), topic="out")
+    async def send(self, _):
+        if style == "in a group":
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self.send(event, topic="out"))
+        elif style == "on a thread":
+            await asyncio.to_thread(self.send_blocking, event, topic="out")
+        else:
+            await (self if style == "awaited" else client).send(event, topic="out")
 
-    policy = FailurePolicy(retries=0, then="skip", timeout=0.05)
+    event, policy = EventData.of({"id": 1}), FailurePolicy(retries=0, then="skip", timeout=0.5)
     async with EventHubClient(url, "t", value_serde=avro) as client, EventHubClient(url, "out") as out:
         await asyncio.gather(client.create_topic(), out.create_topic())
         await client.send(EventData(None))
         processor = EventProcessor(client, "g", handler(send), **QUICK | {"on_failure": policy})
         with registry.slow():
+            ahead = [
+                asyncio.create_task(client.send(event, topic="out")) for _ in range(style == "behind another")
+            ]
             await processor.start(manager, errors)
             await until(lambda: errors.of(TimeoutError))
             status = processor.status().partitions["0"]
-        await processor.stop()
+        await asyncio.gather(processor.stop(), *ahead)
     assert (status.state, checkpoint(manager, "t")) == ("parked", 0)
+
+
+@either_guarantee
+async def test_a_partition_that_is_given_up_while_a_send_waits_for_its_schema_loses_nothing(
+    exactly_once, url, manager, registry, avro
+):
+    async def send(self, event):
+        self.send(EventData.of({"id": event.offset}), topic="out").close()
+
+    options = {
+        "exactly_once": exactly_once,
+        "load_balancing": QUICK["load_balancing"] | {"handoff_timeout": 0.1},
+    }
+    async with (
+        EventHubClient(url, "t", value_serde=avro) as client,
+        EventHubClient(url, "out", value_serde=avro) as out,
+    ):
+        await asyncio.gather(client.create_topic(), out.create_topic())
+        await client.send([EventData(None)] * 2)
+        with registry.slow():
+            await (first := EventProcessor(client, "g", handler(send), **QUICK | options)).start(manager)
+            await until(lambda: registry.requests)
+            await first.stop(timeout=0.2)
+            assert checkpoint(manager, "t") == 0
+        await run_to_end(client, handler(send), manager, exactly_once=exactly_once)
+        assert await ids(out, 2) == [0, 1]
+
+
+async def test_checkpoint_in_waits_for_a_send_that_waits_for_its_schema(registry, avro):
+    class Billing(PartitionProcessor):
+        async def process_event(self, event):
+            self.send(EventData.of({"id": event.offset}), topic="out").close()
+            await self.checkpoint_in(None, event)
+
+    async with ProcessorHarness(Billing, value_serde=avro, on_failure=DISCARD) as harness:
+        with registry.away(503):
+            await harness.send([EventData(None)] * 2)
+            await harness.advance(100)
+            assert (harness.checkpoint(), harness.sent()) == (0, [])
+        await harness.advance(30)
+        assert [it.value["id"] for it in harness.sent()] == [0, 1]
+    assert (harness.checkpoint(), harness.dead_letters) == (2, [])
+
+
+async def test_a_harness_asks_the_registry_again_once_its_own_clock_has_moved(registry, avro, monkeypatch):
+    monkeypatch.setattr(fetches, "FAILURE_KEPT", 1000)
+    async with ProcessorHarness(seen := reader(), value_serde=avro) as harness:
+        with registry.away(503):
+            await harness.send(framed(registry.register("s", SCHEMA), 1))
+        await harness.advance(1)
+    assert seen.values == [{"id": 1}]
+
+
+@pytest.mark.parametrize("kind", ["json", "of", "json_schema"])
+async def test_the_bytes_of_a_json_key_are_not_encoded_again(kind, registry):
+    serde = {
+        "json": Serdes.json,
+        "of": Serdes.of(str),
+        "json_schema": Serdes.json_schema(SchemaRegistry(registry.url), str),
+    }[kind]
+    async with ProcessorHarness(reader(), key_serde=serde) as harness:
+        with pytest.raises(SerdeError, match=r"pass event\.decoded_key"):
+            await harness.send(EventData.of(1, key=b'"ann"'))
 
 
 @either_guarantee

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from eventproc.model.errors import SchemaPendingError
-from eventproc.model.event_serdes import EventSerdes, snapshot
+from eventproc.model.event_serdes import EventSerdes, blaming_the_registry, snapshot
 from eventproc.model.events import EventData
 
 
@@ -26,8 +26,9 @@ class SendEncoder:
         sends.add(this := object())
         try:
             events = snapshot(events)
-            async with turn:
-                return await self.serdes.encode_async(events, topic)
+            with blaming_the_registry():
+                async with turn:
+                    return await self.serdes.encode_async(events, topic)
         finally:
             sends.remove(this)
             if not sends:

@@ -17,7 +17,7 @@ from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.worker.lease_guard import LeaseGuard
 from eventproc.logs.chain import Chain, ChainLink, DroppedError
 from eventproc.model.errors import EventProcError, RefusedError
-from eventproc.model.events import EventData, size_of
+from eventproc.model.events import EventData, SomeUnencoded, event_list, size_of
 from eventproc.model.receipts import Receipts
 
 #: The most sends that are remembered behind one that is slow. If it fails, their events are all repeated.
@@ -46,11 +46,13 @@ class DirectOutbox(Outbox):
         super().__init__(run, claim, marks, guard)
         self._combine_from = combine_from
         self._chain = Chain()
-        # These three are under the marks' lock.
+        # These four are under the marks' lock.
         self._queue: deque[_Group] = deque()
         #: For each topic, its last group in the queue, if more may join it.
         self._joinable: dict[str, _Group] = {}
         self._unanswered = 0
+        #: The group of each send that waits for a schema. It is alone there, so filling it needs no search.
+        self._unfilled: dict[Send, _Group] = {}
 
     async def start(self) -> Checkpoint | None:
         self._writing = self._run.spawn(self._hand_over())
@@ -74,14 +76,15 @@ class DirectOutbox(Outbox):
         return self._bytes >= _MAX_QUEUED_BYTES or self._bytes >= self._run.log.buffers.share
 
     def _add_again(self, send: Send) -> None:
-        self._add(send, list(send.events))
+        self._add(send, event_list(send.events))
 
     def _add(self, send: Send, events: list[EventData]) -> None:
         send.call = None
         if send.unrepeatable:
             send.events = tuple(events)
         self._marks.sends.append(send)
-        combines = send.first is not None and send.first >= self._combine_from
+        late = type(events) is SomeUnencoded
+        combines = not late and send.first is not None and send.first >= self._combine_from
         group = self._joinable.get(send.topic)
         if group is None or group.partition != send.partition or not combines:
             self._queue.append(group := _Group(send.topic, send.partition))
@@ -91,6 +94,8 @@ class DirectOutbox(Outbox):
                 self._joinable[send.topic] = group
             else:
                 self._joinable.pop(send.topic, None)
+            if late:
+                self._unfilled[send] = group
         group.events += events
         group.senders += [send] * len(events)
         group.size += send.size
@@ -100,10 +105,8 @@ class DirectOutbox(Outbox):
 
     def _fill(self, send: Send, events: list[EventData]) -> None:
         with self._marks.lock:
-            group = next(group for group in self._queue if send in group.senders)
-            first = group.senders.index(send)
-            own = slice(first, first + group.senders.count(send))
-            group.events[own], group.senders[own] = events, [send] * len(events)
+            group = self._unfilled.pop(send)
+            group.events, group.senders = events, [send] * len(events)
             group.size += (size := size_of(events))
             self._bytes += size
             if events and send.unrepeatable:

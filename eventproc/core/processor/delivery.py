@@ -232,7 +232,7 @@ class Delivery:
     def _is_blameless(self, events: list[EventData], error: Exception) -> bool:
         """Trouble with checkpoints or sends would hit every event, also as a time-out while waiting."""
         limit = self._policies.timeout if isinstance(error, HandlerTimeoutError) else None
-        if limit is not None and self._outbox.congested_at >= self._guard.now() - limit:
+        if limit is not None and self._outbox.held_up_a_call(limit):
             return True
         return includes(error, OwnershipLostError) or self._marks.was_flushing(events[-1].offset)
 

@@ -111,6 +111,8 @@ class TransactionalOutbox(Outbox):
                 # The instance may have let go of the events that it had collected for those sends.
                 self._undone = self._go_back(sends[-1], "a send, with earlier events unmarked")
                 return
+            for send in set(sends).difference(kept):
+                send.events = ()
             self._bytes = sum(send.size for send in kept)
             sends.clear()
             sends.extend(kept)
@@ -212,7 +214,7 @@ class TransactionalOutbox(Outbox):
 
     def _fill(self, send: Send, events: list[EventData]) -> None:
         with self._marks.lock:
-            if send not in self._marks.sends:  # its call has failed
+            if not send.events:  # its call has failed
                 return
             if send.stored:  # withdrawn
                 self._marks.sends.remove(send)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from eventproc.core.processor.marks import Send
 from eventproc.core.processor.run_context import ProcessorRunContext
-from eventproc.model.errors import RegistryError
+from eventproc.model.event_serdes import blaming_the_registry
 from eventproc.model.events import EventData
 
 
@@ -39,13 +39,11 @@ class LateEncoding:
         if asyncio.current_task() is sender:
             self._watched[send] = None
         try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as cancelled:
-            self._watched.pop(send, None)
-            # So that no policy blames the event for a time-out here.
-            cancelled.__context__ = RegistryError(f"no schema has come yet for a send to {send.topic!r}")
-            raise
-        if error := self._watched.pop(send, None):
+            with blaming_the_registry():
+                await asyncio.wait([task])
+        finally:
+            error = self._watched.pop(send, None)
+        if error:
             raise error
 
     async def settled(self) -> None:

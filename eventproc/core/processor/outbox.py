@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -52,8 +52,10 @@ class Outbox(ABC):
         self.failures: list[Failure] = []
         #: Why sends cannot be stored right now, while that is being retried.
         self.error: Exception | None = None
-        #: When a send last waited for room for so long that it could make its handler time out.
-        self.congested_at = -math.inf
+        #: When a send last waited for so long that it could make its handler time out.
+        self._congested_at = -math.inf
+        #: When each wait that is still going on began.
+        self._waits: dict[object, float] = {}
         self._run = run
         self._claim = claim
         self._marks = marks
@@ -125,7 +127,7 @@ class Outbox(ABC):
         """Takes the events at the call, so that they are not lost if the result is awaited late, or never."""
         taken = self._take(events, topic, partition_id)
         if isinstance(taken, Send):
-            return self._late.result(taken, asyncio.current_task())
+            return self._wait_for_schema(taken, asyncio.current_task())
         return self._wait_for_room(taken)
 
     def send_blocking(
@@ -184,6 +186,13 @@ class Outbox(ABC):
             return False
         self.failures[self.failures.index(undone)] = Failure(undone.send, error, own=not blameless)
         return True
+
+    def held_up_a_call(self, within: float) -> bool:
+        """Whether a send has waited long, for room or a schema, in the last `within` seconds."""
+        now = self._guard.now()
+        # A wait on a thread outlasts the call that has timed out.
+        began = min(self._waits.copy().values(), default=math.inf)
+        return now >= began + self._long_wait or self._congested_at >= now - within
 
     def report_unmarked(self, *, finished: bool) -> None:  # noqa: B027
         """The partition closes. Report the sends that are dropped for lack of a mark."""
@@ -261,11 +270,16 @@ class Outbox(ABC):
         """Return the events, and whether they are still to be encoded."""
         serdes = self._run.settings.serdes
         if asyncio._get_running_loop() is not self._guard.runtime.loop:  # noqa: SLF001
-            return serdes.encode_blocking(events, topic), False
+            with self._noting_congestion() if self._long_wait < math.inf else nullcontext():
+                return serdes.encode_blocking(events, topic), False
         try:
             return serdes.encode(events, topic), False
         except SchemaPendingError:
-            return snapshot(events), True
+            return SomeUnencoded(snapshot(events)), True
+
+    async def _wait_for_schema(self, send: Send, sender: object) -> None:
+        with self._noting_congestion():
+            await self._late.result(send, sender)
 
     async def _wait_for_room(self, full: bool) -> None:
         while full and (room := self._room()):
@@ -289,12 +303,12 @@ class Outbox(ABC):
 
     @contextmanager
     def _noting_congestion(self) -> Iterator[None]:
-        began = self._guard.now()
+        self._waits[this := object()] = self._guard.now()
         try:
             yield
         finally:
-            if (now := self._guard.now()) >= began + self._long_wait:
-                self.congested_at = now
+            if (now := self._guard.now()) >= self._waits.pop(this) + self._long_wait:
+                self._congested_at = now
 
     def _wake_writer(self) -> None:
         if self._asleep:
