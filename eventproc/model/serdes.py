@@ -16,7 +16,7 @@ from eventproc.model import plain_data
 from eventproc.model.errors import ConfigurationError, RegistryError, SerdeError, summary
 from eventproc.model.fidelity import is_json
 from eventproc.model.json_codec import ANY_JSON, JsonReader, encode_json, may_hold_non_finite, unchecked_json
-from eventproc.model.keys import KeyFormat, Speller
+from eventproc.model.keys import CANONICAL, KeyFormat, Speller
 from eventproc.model.plain_data import Windowed
 from eventproc.model.pydantic_json import ModelJson, needs_pydantic
 from eventproc.model.registry.client import SchemaRegistry
@@ -325,7 +325,8 @@ class Serdes:
             raise ConfigurationError(
                 "Serdes.json_schema needs the registry extra, as in pip install '.[registry]'"
             ) from error
-        format = JsonFormat(Serdes.json if type is None else Serdes.of(type), type)
+        plain = Serdes.json if type is None else Serdes.of(type)
+        format = JsonFormat(plain, for_keys(plain, CANONICAL), type)
         return registry_serde(
             registry, format, subject_strategy=subject_strategy, subject=subject, auto_register=auto_register
         )

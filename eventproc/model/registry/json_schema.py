@@ -8,25 +8,23 @@ from urllib.parse import unquote
 import msgspec
 
 from eventproc.model.errors import ConfigurationError, RegistryError, SerdeError
-from eventproc.model.keys import CANONICAL
 from eventproc.model.pydantic_json import needs_pydantic
 from eventproc.model.registry.framing import HEADER_SIZE
 from eventproc.model.registry.json_validation import Validator
 from eventproc.model.registry.schema import Schema, dependencies
 from eventproc.model.serde import Serde, adapted
-from eventproc.model.serdes import for_keys
 
 _DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 _DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
 
 
 class JsonFormat:
-    """`plain` is the serde of the JSON alone, which knows the user's type if there is one."""
+    """`plain` is the serde of the JSON alone, with the type if there is one. `keys` is its form for keys."""
 
     kind = "JSON"
 
-    def __init__(self, plain: Serde[Any], type: Any) -> None:
-        self._plain = plain
+    def __init__(self, plain: Serde[Any], keys: Serde[Any], type: Any) -> None:
+        self._plain, self._keys = plain, keys
         self._own = None if type is None else _generated(type)
         self.record_name: str | None = self._own.get("title") if self._own else None
 
@@ -55,7 +53,7 @@ class JsonFormat:
         references = {each.name: _loaded(each.schema) for each in dependencies(schema)}
         what = f"JSON schema {int.from_bytes(header)}"
         check = Validator(_loaded(schema), references, what, typed=self._own is not None).check
-        encode = (for_keys(self._plain, CANONICAL) if key else self._plain).serialize
+        encode = (self._keys if key else self._plain).serialize
 
         def write(value: Any) -> bytes:
             try:
