@@ -41,24 +41,19 @@ def with_confluent(
     from confluent_kafka.schema_registry import SchemaRegistryClient
     from confluent_kafka.schema_registry.avro import AvroDeserializer
     from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
-    from confluent_kafka.serialization import SerializationContext
 
     from benchmarks.contenders.with_confluent import bare_consumer
 
     topic, client = Source(**source), SchemaRegistryClient({"url": registry})
     handle = _handler(orders := Orders(topic, topic.events, lambda: None), format)
-    # Its default strategy looks for a subject's associations first. Given a registry, the Protobuf
-    # deserializer does more for each body, and it needs none to read a known class.
-    by_topic = {"subject.name.strategy.type": "TOPIC"}
-    decode = (
-        AvroDeserializer(client, conf=by_topic) if format == "avro" else ProtobufDeserializer(Order, by_topic)
-    )
-    context, left = SerializationContext(topic.topic, "value"), topic.events
+    # Given a registry, the Protobuf deserializer does more for each body. It needs none for a known class.
+    decode = AvroDeserializer(client) if format == "avro" else ProtobufDeserializer(Order)
+    left = topic.events
     consumer, partitions = bare_consumer(topic, settings)
     consumer.assign(partitions)
     while left:
         messages = consumer.consume(min(at_once, left), 1)
         for message in messages:
-            handle(decode(message.value(), context))
+            handle(decode(message.value()))  # with a context, it works out a subject for each body
         left -= len(messages)
     return orders.figures()
