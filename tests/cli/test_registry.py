@@ -208,3 +208,33 @@ async def test_sign_in_and_tls_show_no_secret(cli, bench, topic_of, monkeypatch)
         file.write_text(file.read_text() + "username = 'ann'\npassword = 'hunter2'\n")
         result = await topic_of.tail(f"--configuration={file}", f"--registry={registry.url}")
         assert result.values[0]["body"] == "hi"
+
+
+async def test_tail_keeps_every_digit_of_json(bench, topic_of):
+    header = topic_of.register("value", {"type": "object"}, "JSON").to_bytes(5)
+    await bench.send(
+        header + '{"total":\n12345678901234567890.10, "by": "é\x9b"}'.encode(), header + b"[NaN]"
+    )
+    first, second = (await topic_of.tail()).out.splitlines()
+    assert json.loads(first, parse_float=str)["body"] == {"total": "12345678901234567890.10", "by": "é\x9b"}
+    assert first.isascii() and '"body": [NaN]' in second
+
+
+async def test_a_field_or_a_map_key_may_be_named_base64(cli, registry, topic_of):
+    registry.register(
+        "file", {"type": "record", "name": "File", "fields": [{"name": "base64", "type": "string"}]}
+    )
+    fields = {"file": "File", "tags": {"type": "map", "values": "string"}, "seal": ["null", "bytes"]}
+    schema = {"type": "record", "name": "V", "fields": [{"name": n, "type": t} for n, t in fields.items()]}
+    topic_of.register("value", schema, references=[{"name": "File", "subject": "file", "version": 1}])
+    line = {name: {"base64": "/w=="} for name in fields}
+    await cli(*topic_of.words(line))
+    assert [each["body"] for each in (await topic_of.tail()).values] == [line]
+
+
+async def test_the_order_of_key_fields_does_not_change_the_key(cli, bench, topic_of):
+    for part in "key", "value":
+        topic_of.register(part, {"type": "object"}, "JSON")
+    for names in "ab", "ba":
+        await cli(*topic_of.words({"a": 1, "b": 2}), *(f"--key-field={name}" for name in names))
+    assert [each.key[5:] for each in await bench.events(topic_of.name)] == [b'{"a":1,"b":2}'] * 2

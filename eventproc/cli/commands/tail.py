@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from eventproc.cli.arguments import POSITIONS, Args, Commands, add_command, add_partitions, position
 from eventproc.cli.log_access import LogAccess, TopicReader, opened_log, required_topic
-from eventproc.cli.output import note, one_line, show_json
+from eventproc.cli.output import note, one_line, show, show_json
 from eventproc.cli.registry import add_registry, named_registry, schema_id
 from eventproc.model.errors import LogError, RegistryError
 from eventproc.model.events import EventData
@@ -35,7 +35,7 @@ def register(commands: Commands) -> None:
 def _tail(args: Args) -> None:
     topic = required_topic(args)
     start = args.start or (EventPosition.earliest() if args.no_follow else EventPosition.latest())
-    show = _printer(args)
+    print_events = _printer(args)
     with opened_log(args, topic) as log:
         found = log.extent(topic)
         starts = log.resolve(topic, found.choose(args.partition), start)
@@ -45,7 +45,7 @@ def _tail(args: Args) -> None:
         reader.start(starts)
         count, check_at, retrying = len(found.ends), clock() + _NEW_PARTITIONS_INTERVAL, False
         for events in reader:
-            show(events)
+            print_events(events)
             if reader.transient_error and not retrying:
                 note(f"eventproc: {one_line(reader.transient_error)}; still trying")
             retrying = reader.transient_error is not None
@@ -79,7 +79,7 @@ def _printer(args: Args) -> Callable[[list[EventData]], None]:
             lines = []
             try:
                 for each in events[done:]:
-                    lines.append(as_json(each) | decoder.fields(each))
+                    lines.append(decoder.line(each, as_json(each)))
             except RegistryError as error:
                 if args.no_follow:
                     raise
@@ -87,7 +87,7 @@ def _printer(args: Args) -> Callable[[list[EventData]], None]:
                     note(f"eventproc: {one_line(error)}; still trying")
                 failing = True
             finally:
-                show_json(*lines)
+                show(*lines)
             if (done := done + len(lines)) < len(events):
                 time.sleep(_REGISTRY_RETRY)
 

@@ -1,18 +1,22 @@
 """Turns keys and values in the registry's format into JSON, whichever of the three formats they have."""
 
 import base64
+import json
+from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from eventproc.cli.output import note, one_line
+import msgspec
+
+from eventproc.cli.output import ascii_json, note, one_line
 from eventproc.cli.registry import schema_id
 from eventproc.cli.registry.formats import serde_for
 from eventproc.model.errors import SerdeError, UnknownSchemaError
 from eventproc.model.events import EventData
 from eventproc.model.registry.client import SchemaRegistry, catalog_of
-from eventproc.model.serde import Serde
+from eventproc.model.registry.framing import HEADER_SIZE
 
 _MAX_NOTES, _MAX_IDS = 10, 10_000
 
@@ -21,27 +25,33 @@ class Decoder:
     def __init__(self, registry: SchemaRegistry) -> None:
         self._catalog = catalog_of(registry)
         self._serde_of_kind = cache(partial(serde_for, registry))
-        self._serde_of_id = lru_cache(_MAX_IDS)(self._find)
+        self._kind_of_id = lru_cache(_MAX_IDS)(self._find)
         self._notes = 0
 
-    def fields(self, event: EventData) -> dict[str, object]:
-        """Those of tail's fields that the registry changes or adds. Raises RegistryError if it is away."""
-        fields: dict[str, object] = {}
+    def line(self, event: EventData, plain: dict[str, object]) -> str:
+        """Tail's `plain` fields as JSON, with the key and body decoded. May raise RegistryError."""
+        fields = {name: json.dumps(value) for name, value in plain.items()}
         for name, data in ("key", event.key), ("body", event.body):
             if not (data and (number := schema_id(data))):
                 continue
-            if (serde := self._serde_of_id(number)) is None:
+            if (kind := self._kind_of_id(number)) is None:
                 self._note(event, name, f"the registry has no schema {number}; is it the right one?")
                 continue
             try:
-                fields |= {name: _as_json(serde.deserialize(data)), f"{name}_schema_id": number}
+                fields |= {name: self._decoded(kind, data), f"{name}_schema_id": str(number)}
             except (SerdeError, RecursionError) as error:
                 self._note(event, name, one_line(error))
-        return fields
+        return "{" + ", ".join(f'"{name}": {text}' for name, text in fields.items()) + "}"
 
-    def _find(self, number: int) -> Serde[Any] | None:
+    def _decoded(self, kind: str, data: bytes) -> str:
+        if kind == "JSON":
+            with suppress(ValueError):  # parsing it would round a long number
+                return ascii_json(msgspec.json.format(data[HEADER_SIZE:], indent=0))
+        return json.dumps(_as_json(self._serde_of_kind(kind).deserialize(data)))
+
+    def _find(self, number: int) -> str | None:
         try:
-            return self._serde_of_kind(self._catalog.by_id(number).kind)
+            return self._catalog.by_id(number).kind
         except UnknownSchemaError:
             return None
 

@@ -1,9 +1,8 @@
 """Turns a line of JSON into an event in the registry's format."""
 
-import base64
 import json
 import numbers
-from contextlib import suppress
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -15,6 +14,7 @@ from eventproc.cli.registry.formats import serde_for
 from eventproc.model.errors import ConfigurationError, SerdeError, UnknownSchemaError
 from eventproc.model.events import EventData
 from eventproc.model.registry.client import SchemaRegistry
+from eventproc.model.serde import for_topic
 from eventproc.model.text import decode_text
 
 
@@ -23,7 +23,7 @@ class Encoder:
         self._key_fields: list[str] = args.key_field or []
         subject = args.subject or f"{topic}-value"
         try:
-            self._value = _Writer(registry, subject, args.message)
+            self._value = _Writer(registry, subject, args.message, key=False)
         except UnknownSchemaError as error:
             raise ConfigurationError(
                 f"the registry has no subject {subject!r}: register a schema there, or name another with "
@@ -32,7 +32,7 @@ class Encoder:
         self._key: _Writer | None = None
         try:
             if self._key_fields:
-                self._key = _Writer(registry, args.key_subject or f"{topic}-key", args.key_message)
+                self._key = _Writer(registry, args.key_subject or f"{topic}-key", args.key_message, key=True)
         except UnknownSchemaError:  # most topics have a schema for values, and keys in text
             if args.key_subject or args.key_message or len(self._key_fields) > 1:
                 subject = args.key_subject or f"{topic}-key"
@@ -53,10 +53,16 @@ class Encoder:
 
 
 class _Writer:
-    def __init__(self, registry: SchemaRegistry, subject: str, message: str | None) -> None:
+    def __init__(self, registry: SchemaRegistry, subject: str, message: str | None, *, key: bool) -> None:
         schema, self._subject = registry.latest_schema(subject), subject
-        self._serialize = serde_for(registry, schema.kind, subject, message).serialize
-        self.kind, self._has_bytes = schema.kind, schema.kind == "AVRO" and '"base64"' not in schema.text
+        # The subject is fixed, so the topic does not matter.
+        self._serialize = for_topic(serde_for(registry, schema.kind, subject, message), "", key=key).serialize
+        self.kind = schema.kind
+        self._with_bytes: Callable[[Any], Any] = lambda value: value
+        if schema.kind == "AVRO":
+            from eventproc.cli.registry.avro_bytes import bytes_decoder
+
+            self._with_bytes = bytes_decoder(schema)
         #: Whether it describes an object, and not a single string or number.
         self.has_fields = schema.kind == "PROTOBUF" or _describes_object(json.loads(schema.text))
 
@@ -66,7 +72,7 @@ class _Writer:
 
     def write(self, number: int, what: str, value: Any) -> bytes:
         try:
-            return self._serialize(_with_bytes(value) if self._has_bytes else value)
+            return self._serialize(self._with_bytes(value))
         except (SerdeError, RecursionError) as error:
             raise BadLineError(number, f"{what}does not fit the subject {self._subject!r}: {error}") from None
 
@@ -84,15 +90,3 @@ numbers.Real.register(_LongNumber)
 
 def _number(text: str) -> float | Decimal:
     return rounded if Decimal(repr(rounded := float(text))) == Decimal(text) else _LongNumber(text)
-
-
-def _with_bytes(value: Any) -> Any:
-    """JSON has no bytes, so they are given as `tail` prints them."""
-    if isinstance(value, list):
-        return list(map(_with_bytes, value))
-    if not isinstance(value, dict):
-        return value
-    if list(value) == ["base64"]:
-        with suppress(ValueError, TypeError):
-            return base64.b64decode(value["base64"], validate=True)
-    return {name: _with_bytes(each) for name, each in value.items()}

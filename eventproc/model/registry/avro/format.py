@@ -42,7 +42,7 @@ class Avro:
         if self._references and (schema is None or self._fetched):
             raise ConfigurationError("references are those of your own schema: give that too")
         if self._fetched:
-            types = _types_of(self._fetched)
+            types = types_of(self._fetched)
         elif schema is not None:
             self._given, outside = source.load(schema)
             types = Types(self._given, {k: v for k, v in outside.items() if k not in self._references})
@@ -67,7 +67,7 @@ class Avro:
             found = self._catalog.by_subject(subject, version)
             references.append(Reference(name, subject, found, found.version))
         schema = Schema(self.kind, json.dumps(self._given, separators=(",", ":")), tuple(references))
-        _check(_types_of(schema))
+        _check(types_of(schema))
         return schema
 
     def stored(self, plain: Serde[Any], *, key: bool) -> Serde[Any]:
@@ -76,19 +76,19 @@ class Avro:
         return stored_values(self._whole_types, self._convert)
 
     def _whole_types(self) -> Types | None:
-        return _types_of(self._own.get(None, self._with_references)) if self._references else self._types
+        return types_of(self._own.get(None, self._with_references)) if self._references else self._types
 
     def reader(self, schema: Schema) -> Callable[[bytes], Any]:
         own = self.own_schema()
-        read = make_reader(_types_of(schema), _types_of(own) if own else None, schema.id)
+        read = make_reader(types_of(schema), types_of(own) if own else None, schema.id)
         convert = self._convert
         return (lambda data: convert(read(data))) if convert else read
 
     def writer(self, schema: Schema, header: bytes, *, key: bool = False) -> Callable[[Any], bytes]:
-        return make_writer(_types_of(schema), header, key=key)
+        return make_writer(types_of(schema), header, key=key)
 
 
-def _types_of(schema: Schema) -> Types:
+def types_of(schema: Schema) -> Types:
     outside: dict[str, Any] = {}
     for each in (*(reference.schema for reference in dependencies(schema)), schema):
         if each.kind != "AVRO":
