@@ -140,6 +140,38 @@ for _ in range(20):
     assert [len(json.loads(line)["event"]) for line in text.splitlines()] == [200_000] * 80
 
 
+FILTERS = """
+import argparse, logging, sys
+from eventproc.cli.commands.run.logs import Logs
+
+def console(name, check, level=0):
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setLevel(level)
+    handler.addFilter(check)
+    logging.getLogger(name).addHandler(handler)
+
+def hide(record):
+    record.msg = record.msg.replace("hunter2", "***")
+    return True
+
+console(None, lambda record: record.levelno < logging.WARNING and record.msg != "noise")
+console(None, hide, logging.WARNING)
+console("access", lambda record: record.args[0] != "/health")
+logging.getLogger("access").propagate = False
+Logs(argparse.Namespace(log_level="info", log_format="json")).apply()
+for path in "/health", "/orders":
+    logging.getLogger("access").info("GET %s", path)
+logging.info("noise")
+logging.info("signed in with hunter2")
+logging.getLogger("eventproc").error("partition parked")
+"""
+
+
+def test_a_replaced_handlers_filters_judge_only_the_records_that_it_would_get():
+    text = subprocess.run([sys.executable, "-c", FILTERS], stderr=subprocess.PIPE, text=True).stderr
+    assert list(by_event(text)) == ["GET /orders", "signed in with ***", "partition parked"]
+
+
 async def test_a_wrong_variable_is_named(cli, monkeypatch):
     monkeypatch.setenv("EVENTPROC_LOG_LEVEL", "loud")
     before = logging.getLogger().handlers.copy()

@@ -21,8 +21,8 @@ from eventproc.model.timing import clock
 LEVELS = "debug", "info", "warning", "error", "critical"
 FORMATS = "text", "json"
 
-#: Below a warning, these log each request to a store or a registry, some with its credentials.
-_CHATTY = "azure", "boto3", "botocore", "httpcore", "httpx", "urllib3"
+#: Below a warning, these log each request to a server, some with its credentials.
+_CHATTY = "aiokafka", "azure", "boto3", "botocore", "httpcore", "httpx", "urllib3"
 _RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "eventproc"}
 #: The handler does the work of these structlog processors. Some of them would show local variables.
 _REPLACED_KINDS = (
@@ -43,6 +43,8 @@ class Logs:
         self._level = logging.getLevelNamesMapping()[level.upper()] if level else None
         self._handler = _JsonHandler() if self.json else LogHandler()
         self._handler.setLevel(self._level or logging.NOTSET)
+        self._replaced = _ReplacedHandlers()
+        self._handler.addFilter(self._replaced)
 
     def before_import(self) -> None:
         if self.json or self._level:
@@ -60,8 +62,7 @@ class Logs:
             consoles = list(filter(_is_console, logger.handlers))
             for handler in consoles:
                 logger.removeHandler(handler)
-                for each in handler.filters:  # one may hide secrets
-                    self._handler.addFilter(each)
+                self._replaced.of.setdefault(logger, []).append(handler)
             if logger is root or (consoles and not logger.propagate):
                 logger.addHandler(self._handler)
         ours.disabled = False  # by a dictConfig
@@ -75,6 +76,26 @@ class Logs:
         _route_structlog(any_level=self._level is not None)
         if self.json:
             _log_uncaught_errors(self._handler)
+
+
+class _ReplacedHandlers:
+    """Their filters may hide secrets, so they still run, on the records that would have reached them."""
+
+    def __init__(self) -> None:
+        self.of: dict[logging.Logger, list[logging.Handler]] = {}
+
+    def filter(self, record: logging.LogRecord) -> Any:
+        verdicts: list[tuple[bool, bool]] = []
+        logger = logging.getLogger(record.name) if self.of else None
+        while logger:
+            for handler in self.of.get(logger, ()):
+                verdict: object = handler.filter(record)
+                record = verdict if isinstance(verdict, logging.LogRecord) else record  # from Python 3.12
+                verdicts.append((record.levelno >= handler.level, bool(verdict)))
+            logger = logger.parent if logger.propagate else None
+        # One that takes it is enough. Those whose level it is below have a say only if there are no others.
+        _, taken = max(verdicts, default=(True, True))
+        return taken and record
 
 
 def log_failure(*lines: str) -> None:
