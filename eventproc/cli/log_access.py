@@ -117,8 +117,11 @@ def required_topic(args: Args) -> str:
 
 
 def environment_of(args: Args) -> Environment:
-    """The file that --configuration names takes the place of the variable's."""
-    return Environment(DEFAULT_PREFIX, ignored=["configuration"] if args.configuration else [])
+    """The file that --configuration names takes the place of the variable's.
+
+    It is not strict, since a command line may take its flags from variables such as EVENTPROC_CONSUMER_GROUP.
+    """
+    return Environment(DEFAULT_PREFIX, ["configuration"] if args.configuration else [], strict=False)
 
 
 def connection_options(args: Args) -> dict[str, Any]:

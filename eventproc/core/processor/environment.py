@@ -141,10 +141,12 @@ _ALIKE = 0.8
 class Environment:
     """The variables as they were when it was made. It has no repr of them, since some are secret."""
 
-    def __init__(self, prefix: str, ignored: Collection[str] = ()) -> None:
+    def __init__(self, prefix: str, ignored: Collection[str] = (), *, strict: bool = True) -> None:
+        """Unless `strict`, a name that is close to a setting gets only a warning."""
         if not isinstance(prefix, str):
             raise ConfigurationError(f"from_env takes a prefix, such as {DEFAULT_PREFIX!r}")
         self._prefix = prefix + "_" * prefix[-1:].isalnum()
+        self._strict = strict
         self._names = sorted(name for name, value in os.environ.items() if value.strip())
         given = {each: _cleaned(each, os.environ.get(self._name(each), "")) for each in SETTINGS}
         self._values = {each: value for each, value in given.items() if value and each not in ignored}
@@ -282,10 +284,12 @@ class Environment:
                     _warn(name)
             elif _OF_A_SERVICE.fullmatch(setting) or setting.startswith("registry_"):
                 continue
-            elif meant := _meant(setting, known):
+            elif not (meant := _meant(setting, known)):
+                _warn(name)
+            elif self._strict:
                 yield f"{name} is not a setting; did you mean {self._name(meant)}?"
             else:
-                _warn(name)
+                _warn(name, closest=self._name(meant))
 
 
 _checks = cache(partial(checks_of, ProcessorOptions))
@@ -312,8 +316,8 @@ def _close(word: str, known: Collection[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word, known, 1, _ALIKE)), None)
 
 
-def _warn(name: str) -> None:
-    Logger({}).warning("from_env ignores a variable that is not one of its settings", variable=name)
+def _warn(name: str, **details: str) -> None:
+    Logger({}).warning("ignoring a variable that is not a setting", variable=name, **details)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """EventProcessorBuilder.from_env, also under the harness and `eventproc run`."""
 
+import inspect
 import os
 import re
 import traceback
@@ -232,8 +233,17 @@ async def test_under_the_run_command(cli, client, topic, monkeypatch, target):
     for name, value in {"TOPIC": topic, "GROUP": "g", "STOP_AT": "latest", "AUTO_CHECKPOINT": "yes"}.items():
         monkeypatch.setenv(f"EVENTPROC_{name}", f"{value}\n")
     result = await support.ended(cli.start("run", f"app:{target}", "--store=file://flag"))
-    assert result.status == 0 and "ignores" not in result.err, result
+    assert result.status == 0 and "ignoring" not in result.err, result
     assert checkpoint(FilePartitionManager(cli.home / "flag"), topic) == 3
+
+
+async def test_a_class_under_the_run_command_may_have_variables_of_its_own(cli, client, topic, monkeypatch):
+    (cli.home / "app.py").write_text("from eventproc import *\n" + inspect.getsource(Billing))
+    await fill(client, 3)
+    for name, value in {"CONSUMER_GROUP": "g", "BATCH_SIZE": "9", "STOP_AT": "latest"}.items():
+        monkeypatch.setenv(f"EVENTPROC_{name}", value)
+    result = await support.ended(cli.start("run", "app:Billing", "--topic", topic, "--group=g"))
+    assert result.status == 0 and "EVENTPROC_BATCH_MAX_SIZE" in result.err, result
 
 
 async def test_commands_read_the_brokers_variables_too(cli, monkeypatch):
