@@ -5,7 +5,8 @@ they have been left, and why their errors are the call's.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from eventproc.core.processor.dispatch import Dispatcher, Hook
@@ -18,9 +19,11 @@ from eventproc.core.worker.context_managers import (
     needs_async_handler,
     no_manager,
 )
+from eventproc.core.worker.failure_policy import includes
 from eventproc.core.worker.lease_guard import Gate, TooLateError
 from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.core.worker.user_code import end_child, resolve
+from eventproc.model.errors import ConfigurationError, OwnershipLostError, summary
 
 
 def with_middleware(
@@ -110,8 +113,9 @@ def _inside(factory: Middleware, context: PartitionContext, hook: Hook) -> Hook:
             await hook(given)
         except BaseException as error:
             details = type(error), error, error.__traceback__
-            if await manager.__aexit__(*details) if is_async else manager.__exit__(*details):
-                _note_swallowed(error, factory)
+            with _keeping_blameless(error, factory):
+                if await manager.__aexit__(*details) if is_async else manager.__exit__(*details):
+                    _note_swallowed(error, factory)
             raise
         if is_async:
             await manager.__aexit__(None, None, None)
@@ -128,12 +132,26 @@ def _inside(factory: Middleware, context: PartitionContext, hook: Hook) -> Hook:
         try:
             hook(given)
         except BaseException as error:
-            if manager.__exit__(type(error), error, error.__traceback__):
-                _note_swallowed(error, factory)
+            with _keeping_blameless(error, factory):
+                if manager.__exit__(type(error), error, error.__traceback__):
+                    _note_swallowed(error, factory)
             raise
         manager.__exit__(None, None, None)
 
     return on_loop if inspect.iscoroutinefunction(hook) else on_thread
+
+
+@contextmanager
+def _keeping_blameless(error: BaseException, factory: Middleware) -> Iterator[None]:
+    """An error that always parks stays the call's. In its place, another could give up every event."""
+    try:
+        yield
+    except Exception as other:
+        kinds = ConfigurationError, OwnershipLostError
+        if not (isinstance(error, Exception) and any(includes(error, kind) for kind in kinds)):
+            raise
+        if other is not error:
+            add_note(error, f"middleware {name_of(factory)} raised {summary(other)} in its place")
 
 
 def _note_swallowed(error: BaseException, factory: Middleware) -> None:

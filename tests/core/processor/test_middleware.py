@@ -213,6 +213,27 @@ async def test_the_policy_sees_the_error_that_a_middleware_has_made_of_another()
     assert [event.text() for event in harness.dead_letters] == ["{}"] and harness.checkpoint() == 3
 
 
+@pytest.mark.parametrize("kind", ["async", "plain"])
+@pytest.mark.parametrize("cause", [ConfigurationError, OwnershipLostError])
+async def test_an_error_that_always_parks_cannot_be_replaced(kind, cause):
+    @contextmanager
+    def translate(context, event):
+        try:
+            yield
+        except Exception as error:
+            raise ValueError("a bad order") from error
+
+    def work(event):
+        raise cause("no fault of the event")
+
+    options = {"middleware": translate, "on_failure": FailurePolicy(retries=0, on=ValueError, then="skip")}
+    async with ProcessorHarness(handler_of(kind, work)[0], **options) as harness:
+        await harness.send(numbered(2))
+        assert (harness.status().state, harness.status().position) == ("parked", 0)
+    (error,) = harness.errors
+    assert isinstance(error, cause) and "translate raised ValueError: a bad order" in error.__notes__[0]
+
+
 async def test_a_time_out_rolls_back():
     seen = []
 
