@@ -157,6 +157,10 @@ class DatabaseOutbox(DirectOutbox):
     def flush(self, offsets: Offsets) -> Future[None]:
         if self._call:
             self._marks.locate(caller := Send("", None, 0))
+            if self._call == (caller.call, caller.last) and self._call[0].in_middleware:
+                # Its transaction may still be open, and `checkpoint_in` has waited for the sends.
+                (deferred := Future[None]()).set_result(None)
+                return deferred
             if caller.call is self._call[0]:  # it would wait for ever for its own call to end
                 self._expect_commit()
         return super().flush(offsets)

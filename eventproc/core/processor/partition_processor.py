@@ -81,6 +81,7 @@ class PartitionProcessor:
     async def flush_checkpoint(self) -> None:
         """Wait until the sends and the marks so far are durable.
 
+        Inside `middleware`, the call's own marks are flushed only once that has been left.
         Raises as `update_checkpoint` does, and `CheckpointError` if one of those sends fails.
         """
         await asyncio.wrap_future(self.__bound_marks().flush())

@@ -1027,7 +1027,10 @@ async def test_locked_positions_hold_up_no_other_partition_and_no_heartbeat(clie
 
 
 @pytest.mark.parametrize("hook", ["process_event", "process_events"])
-async def test_the_transaction_may_be_a_middlewares_whose_commit_is_lost(client, ledger, errors, topic, hook):
+@pytest.mark.parametrize("flush", [False, True])
+async def test_the_transaction_may_be_a_middlewares_whose_commit_is_lost(
+    client, ledger, errors, topic, hook, flush
+):
     current = ContextVar("current")
 
     @asynccontextmanager
@@ -1042,6 +1045,8 @@ async def test_the_transaction_may_be_a_middlewares_whose_commit_is_lost(client,
         await self.checkpoint_in(current.get(), events[-1])
         for event in events:
             await current.get().execute(INSERT, row(event))
+        if flush:
+            await self.flush_checkpoint()
 
     await fill(client, 6)
     handler = type("Handler", (PartitionProcessor,), {hook: handle})
