@@ -82,15 +82,14 @@ class ProcessorRunContext(RunContext):
     deadline_passed: asyncio.Event = field(default_factory=asyncio.Event)
     #: Made here if `rate_limit` is set, and shared by the copies for each topic.
     rate_limiter: RateLimiter | None = None
-
-    def __post_init__(self) -> None:
-        if self.settings.rate_limit and not self.rate_limiter:
-            self.rate_limiter = RateLimiter(self.settings.rate_limit, self.runtime.now)
-
     #: Every retry topic that the run has served, by name.
     retry_topics: dict[str, RetryTopic] = field(default_factory=dict)
     #: The wall clock.
     now_ms: Callable[[], int] = wall_ms
+
+    def __post_init__(self) -> None:
+        if self.settings.rate_limit and not self.rate_limiter:
+            self.rate_limiter = RateLimiter(self.settings.rate_limit, self.runtime.now)
 
     @property
     def retry(self) -> RetryTopic | None:
