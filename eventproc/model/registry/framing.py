@@ -92,8 +92,12 @@ class _Schemas(Generic[T]):
 
     def prefetch(self, payloads: Iterable[bytes | None], *, failed: bool = False) -> list[Future[Any]]:
         ready, start = self._readers.ready, self._readers.start
+        present = list(filter(None, payloads))
+        # Bytes sort by their start, so if the least and the greatest share a header, all do.
+        if present and min(present)[:HEADER_SIZE] == max(present)[:HEADER_SIZE]:
+            del present[1:]
         # In the events' order, so that the first event's schema comes first.
-        headers = {data[:HEADER_SIZE]: None for data in payloads if data}
+        headers = {data[:HEADER_SIZE]: None for data in present}
         wanted = [each for each in headers if each not in ready and _is_header(each)]
         futures = [start(each, partial(self._reader, each)) for each in wanted]
         return [each for each in futures if not each.done() or (failed and each.exception())]

@@ -100,14 +100,14 @@ class _Classes:
             for name, kind in self._classes.items()
             if name in names.values()
         }
-        starts = [(written_indexes(at), parsers[name]) for at, name in names.items() if name in parsers]
-        usual = [(indexes, HEADER_SIZE + len(indexes), parse) for indexes, parse in starts]
+        header = (schema.id or 0).to_bytes(HEADER_SIZE)
+        usual = [(header + written_indexes(at), parsers[it]) for at, it in names.items() if it in parsers]
 
         def read(data: bytes) -> Any:
             try:
-                for indexes, end, parse in usual:
-                    if data[HEADER_SIZE:end] == indexes:
-                        return parse(data[end:])
+                for start, parse in usual:
+                    if (body := data.removeprefix(start)) != data:
+                        return parse(body)
             except (DecodeError, UnicodeDecodeError):
                 pass
             name, body = _split(data, names, schema, self._classes)
