@@ -18,14 +18,14 @@ from eventproc.cli.arguments import (
 from eventproc.cli.commands.checkpoints import exports, skip
 from eventproc.cli.log_access import opened_log
 from eventproc.cli.output import counted, note, show, table
-from eventproc.cli.store_access import find_group, open_store, read_group
-from eventproc.coordination.groups import GroupView, PartitionView
+from eventproc.cli.store_access import find_group, open_store, read_group, retry_topics_of
+from eventproc.coordination.groups import GroupReader, GroupView, PartitionView
 from eventproc.coordination.records import Checkpoint
 from eventproc.coordination.resetting import reset_checkpoints
 from eventproc.coordination.store import PartitionManager
 from eventproc.logs.base import OffsetRange, same_log, same_topic
 from eventproc.model.checks import check_group
-from eventproc.model.errors import ConfigurationError, DamagedRecordError, PositionError
+from eventproc.model.errors import ConfigurationError, DamagedRecordError, PositionError, TopicNotFoundError
 from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 #: How long owners get to hand over, in addition to the time that a dead owner's lease takes to expire.
@@ -54,17 +54,29 @@ def register(commands: Commands) -> None:
 
 
 def _export(args: Args) -> None:
-    _, view = find_group(args, open_store(args))
+    _, view = find_group(args, manager := open_store(args))
     _refuse_app(view)
+    retries = (_exported(each) for each in _retries_of(manager, view))
+    export = _exported(view)._replace(retries=tuple(each for each in retries if each.checkpoints))
+    show(*exports.encode(export).split("\n"))
+
+
+def _retries_of(manager: PartitionManager, view: GroupView) -> list[GroupView]:
+    found = retry_topics_of(manager, view.group, [view.topic])
+    return [GroupReader(manager, each.name, view.group).read() for each in found]
+
+
+def _exported(view: GroupView) -> exports.Export:
     _refuse_damage(view, view.partitions)
     epochs = {number: each.record.epoch for number, each in view.partitions.items() if each.record}
-    show(*exports.encode(exports.Export(view.topic, view.group, _checkpoints(view), epochs)).split("\n"))
+    return exports.Export(view.topic, view.group, _checkpoints(view), epochs)
 
 
 def _import(args: Args) -> None:
     with opened_input(args.file) as source:
-        topic, group, checkpoints, epochs = exports.decode(source.read(exports.MAX_FILE + 1))
-    group = check_group(group if args.group is None else args.group, "the group")
+        export = exports.decode(source.read(exports.MAX_FILE + 1))
+    topic, checkpoints, epochs = export.topic, export.checkpoints, export.epochs
+    group = check_group(export.group if args.group is None else args.group, "the group")
     manager = open_store(args)
     with opened_log(args, topic) as log:
         extent = log.extent(topic)
@@ -86,6 +98,28 @@ def _import(args: Args) -> None:
     _write(manager, view, extent, targets, floors, dry_run=args.dry_run)
     if left_out := sorted(extent.ends.keys() - targets.keys()):
         note(f"the file lacks partitions {left_out}: each keeps its checkpoint, or starts as a new one does")
+    if group == export.group:
+        for retry in export.retries:
+            _import_retries(args, manager, retry)
+    elif export.retries:
+        note(f"the events that group {export.group} has deferred come back only to a group of that name")
+
+
+def _import_retries(args: Args, manager: PartitionManager, retry: exports.Export) -> None:
+    """Only where the store has no checkpoint. Moving one back would repeat events that are deferred again."""
+    view = GroupReader(manager, retry.topic, retry.group).read()
+    with opened_log(args, retry.topic) as log:
+        try:
+            extent = log.extent(retry.topic)
+        except TopicNotFoundError:
+            return
+    targets = {
+        n: at if at.offset >= extent.firsts[n] else Checkpoint(extent.firsts[n], extent.identity)  # trimmed
+        for n, at in retry.checkpoints.items()
+        if n in extent.ends.keys() - _checkpoints(view).keys() and same_topic(at.identity, extent.identity)
+    }
+    if targets:
+        _write(manager, view, extent, targets, _epoch_floors(retry.epochs, targets), dry_run=args.dry_run)
 
 
 def _epoch_floors(exported: Mapping[int, int], partitions: Iterable[int]) -> dict[int, int]:
@@ -112,6 +146,11 @@ def _reset(args: Args) -> None:
         )
     targets = {partition: Checkpoint(offset, found.identity) for partition, offset in offsets.items()}
     _write(manager, view, extent, targets, {}, dry_run=args.dry_run)
+    for retry in _retries_of(manager, view):
+        note(
+            "deferred events still come back, even those that this repeats or skips. To drop those that "
+            f"wait, reset with --topic {retry.topic} --to latest"
+        )
 
 
 def _write(

@@ -29,10 +29,12 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class _Export(_Versioned):
+class _Export(_Versioned, omit_defaults=True):
     topic: str
     group: str
     checkpoints: list[_Entry]
+    #: Those of the topic's retry topics. A release that cannot defer ignores them.
+    retries: "list[_Export]" = []
 
 
 class Export(NamedTuple):
@@ -40,14 +42,19 @@ class Export(NamedTuple):
     group: str
     checkpoints: dict[int, Checkpoint]
     epochs: dict[int, int]
+    retries: "tuple[Export, ...]" = ()
 
 
 def encode(export: Export) -> str:
+    return json.dumps(msgspec.to_builtins(_stored(export)), indent=2)
+
+
+def _stored(export: Export) -> _Export:
     entries = [
         _Entry(n, at.offset, at.identity, at.leader_epoch, export.epochs[n])
         for n, at in sorted(export.checkpoints.items())
     ]
-    return json.dumps(msgspec.to_builtins(_Export(_FORMAT, export.topic, export.group, entries)), indent=2)
+    return _Export(_FORMAT, export.topic, export.group, entries, [*map(_stored, export.retries)])
 
 
 def decode(data: bytes) -> Export:
@@ -65,6 +72,10 @@ def decode(data: bytes) -> Export:
         export = msgspec.convert(content, _Export)
     except (ValueError, RecursionError) as error:
         raise ConfigurationError(f"the file is not as `checkpoints export` writes it: {error}") from None
+    return _checked(export)
+
+
+def _checked(export: _Export) -> Export:
     try:
         check_topic(export.topic)
     except ConfigurationError as error:
@@ -77,7 +88,7 @@ def decode(data: bytes) -> Export:
     if not checkpoints:
         raise ConfigurationError("the file has no checkpoints")
     epochs = {entry.partition: entry.epoch for entry in export.checkpoints}
-    return Export(export.topic, export.group, checkpoints, epochs)
+    return Export(export.topic, export.group, checkpoints, epochs, (*map(_checked, export.retries),))
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
