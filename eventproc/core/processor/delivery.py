@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import attrgetter
 
@@ -14,6 +14,7 @@ from eventproc.core.processor.instances import HandlerTimeoutError, Instances
 from eventproc.core.processor.marks import Marks
 from eventproc.core.processor.outbox import Outbox
 from eventproc.core.processor.retry_names import RetryTopic
+from eventproc.core.processor.retry_reading import with_copies
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.worker.dead_letters import dead_letter
 from eventproc.core.worker.deferred import restored, retry_copy
@@ -257,13 +258,16 @@ class Delivery:
         if delays := delays_ms(state.policy)[event.attempt - 1 :] if state.policy else None:
             what, retry = "event deferred", RetryTopic(self.caller.context.topic, group, delays[0])
             copy = retry_copy(record, event, self._claim.generation, run.now_ms(), delays[0])
-            send = partial(self._divert, "retry copy", record.offset, copy, retry.name, self._claim.task)
+            # Beforehand, since the partition may be halted with the write's outcome unknown.
+            counters.last_deferred = max(counters.last_deferred, record.offset)
+            write = self._writing_once(record, copy, retry.name)
+            send = partial(self._divert, "retry copy", record.offset, retry.name, write)
             await self.caller.until_done("deferring", send, about)
             counters.deferred += 1
-            counters.last_deferred = max(counters.last_deferred, record.offset)
         elif topic := self._policies.dead_letter_topic(state.policy):
             what, copy = "event dead-lettered", dead_letter(event, group, state.error)
-            send = partial(self._divert, "dead letter", record.offset, copy, topic, None)
+            write = partial(self._outbox.divert, record.offset, copy, topic, None)
+            send = partial(self._divert, "dead letter", record.offset, topic, write)
             await self.caller.until_done("dead-lettering", send, about)
             counters.dead_lettered += 1
         else:
@@ -272,9 +276,26 @@ class Delivery:
         self._marks.give_up(record.offset)
         run.logger.warning(what, topic=event.topic, partition=event.partition_id, offset=event.offset)
 
-    async def _divert(self, what: str, offset: int, copy: EventData, topic: str, to: int | None) -> Outcome:
+    def _writing_once(self, record: EventData, copy: EventData, topic: str) -> Callable[[], Awaitable[None]]:
+        """A write that fails may have arrived, and with a second copy the event would come back twice."""
+        tried = False
+
+        async def write() -> None:
+            nonlocal tried
+            if tried:
+                found = await with_copies(self._run.log, self._claim, self._guard, topic, record.offset)
+                if (record.offset, record.timestamp) in found:
+                    return
+            tried = True
+            await self._outbox.divert(record.offset, copy, topic, self._claim.task)
+
+        return write
+
+    async def _divert(
+        self, what: str, offset: int, topic: str, write: Callable[[], Awaitable[None]]
+    ) -> Outcome:
         try:
-            await self._outbox.divert(offset, copy, topic, to)
+            await write()
         except EventProcError as cause:
             failure = LogError(f"cannot write the {what} of offset {offset} to {topic!r}: {cause}")
             failure.__cause__ = cause

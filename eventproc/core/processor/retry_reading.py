@@ -1,5 +1,6 @@
 """How deferring changes what a partition takes from its reader."""
 
+import asyncio
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,6 +10,7 @@ from eventproc.core.processor.marks import Marks
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.worker.deferred import Deferral, deferral_of
 from eventproc.core.worker.lease_guard import LeaseGuard
+from eventproc.logs.base import Log
 from eventproc.logs.buffers import PartitionReader
 from eventproc.model.errors import ConfigurationError, TopicNotFoundError
 from eventproc.model.events import EventData
@@ -16,8 +18,8 @@ from eventproc.model.positions import EventPosition
 
 #: The least time between the ends of two waits, since each is followed by a fetch.
 _MIN_WAIT = 0.1
-#: How many of a retry partition's last offsets a new owner searches, until it has found all that it needs.
-_LOOK_BACK = 100, 2_000, 50_000
+#: The steps by which a search goes back through a retry partition, until it has found all that it needs.
+_LOOK_BACK = 100, 1_900, 48_000
 
 
 class RetryReading:
@@ -49,9 +51,8 @@ class RetryReading:
                 reader.handled()
             return []
         events = reader.take(limit, same_batch=same_batch)
-        if self._run.retry and (due := self._count_due(reader, events, self._run.retry.delay_ms)) < len(
-            events
-        ):
+        retry = self._run.retry
+        if retry and (due := self._count_due(reader, events, retry.delay_ms)) < len(events):
             reader.rewind(events[due].offset)
             del events[due:]
         if self._deferred and events:
@@ -83,7 +84,7 @@ class RetryReading:
             found: set[tuple[int, int]] = set()
             for name, retry in list(run.retry_topics.items()):
                 if retry.source == (run.retry.source if run.retry else topic):
-                    found |= await self._search(name, start)
+                    found |= await with_copies(run.log, self._claim, self._guard, name, start)
             self._deferred = found
 
     def _count_due(self, reader: PartitionReader, copies: list[EventData], delay_ms: int) -> int:
@@ -105,38 +106,37 @@ class RetryReading:
                 return index
         return len(copies)
 
-    async def _search(self, topic: str, start: int) -> set[tuple[int, int]]:
-        log, number = self._run.log, self._claim.task
-        try:
-            if number >= (await log.describe(topic)).partition_count:
-                return set()
-            end = (await log.resolve(topic, [number], EventPosition.latest()))[number]
-        except TopicNotFoundError:
-            return set()
-        found: set[tuple[int, int]] = set()
-        for size in _LOOK_BACK:
-            first = (await log.resolve(topic, [number], EventPosition.earliest()))[number]
-            found |= await self._records_between(topic, max(first, end - size), end)
-            if end - size <= first or any(offset < start for offset, _ in found):
-                break
-        return {record for record in found if record[0] >= start}
 
-    async def _records_between(self, topic: str, first: int, end: int) -> set[tuple[int, int]]:
-        """This partition's records that have a copy there."""
-        found: set[tuple[int, int]] = set()
+async def with_copies(
+    log: Log, claim: Claim, guard: LeaseGuard, topic: str, start: int
+) -> set[tuple[int, int]]:
+    """The offset and timestamp of each of the claim's records from `start` on that has a copy in `topic`."""
+    number, source = claim.task, (claim.id.topic, claim.generation)
+    try:
+        if number >= (await log.describe(topic)).partition_count:
+            return set()
+        end = (await log.resolve(topic, [number], EventPosition.latest()))[number]
+    except TopicNotFoundError:
+        return set()
+    found: set[tuple[int, int]] = set()
+    wake = asyncio.Event()
+    for size in _LOOK_BACK:
+        first = max(end - size, (await log.resolve(topic, [number], EventPosition.earliest()))[number])
         if first >= end:
-            return found
-        source = self._claim.id.topic, self._claim.generation
-        with closing(self._run.log.read(topic, self._claim.task, first, self._guard.wake)) as reader:
+            break
+        with closing(log.read(topic, number, first, wake)) as reader:
             while reader.position < end:
-                self._guard.check()
+                guard.check()
                 if copies := reader.take(500):
                     found.update(each.record for each in _readable(copies) if each.source == source)
                 elif error := reader.failure or reader.transient_error:
                     raise error
                 elif reader.position < end:
-                    await self._guard.wait()
-        return found
+                    await guard.wait_for(wake)
+        if any(offset < start for offset, _ in found):
+            break
+        end = first
+    return {record for record in found if record[0] >= start}
 
 
 def _readable(copies: list[EventData]) -> Iterator[Deferral]:

@@ -129,7 +129,8 @@ class ProcessorRun(Run[PartitionTask]):
         for topic in self._subscription.own:
             await log.describe(topic)  # so that a mistyped name fails the start
         self._first_topics = watched.topics
-        if self._manager is not None:
+        # A group that defers is in its shared fleet. Others are spared the listing of a whole cluster.
+        if self._records and (settings.on_failure.delays_ms or await self._records.has_shared_fleet()):
             await self._retries.open(watched.counts)
         if self._retries.topics:  # as with several topics, the worker is in the group's shared fleet
             self._topic = None

@@ -33,6 +33,10 @@ class GroupRecords:
         """Whether the group has ever claimed the topic."""
         return await self.call(self.manager.read, self._partition_key(TaskId(topic, 0))) is not None
 
+    async def has_shared_fleet(self) -> bool:
+        """Whether the group has ever read several topics at once."""
+        return await self.call(self.manager.read, Keys(None, self._group).plan) is not None
+
     async def first_matches(self, pattern: str, found: Collection[str]) -> set[str]:
         return await self.call(
             lambda _: first_matches(self.manager, self._group, pattern, found), self.keys.patterns

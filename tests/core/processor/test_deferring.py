@@ -18,16 +18,20 @@ from structlog.testing import capture_logs
 from eventproc import (
     ConfigurationError,
     EventData,
+    EventHubClient,
     EventPosition,
     EventProcessor,
     FailurePolicy,
+    LogError,
     PartitionManager,
     PartitionProcessor,
+    SchemaRegistry,
     Serdes,
 )
 from eventproc.coordination.groups import GroupReader
-from eventproc.core.processor import retry_topics
+from eventproc.core.processor import dispatch, retry_topics
 from eventproc.core.processor.retry_names import RetryTopic
+from eventproc.core.worker.producer import Producer
 from eventproc.logs.base import offset_range
 from eventproc.monitoring import MonitoringServer, PrometheusCollector
 from eventproc.streams import StreamsApp, StreamsBuilder
@@ -201,6 +205,124 @@ async def test_handled_copies_are_trimmed_and_waiting_ones_kept(url, topic, log,
             while (await offset_range(log, short)).firsts[0] < 2:
                 await heartbeats(manager, 1)
     assert len(await stored(log, long)) == 2
+
+
+async def test_a_group_that_has_never_deferred_lists_no_topics(url, topic, log, manager, monkeypatch):
+    monkeypatch.setattr(type(log), "describe_matching", lambda *_: pytest.fail("listed the topics"))
+    monkeypatch.setattr(type(log), "describe_each", describe_one_by_one)
+    made = flaky()
+    await send(log, topic, 0, 0)
+    async with EventProcessor(url, "g", made, topic, **QUICK).running(manager):
+        await until(lambda: made.done)
+
+
+async def describe_one_by_one(log, topics):
+    return {topic: await log.describe(topic) for topic in topics}
+
+
+@pytest.mark.parametrize("arrived", [True, False])
+async def test_a_write_whose_outcome_is_unknown_leaves_one_copy(
+    url, topic, log, manager, errors, monkeypatch, arrived
+):
+    real = Producer.send
+
+    async def loses_a_reply(*arguments, **options):
+        monkeypatch.setattr(Producer, "send", real)
+        if arrived:
+            await real(*arguments, **options)
+        raise LogError("timed out")
+
+    monkeypatch.setattr(Producer, "send", loses_a_reply)
+    monkeypatch.setattr(dispatch, "_FIRST_RETRY", 0.01)
+    await send(log, topic, 0, 1)
+    async with EventProcessor(url, "g", flaky(), topic, **deferring(topic, 3600)).running(manager, errors):
+        await until(lambda: checkpoint(manager, topic) == 1)
+    assert len(await stored(log, RetryTopic(topic, "g", 3_600_000).name)) == 1
+
+
+async def wait_behind_a_handled_copy(url, topic, log, manager):
+    """Offset 0 has come back and been handled, and offset 1 is due. Return the retry topic."""
+    retry = RetryTopic(topic, "g", 10).name
+    async with (processor := EventProcessor(url, "g", flaky(), topic, **deferring(topic, 0.01))).running(
+        manager
+    ):
+        await send(log, topic, 0, 1)
+        await until(lambda: checkpoint(manager, retry) == 1)
+        processor.pause("0-retry-10ms")
+        await send(log, topic, 0, 1)
+        await until(lambda: checkpoint(manager, topic) == 2)
+    return retry
+
+
+@on_logs("local")
+async def test_on_data_loss_latest_passes_no_waiting_event(url, topic, log, manager, errors):
+    made, retry = flaky(), await wait_behind_a_handled_copy(url, topic, log, manager)
+    waiting = (await stored(log, retry))[1]
+    await log.append(retry, {0: [EventData(waiting.body, headers=waiting.raw_headers)]})
+    await log.trim(retry, {0: 2})  # past the checkpoint, as when the store is restored from a backup
+    processor = EventProcessor(
+        url, "g", made, topic, **deferring(topic, 0.01), on_data_loss={"deleted": "latest"}
+    )
+    async with processor.running(manager, errors):
+        await until(lambda: checkpoint(manager, retry) == 3)
+    assert made.done == [("0", 1, 2)]
+
+
+@on_logs("local")
+@pytest.mark.parametrize("trimmed", [False, True])
+async def test_a_move_to_another_store_repeats_no_returned_event(url, topic, log, cli, tmp_path, trimmed):
+    made, retry = flaky(), await wait_behind_a_handled_copy(url, topic, log, cli.store)
+    (file := tmp_path / "saved.json").write_text((await cli("checkpoints", "export", "--group=g")).out)
+    if trimmed:  # the group ran on after the export
+        await log.trim(retry, {0: 2})
+    await cli("checkpoints", "import", str(file), f"--store={(store := f'file://{tmp_path}/other')}")
+    other = PartitionManager.from_url(store)
+    async with EventProcessor(url, "g", made, topic, **deferring(topic, 0.01)).running(other):
+        await until(lambda: checkpoint(other, retry) == 2)
+    assert made.done == ([] if trimmed else [("0", 1, 2)])
+    await cli("checkpoints", "import", str(file), f"--store={store}")
+    assert checkpoint(other, retry) == 2
+
+
+@on_logs("local")
+async def test_a_reset_repeats_a_deferred_event_and_says_that_its_copy_waits(url, topic, log, cli):
+    retry = await wait_behind_a_handled_copy(url, topic, log, cli.store)
+    said = (await cli("checkpoints", "reset", "--group=g", "--to=earliest")).err
+    assert f"--topic {retry} --to latest" in said
+    await cli("checkpoints", "reset", "--group=g", f"--topic={retry}", "--to=latest")
+    made = flaky()
+    async with EventProcessor(url, "g", made, topic, **deferring(topic, 0.01)).running(cli.store):
+        await until(lambda: checkpoint(cli.store, retry) == 4)
+    assert made.done == [("0", 0, 2), ("0", 1, 2)]
+
+
+async def test_a_returned_event_is_read_as_avro_by_a_worker_that_lacks_its_schema(
+    url, topic, log, manager, registry
+):
+    values = []
+
+    class Handler(PartitionProcessor):
+        async def process_event(self, event):
+            if event.attempt == 1:
+                raise TimeoutError
+            values.append(event.value)
+
+    def avro():
+        schema = {"type": "record", "name": "Order", "fields": [{"name": "cents", "type": "int"}]}
+        return Serdes.avro(SchemaRegistry(registry.url), schema)
+
+    async with EventHubClient(url, topic, value_serde=avro()) as client:
+        await client.send(EventData.of({"cents": 5}))
+    first, second = (
+        EventProcessor(url, "g", Handler, topic, **deferring(topic, 0.01), value_serde=avro()) for _ in "12"
+    )
+    for partition in 0, 1:
+        first.pause(f"{partition}-retry-10ms")
+    async with first.running(manager):
+        await until(lambda: first.status().deferred)
+    async with second.running(manager):
+        await until(lambda: values)
+    assert values == [{"cents": 5}]
 
 
 @dataclass
