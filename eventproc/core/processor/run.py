@@ -129,8 +129,8 @@ class ProcessorRun(Run[PartitionTask]):
         for topic in self._subscription.own:
             await log.describe(topic)  # so that a mistyped name fails the start
         self._first_topics = watched.topics
-        # A group that defers is in its shared fleet. Others are spared the listing of a whole cluster.
-        if self._records and (settings.on_failure.delays_ms or await self._records.has_shared_fleet()):
+        # This lists the log's topics, which is slow on a large cluster.
+        if self._records and (settings.on_failure.delays_ms or await self._records.may_have_deferred()):
             await self._retries.open(watched.counts)
         if self._retries.topics:  # as with several topics, the worker is in the group's shared fleet
             self._topic = None

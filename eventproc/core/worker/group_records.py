@@ -33,9 +33,12 @@ class GroupRecords:
         """Whether the group has ever claimed the topic."""
         return await self.call(self.manager.read, self._partition_key(TaskId(topic, 0))) is not None
 
-    async def has_shared_fleet(self) -> bool:
-        """Whether the group has ever read several topics at once."""
-        return await self.call(self.manager.read, Keys(None, self._group).plan) is not None
+    async def may_have_deferred(self) -> bool:
+        """Retry topics put a group in its shared fleet, whose plan stays."""
+        try:
+            return await self.call(self.manager.read, Keys(None, self._group).plan) is not None
+        except StoreError:  # joining reports it, if it lasts
+            return True
 
     async def first_matches(self, pattern: str, found: Collection[str]) -> set[str]:
         return await self.call(
