@@ -219,7 +219,8 @@ async def test_a_streams_app_has_delays_and_lag(client, url, topic, manager, tmp
     async with app.running(manager):
         await until(lambda: value("lag", partition="0") == 0)
         await until(lambda: value("partition_state", partition="1", state="parked"))
-        first = value("lag_seconds", partition="1")
+        # It parks as it rolls back, and knows the record's age again only once it has read it again.
+        first = await until(lambda: (lag := value("lag_seconds", partition="1")) and lag > 1000 and lag)
         assert value("lag_seconds", partition="0") == 0 and 5000 <= first < 5200
         await until(lambda: app.status().tasks["1"].lag_seconds > first)
     buckets = [
