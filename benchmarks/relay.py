@@ -96,7 +96,12 @@ async def _serve(port: int, target: int, round_trip: float) -> None:
     async def link(near: _End) -> None:
         far = _End("replies", round_trip / 2, totals)
         near.other, far.other = far, near
-        await loop.create_connection(lambda: far, HOST, target)
+        try:
+            await loop.create_connection(lambda: far, HOST, target)
+        except OSError:  # the server is restarting, and the relay must outlive that
+            near.other = near  # nothing else can take the end of its stream
+            near.transport.abort()
+            return
         near.transport.resume_reading()
         far.transport.resume_reading()
 
