@@ -38,7 +38,13 @@ class Decoder:
             reason = "it is not UTF-8"
         if self._default:
             reason += f". With no {self._part}_serde, it must be {'text' if self._part == 'key' else 'JSON'}"
-        raise SerdeError(f"cannot read the {self._part}{place}: {reason}") from error
+        raise _unreadable(f"cannot read the {self._part}{place}: {reason}", place) from error
+
+
+def _unreadable(message: str, place: str) -> SerdeError:
+    error = SerdeError(message)
+    error._place = place  # noqa: SLF001
+    return error
 
 
 class Failed:

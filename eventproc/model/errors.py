@@ -80,6 +80,9 @@ class StallError(EventProcError):
 class SerdeError(EventProcError, ValueError):
     """A serde could not serialize or deserialize a key or a value."""
 
+    #: Where the received event that could not be read is, as the message says it.
+    _place = ""
+
 
 class RegistryError(EventProcError):
     """The schema registry could not be reached, or refused a request. No failure policy blames the event."""

@@ -16,6 +16,7 @@ from eventproc.core.processor.outbox import Outbox
 from eventproc.core.processor.retry_names import RetryTopic
 from eventproc.core.processor.retry_reading import with_copies
 from eventproc.core.processor.run_context import ProcessorRunContext
+from eventproc.core.processor.splitting import parts, unreadable
 from eventproc.core.worker.dead_letters import dead_letter
 from eventproc.core.worker.deferred import restored, retry_copy
 from eventproc.core.worker.failure_policy import MAX_PAUSE, RetryState, delays_ms, includes
@@ -224,7 +225,7 @@ class Delivery:
                 )
             forget_decoded(events)
             if state.given_up or skipping():
-                await (self._split(events) if len(events) > 1 else self.give_up(events[0], state))
+                await (self._split(events, error) if len(events) > 1 else self.give_up(events[0], state))
                 break
             await asyncio.sleep(0)
             error = await self._call(events)
@@ -242,12 +243,14 @@ class Delivery:
         ready = state.parked or span.first < span.last
         return ready and not state.blameless and self._claim.asked_to_skip(span)
 
-    async def _split(self, events: list[EventData]) -> None:
-        """Bisect a failed batch, in order. An event gets its retries once it is tried alone."""
-        middle = len(events) // 2
-        for half in events[:middle], events[middle:]:
+    async def _split(self, events: list[EventData], error: Exception) -> None:
+        """Pass on a failed batch in parts, in order. An event gets its retries once it is tried alone."""
+        suspect = unreadable(events, error)
+        index = None if suspect is None else bisect_left(events, suspect.offset, key=_OFFSET)
+        for span in parts(0, len(events), index):
+            part = events[span.start : span.stop]
             await asyncio.sleep(0)
-            await self.handle_error(half, await self._call(half), retry=len(half) == 1)
+            await self.handle_error(part, await self._call(part), retry=len(part) == 1)
 
     async def give_up(self, record: EventData, state: RetryState) -> None:
         """Pass over an event, once any copy of it is safe. In a retry topic, `record` is such a copy."""

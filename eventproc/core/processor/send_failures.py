@@ -21,6 +21,7 @@ from eventproc.core.processor.key_concurrency import KeyConcurrency
 from eventproc.core.processor.marks import Marks, Send
 from eventproc.core.processor.outbox import Failure, Outbox
 from eventproc.core.processor.run_context import ProcessorRunContext
+from eventproc.core.processor.splitting import parts, unreadable
 from eventproc.core.worker.failure_policy import RetryState
 from eventproc.core.worker.lease_guard import Gate, LeaseGuard
 from eventproc.core.worker.partition_context import failed_at
@@ -188,10 +189,10 @@ class SendFailures:
                 if self._current is call and last >= call.last:
                     self._current = None
             elif call.first < call.last:
-                middle = (call.first + call.last) // 2
-                halves = (call.first, middle), (middle + 1, call.last)
+                suspect = unreadable(events, call.state.error)
                 calls[index : index + 1] = [
-                    _FailedCall(*half, RetryState(call.state.error), split=True) for half in halves
+                    _FailedCall(part[0], part[-1], RetryState(call.state.error), split=True)
+                    for part in parts(call.first, call.last + 1, None if suspect is None else suspect.offset)
                 ]
                 self._current = None
             else:
