@@ -19,7 +19,7 @@ from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.processor.splitting import parts, unreadable
 from eventproc.core.worker.dead_letters import dead_letter
 from eventproc.core.worker.deferred import restored, retry_copy
-from eventproc.core.worker.failure_policy import MAX_PAUSE, RetryState, delays_ms, includes
+from eventproc.core.worker.failure_policy import MAX_PAUSE, RetryState, caused_by, delays_ms, includes
 from eventproc.core.worker.lease_guard import Condition, HaltedError
 from eventproc.core.worker.partition_context import failed_at
 from eventproc.core.worker.user_code import end_child, resolve
@@ -233,7 +233,7 @@ class Delivery:
 
     def _is_blameless(self, events: list[EventData], error: Exception) -> bool:
         """Trouble with checkpoints or sends would hit every event, also as a time-out while waiting."""
-        limit = self._policies.timeout if isinstance(error, HandlerTimeoutError) else None
+        limit = self._policies.timeout if caused_by(error, HandlerTimeoutError) else None
         if limit is not None and self._outbox.held_up_a_call(limit):
             return True
         return includes(error, OwnershipLostError) or self._marks.was_flushing(events[-1].offset)

@@ -6,7 +6,7 @@ import random
 import threading
 from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -213,6 +213,30 @@ async def test_a_handler_that_times_out_waiting_for_room_is_not_blamed(
     link.release()
     await job
     assert set(await out.numbers()) == set(range(8))
+
+
+async def test_nor_is_it_blamed_if_middleware_replaces_that_error(client, out, manager, errors, monkeypatch):
+    @contextmanager
+    def translate(context, event):
+        try:
+            yield
+        except TimeoutError:
+            raise ValueError("the order took too long") from None
+
+    class Bulky(PartitionProcessor):
+        async def process_event(self, event):
+            await self.send(EventData(event.body.ljust(30_000)), topic=out.name)
+
+    await fill(client, 8)
+    link = Link(monkeypatch)
+    options = {**QUICK, "on_failure": FailurePolicy(retries=0, then="skip", timeout=0.05)}
+    processor = EventProcessor(client, "g", Bulky, middleware=translate, max_buffered_bytes=65536, **options)
+    async with processor.running(manager, errors):
+        await until(lambda: errors.of(ValueError))
+        state = processor.status().partitions["0"].state
+        link.open = True
+        link.release()
+    assert state == "parked"
 
 
 async def test_a_slow_send_limits_how_far_the_partition_runs_ahead(client, out, manager, monkeypatch):
