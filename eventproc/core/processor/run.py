@@ -275,6 +275,8 @@ class ProcessorRun(Run[PartitionTask]):
 
     async def _finish(self) -> None:
         await self.context.producer.close()
+        if self._records and not self._joined:
+            self._records.join(min(1.0, self._time_left() / 4))
         if self._retries.topics and self.context.settings.stop_at:
             await self._end_job()
         if self._mirror and not self._log_error:

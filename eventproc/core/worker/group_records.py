@@ -45,6 +45,10 @@ class GroupRecords:
             lambda _: first_matches(self.manager, self._group, pattern, found), self.keys.patterns
         )
 
+    def join(self, timeout: float) -> None:
+        """Wait for the threads, which end with their calls. One outlives a start that was cancelled."""
+        self._threads.join(timeout)
+
     def _partition_key(self, task: TaskId) -> str:
         return Keys(task.topic, self._group).partition(task.partition)
 
