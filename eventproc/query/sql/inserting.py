@@ -6,6 +6,7 @@ from typing import Any
 from eventproc.model.events import EventData, make_event
 from eventproc.query.catalog.relations import PSEUDO, Relation
 from eventproc.query.catalog.types import TypeMismatchError
+from eventproc.query.common.budget import begin_row
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.expressions import Code
 from eventproc.query.common.terms import Term
@@ -85,6 +86,7 @@ def _time(column: str, read: Callable[[Any], int], value: Any) -> int:
 
 def constant(term: Term) -> Any:
     """Evaluate an expression that names no column."""
+    begin_row()
     resolved = SqlResolver(SqlScope([])).value(term, "a constant").term
     if resolved.op == "literal":
         return resolved.value

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from eventproc.query.catalog.types import TypeMismatchError
+from eventproc.query.common.budget import begin_row
 from eventproc.query.common.expressions import Compiler
 from eventproc.query.common.producers import EnvelopeError
 from eventproc.query.common.status import EVENTS_IN
@@ -145,6 +146,7 @@ class Evaluator:
         at_once = self._all
 
         def evaluate(row: Any) -> Any:
+            begin_row()
             try:
                 return at_once(row)
             except Exception:
@@ -157,6 +159,7 @@ class Evaluator:
             self._compiler.function(self._compiler.value(it)) for _, it in self._named
         ]
         values = []
+        begin_row()
         for (name, _), function in zip(self._named, self._each, strict=True):
             try:
                 values.append(function(row))
@@ -180,6 +183,7 @@ class Selection:
 
         def select(key: Any, row: Any, timestamp: int) -> None:
             if test and row is not None:
+                begin_row()
                 try:
                     if not test(row):
                         row = None
