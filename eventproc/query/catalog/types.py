@@ -2,7 +2,8 @@
 
 In a row, an INTEGER or BIGINT is an int within its range, a DOUBLE a float, and a DECIMAL a Decimal with just
 its type's scale. An ARRAY is a list. A MAP is a dict with string keys, and a STRUCT one with all its fields
-in order. Any value can be None, and none is ever changed in place.
+in order. A TIMESTAMP is an int of epoch milliseconds, a DATE of epoch days, and a TIME of milliseconds of the
+day. BYTES is bytes. Any value can be None, and none is ever changed in place.
 """
 
 from typing import Literal
@@ -10,12 +11,16 @@ from typing import Literal
 import msgspec
 
 Base = Literal[
-    "NULL", "STRING", "INTEGER", "BIGINT", "DOUBLE", "BOOLEAN", "DECIMAL", "ARRAY", "MAP", "STRUCT"
-]
+    "NULL", "STRING", "INTEGER", "BIGINT", "DOUBLE", "BOOLEAN", "DECIMAL", "ARRAY", "MAP", "STRUCT",
+    "TIMESTAMP", "DATE", "TIME", "BYTES",
+]  # fmt: skip
 
 MAX_DIGITS = 100
 MAX_TYPE_DEPTH, MAX_TYPE = 16, 1000
 RANGES = {"INTEGER": range(-(1 << 31), 1 << 31), "BIGINT": range(-(1 << 63), 1 << 63)}
+#: In milliseconds.
+DAY = 86_400_000
+TIME_RANGES = {"TIMESTAMP": RANGES["BIGINT"], "DATE": RANGES["INTEGER"], "TIME": range(DAY)}
 #: Each can be widened to those after it.
 _NUMBERS = "INTEGER", "BIGINT", "DECIMAL", "DOUBLE"
 _DIGITS = {"INTEGER": 10, "BIGINT": 19}
@@ -50,6 +55,10 @@ class DataType(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.base in _NUMBERS
 
     @property
+    def temporal(self) -> bool:
+        return self.base in TIME_RANGES
+
+    @property
     def nested(self) -> bool:
         return self.base in ("ARRAY", "MAP", "STRUCT")
 
@@ -70,6 +79,7 @@ class DataType(msgspec.Struct, frozen=True, omit_defaults=True):
 NULL = DataType("NULL")
 STRING, INTEGER, BIGINT = DataType("STRING"), DataType("INTEGER"), DataType("BIGINT")
 DOUBLE, BOOLEAN = DataType("DOUBLE"), DataType("BOOLEAN")
+TIMESTAMP, DATE, TIME, BYTES = DataType("TIMESTAMP"), DataType("DATE"), DataType("TIME"), DataType("BYTES")
 
 
 def quoted(name: str) -> str:

@@ -39,10 +39,10 @@ class EnvelopeError(ValueError):
 class LogicalTime:
     """A date or a time as Connect writes it: a count of units, which its schema names."""
 
-    __slots__ = ("_kind", "_unit", "number")
+    __slots__ = ("_unit", "kind", "number")
 
     def __init__(self, number: int, kind: str, unit: int) -> None:
-        self.number, self._kind, self._unit = number, kind, unit
+        self.number, self.kind, self._unit = number, kind, unit
 
     @property
     def millis(self) -> int:
@@ -56,7 +56,7 @@ class LogicalTime:
         except OverflowError:
             raise EnvelopeError(OUT_OF_RANGE) from None
         clock += f".{nanos:09}"[: 11 - len(str(self._unit))]
-        return {"date": day, "time": clock}.get(self._kind, f"{day}T{clock}Z")
+        return {"date": day, "time": clock}.get(self.kind, f"{day}T{clock}Z")
 
 
 def read_framed(read: Callable[[bytes], Any], data: bytes) -> Any:

@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from decimal import Context, Decimal, Inexact, InvalidOperation
 from typing import Any
 
-from eventproc.query.catalog.types import RANGES, DataType, TypeMismatchError
+from eventproc.query.catalog.types import DAY, RANGES, TIME_RANGES, DataType, TypeMismatchError
 from eventproc.query.common.encoding import json_as_read
 from eventproc.query.common.errors import suggestion
 from eventproc.query.common.producers import LogicalTime
+from eventproc.query.sql.temporal import FROM_TEXT
 
 Coercer = Callable[[Any], Any]
 
 _NUMERAL = re.compile(r"[-+]?([0-9]{1,200}(\.[0-9]{0,200})?|\.[0-9]{1,200})([eE][-+]?[0-9]{1,3})?")
+#: A number in quotes, which is not a year alone.
+_COUNT = re.compile(r"-?(?![0-9]{4}$)[0-9]{1,19}")
 _NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _FOUND = {str: "a string", bool: "a boolean", list: "an array", dict: "an object"}
 #: From here on, a float may not be the whole number that was written.
@@ -25,7 +28,7 @@ def coercer(kind: DataType, strict: bool = False) -> Coercer:
 
     With `strict`, strings are not parsed, nor values made text, and a STRUCT takes no other fields.
     """
-    convert = _nested(kind, strict) if kind.nested else _plain(kind, strict)
+    convert = (_nested if kind.nested else _encoded if kind.base in FROM_TEXT else _plain)(kind, strict)
 
     def coerce(value: Any) -> Any:
         if value is None:
@@ -111,6 +114,29 @@ def _plain(kind: DataType, strict: bool) -> Coercer:
             return None
 
     return decimal
+
+
+def _encoded(kind: DataType, strict: bool) -> Coercer:
+    """For the types that JSON lacks. A time is its number or ISO 8601 text, and BYTES is base64."""
+    parse, fits = FROM_TEXT[kind.base], TIME_RANGES.get(kind.base)
+
+    def convert(value: Any) -> Any:
+        if type(value) is str:
+            try:
+                value = int(value) if fits and not strict and _COUNT.fullmatch(value) else parse(value)
+            except ValueError as error:
+                raise TypeMismatchError(str(error)) from None
+        elif type(value) is LogicalTime:
+            if value.kind.upper() != kind.base and (value.kind, kind.base) != ("date", "TIMESTAMP"):
+                return None
+            value = value.millis // DAY if kind.base == "DATE" else value.millis
+        elif type(value) in (float, Decimal) and -_EXACT_FLOATS < value < _EXACT_FLOATS and not value % 1:
+            value = int(value)
+        if fits:
+            return value if type(value) is int and value in fits else None
+        return value if type(value) is bytes else None
+
+    return convert
 
 
 def _nested(kind: DataType, strict: bool) -> Coercer:

@@ -16,11 +16,8 @@ from eventproc.query.sql.syntax import Name
 
 _TYPES = {"STRING": types.STRING, "INTEGER": types.INTEGER, "BIGINT": types.BIGINT, "DOUBLE": types.DOUBLE}
 _TYPES |= {"BOOLEAN": types.BOOLEAN, "VARCHAR": types.STRING, "INT": types.INTEGER}
+_TYPES |= {"TIMESTAMP": types.TIMESTAMP, "DATE": types.DATE, "TIME": types.TIME, "BYTES": types.BYTES}
 _FORMS = {"DECIMAL": "DECIMAL(10, 2)", "ARRAY": "ARRAY<STRING>", "MAP": "MAP<STRING, BIGINT>"}
-_LACKING = {
-    **dict.fromkeys(("TIMESTAMP", "DATE", "TIME"), "use BIGINT for epoch milliseconds, or STRING"),
-    "BYTES": "use STRING, with base64",
-}
 
 
 def name_of(token: Token) -> Name:
@@ -55,8 +52,6 @@ class ExpressionBuilder(Transformer_NonRecursive[Token, Any]):
                 raise TextError(at, str(error).partition(". ")[0]) from None
         if name in _TYPES and not precision:
             return _TYPES[name]
-        if name in _LACKING:
-            raise TextError(at, f"the type {name} is not supported; {_LACKING[name]}")
         if name in _FORMS or name in _TYPES:
             raise TextError(at, f"write this type as in {_FORMS.get(name, name)}")
         known = [*_TYPES, *_FORMS, "STRUCT"]

@@ -35,7 +35,6 @@ REFUSALS = {
     "SELECT n FROM orders WHERE n > 1 ^ORDER BY n": "ORDER BY is not supported",
     "SELECT n FROM orders o ^UNION SELECT n FROM orders": "UNION",
     "SELECT TRANSFORM(ARRAY[1], x =^> x) FROM orders": "lambda",
-    "SELECT CAST(n AS ^TIMESTAMP) FROM orders": "TIMESTAMP is not supported",
     "SELECT ^n, COUNT(*) FROM orders GROUP BY who": "has to be in GROUP BY",
     "SELECT who FROM orders GROUP BY ^who": "needs an aggregate",
     "SELECT n FROM orders WHERE ^COUNT(*) > 1": "cannot stand in WHERE",
