@@ -7,7 +7,18 @@ import msgspec
 from eventproc.query.catalog.types import BIGINT, INTEGER, DataType
 
 RelationKind = Literal["STREAM", "TABLE"]
-KeyFormat = Literal["KAFKA", "JSON", "NONE"]
+FormatName = Literal["JSON", "DELIMITED", "KAFKA", "NONE"]
+
+
+class FormatOptions(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The properties of a key's format, or of a value's."""
+
+    delimiter: str = ","
+    #: WRAP_SINGLE_VALUE, if it was given.
+    wrapped: bool | None = None
+
+
+NO_OPTIONS = FormatOptions()
 
 
 class ColumnDef(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,7 +51,10 @@ class Relation(msgspec.Struct, frozen=True, kw_only=True):
     #: The columns are stored separately, in the version of the topic's schema that has this checksum.
     columns: tuple[ColumnDef, ...] = ()
     checksum: str = ""
-    key_format: KeyFormat
+    key_format: FormatName
+    key_options: FormatOptions = NO_OPTIONS
+    value_format: FormatName = "JSON"
+    value_options: FormatOptions = NO_OPTIONS
     #: Whether a key such as {"id": 7} or "7" is read as the value inside. Queries keep their state by key,
     #: so this never changes for a stream or table.
     unwraps_keys: bool = False
@@ -63,8 +77,8 @@ class Relation(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_foreign_json_keys(self) -> bool:
-        """Whether other producers write its JSON keys, so equal keys may differ in bytes and in partition."""
-        return self.key_format == "JSON" and self.query is None
+        """Whether other producers write its keys as text, so equal keys may differ in bytes and partition."""
+        return self.key_format in ("JSON", "DELIMITED") and self.query is None
 
     @property
     def row(self) -> tuple[ColumnDef, ...]:

@@ -7,19 +7,19 @@ from typing import Any
 from eventproc.logs.base import MAX_PARTITIONS
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError
-from eventproc.query.catalog.relations import BOUNDS, PSEUDO, ColumnDef, KeyFormat, Relation, Window
+from eventproc.query.catalog.relations import BOUNDS, PSEUDO, ColumnDef, FormatName, Relation, Window
 from eventproc.query.catalog.types import BIGINT, INTEGER, STRING, TypeMismatchError
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.limits import MAX_FIELDS
-from eventproc.query.sql.formats import key_format_for, time_reader
+from eventproc.query.sql.formats import time_reader
+from eventproc.query.sql.formats.choosing import FORMAT_PROPERTIES, format_property, with_formats
 from eventproc.query.sql.names import TypedTerm
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.syntax import Create, Name
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
-_TEXTS = "KAFKA_TOPIC", "FORMAT", "VALUE_FORMAT", "KEY_FORMAT", "TIMESTAMP", "TIMESTAMP_FORMAT"
+_TEXTS = "KAFKA_TOPIC", "TIMESTAMP", "TIMESTAMP_FORMAT"
 _NUMBERS = {"PARTITIONS": MAX_PARTITIONS, "REPLICAS": 32_767}
-_FORMATS = {"FORMAT": ["JSON"], "VALUE_FORMAT": ["JSON"], "KEY_FORMAT": ["KAFKA", "JSON", "NONE"]}
 
 
 def properties_of(create: Create) -> dict[str, Any]:
@@ -30,16 +30,17 @@ def properties_of(create: Create) -> dict[str, Any]:
             value = int(value) if type(value) is str and re.fullmatch("[0-9]{1,9}", value) else value
             if type(value) is not int or not 0 < value <= _NUMBERS[name]:
                 raise TextError(term.at, f"{name} is a whole number from 1 to {_NUMBERS[name]:,}")
+        elif name in FORMAT_PROPERTIES:
+            try:
+                value = format_property(name, value)
+            except TypeMismatchError as error:
+                raise TextError(term.at, str(error)) from None
         elif name not in _TEXTS:
-            known = [*_TEXTS, *_NUMBERS]
+            known = [*_TEXTS, *FORMAT_PROPERTIES, *_NUMBERS]
             hint = suggestion(name, known, f"there are {', '.join(known)}")
             raise TextError(at, f"the property {name} is not supported; {hint}")
         elif type(value) is not str:
             raise TextError(term.at, f"{name} is a string: write it between single quotes")
-        elif name in _FORMATS and (value := value.upper()) not in _FORMATS[name]:
-            raise TextError(
-                term.at, f"the {name} {value:.40} is not supported; use {' or '.join(_FORMATS[name])}"
-            )
         elif name == "KAFKA_TOPIC":
             try:
                 check_topic(value)
@@ -72,7 +73,8 @@ def derived(create: Create, given: dict[str, Any], plan: SelectPlan, partitions:
     columns = [ColumnDef(name, value.type, n in indexes) for n, (name, value) in enumerate(plan.columns)]
     columns = [*(columns[index or 0] for index in indexes), *(each for each in columns if not each.key)]
     window = plan.grouping.window if plan.grouping else None
-    return _relation(create, given, columns, partitions, plan.partitioning.codec.format, window)
+    usual = plan.partitioning.codec.format
+    return _relation(create, given, columns, partitions, usual, window, plan.inputs[0].relation)
 
 
 def check_columns(columns: Sequence[ColumnDef]) -> None:
@@ -127,18 +129,15 @@ def _relation(
     given: dict[str, Any],
     columns: Sequence[ColumnDef],
     partitions: int,
-    usual: KeyFormat,
+    usual: FormatName,
     window: Window | None,
+    source: Relation | None = None,
 ) -> Relation:
-    at, keys = create.name.at, [each.type for each in columns if each.key]
+    at = create.name.at
     try:
         check_columns(columns)
     except TypeMismatchError as error:
         raise TextError(at, str(error)) from None
-    wanted = given.get("KEY_FORMAT") or given.get("FORMAT")
-    key_format = key_format_for(keys, wanted or usual)
-    if wanted not in (None, key_format):
-        raise TextError(at, f"the KEY_FORMAT {wanted} cannot hold this key; use JSON")
     if (timestamp := given.get("TIMESTAMP")) is not None:
         timestamp = timestamp[1:-1] if timestamp.startswith("`") else timestamp.upper()
     pattern = given.get("TIMESTAMP_FORMAT")
@@ -153,15 +152,19 @@ def _relation(
         time_reader(pattern)
     except TypeMismatchError as error:
         raise TextError(at, f"TIMESTAMP_FORMAT: {error}") from None
-    return Relation(
+    relation = Relation(
         name=create.name.text,
         kind=create.kind,
         topic=given.get("KAFKA_TOPIC", create.name.text),
         partitions=partitions,
         columns=tuple(columns),
-        key_format=key_format,
+        key_format=usual,
         unwraps_keys=create.select is None,
         timestamp=timestamp,
         timestamp_format=pattern,
         window=window,
     )
+    try:
+        return with_formats(relation, given, source)
+    except TypeMismatchError as error:
+        raise TextError(at, str(error)) from None

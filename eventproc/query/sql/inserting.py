@@ -28,7 +28,7 @@ class Inserter:
         self._coercers = [column_coercer(each, strict=True) for each in columns]
         self._read_time = time_reader(relation.timestamp_format)
         self._width = len(relation.keys)
-        self._write_key, self._write = codec_of(relation).writer(), value_writer(relation.values)
+        self._write_key, self._write = codec_of(relation).writer(), value_writer(relation)
         self._escape = escaper(relation)
         self._shape: tuple[tuple[str, ...], list[str]] = (), self._names
 

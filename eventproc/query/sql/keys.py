@@ -34,9 +34,11 @@ def respeller(relation: Relation) -> Respell | None:
         return None
     codec = codec_of(relation)
     read, write = codec.reader(), codec.writer()
-    if not relation.unwraps_keys or codec.names:
+    if not relation.unwraps_keys or codec.names or codec.format == "DELIMITED":
         return lambda key: None if (values := read(key)) is None else write(values)
     (kind,) = codec.types
+    if (codec.format, kind.base) == ("KAFKA", "BYTES"):
+        return None
     if kind.base == "STRING":
         return _of_text(codec)
     if codec.format == "KAFKA":

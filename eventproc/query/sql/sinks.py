@@ -28,7 +28,7 @@ def into_topic(plan: SelectPlan, sink: Relation, causes: Causes) -> Topology:
     """Build a persistent query's topology. The result's columns are matched to the sink's by name."""
     indexes = {name: index for index, (name, _) in enumerate(plan.columns)}
     keys, values = ([indexes[each.name] for each in columns] for columns in (sink.keys, sink.values))
-    write_key, write = codec_of(sink).writer(), value_writer(sink.values)
+    write_key, write = codec_of(sink).writer(), value_writer(sink)
     key_of: Callable[[Any, Any], bytes | None]
     keeps_key = keys == plan.key_places and codec_of(sink).types == plan.partitioning.codec.types
     if sink.kind == "TABLE" or (keys and keeps_key and not plan.rekeyed):

@@ -43,9 +43,7 @@ class RecordReader:
     def __init__(self, source: FromItem) -> None:
         relation = self._relation = source.relation
         self._used = source.used
-        self._read_values = formats.value_reader(
-            relation.values, [each.name for each in relation.keys], relation.timestamp
-        )
+        self._read_values = formats.value_reader(relation)
         self._respell = respeller(relation)
         self._read_key, self._windows = formats.codec_of(relation).reader(), formats.window_serde(relation)
         names = [each.name for each in relation.values]
@@ -67,7 +65,7 @@ class RecordReader:
         except EnvelopeError as error:
             return UnreadableRecord(name, "wrong type", str(error))
         except formats.UNREADABLE as error:
-            return UnreadableRecord(name, "not a JSON object", str(error))
+            return UnreadableRecord(name, formats.FORMATS[self._relation.value_format].unreadable, str(error))
         if self._time is None or values is None:
             return values
         try:

@@ -97,7 +97,7 @@ def _relation(relation: Relation) -> Json:
         "name": relation.name,
         "topic": relation.topic,
         "keyFormat": relation.key_format,
-        "valueFormat": "JSON",
+        "valueFormat": relation.value_format,
         "isWindowed": relation.window is not None,
     }
 

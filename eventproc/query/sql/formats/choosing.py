@@ -1,0 +1,80 @@
+"""Chooses a new stream's or table's formats: from its properties, or else from what its query reads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from eventproc.query.catalog.relations import NO_OPTIONS, FormatName, FormatOptions, Relation
+from eventproc.query.catalog.types import DataType, TypeMismatchError
+from eventproc.query.sql.formats.codecs import FORMATS, key_format_for
+from eventproc.query.sql.formats.delimited import NO_DELIMITERS
+
+_NAMES = "FORMAT", "VALUE_FORMAT", "KEY_FORMAT"
+_DELIMITERS = "VALUE_DELIMITER", "KEY_DELIMITER"
+FORMAT_PROPERTIES = *_NAMES, *_DELIMITERS, "WRAP_SINGLE_VALUE"
+
+
+def format_property(name: str, value: Any) -> Any:
+    """Check the literal of one of FORMAT_PROPERTIES, and return what it means. Raises TypeMismatchError."""
+    if name == "WRAP_SINGLE_VALUE":
+        if str(value).lower() not in ("true", "false"):
+            raise TypeMismatchError(f"{name} is true or false")
+        return str(value).lower() == "true"
+    if type(value) is not str:
+        raise TypeMismatchError(f"{name} is a string: write it between single quotes")
+    if name in _DELIMITERS:
+        delimiter = {"TAB": "\t", "SPACE": " "}.get(value.upper())
+        if not delimiter and (len(value) != 1 or value.isspace() or value in NO_DELIMITERS):
+            raise TypeMismatchError(f"{name} is 'TAB', 'SPACE', or one character other than a double quote")
+        return delimiter or value
+    known = [each for each in FORMATS if each != "NONE" or name == "KEY_FORMAT"]
+    if value.upper() not in known:
+        raise TypeMismatchError(f"the {name} {value.upper():.40} is not supported; use {' or '.join(known)}")
+    return value.upper()
+
+
+def with_formats(relation: Relation, given: dict[str, Any], source: Relation | None) -> Relation:
+    """`relation` has the key format to use if none is given, and `source` is its query's first input."""
+    for name in {"KEY_FORMAT", "VALUE_FORMAT"} & given.keys() if "FORMAT" in given else ():
+        if given[name] != given["FORMAT"]:
+            raise TypeMismatchError(f"FORMAT sets the {name} too; write KEY_FORMAT and VALUE_FORMAT instead")
+    keys, values = ([each.type for each in part] for part in (relation.keys, relation.values))
+    key_format = given.get("KEY_FORMAT") or given.get("FORMAT") or key_format_for(keys, relation.key_format)
+    usual: FormatName = source.value_format if source else "JSON"
+    value_format = given.get("VALUE_FORMAT") or given.get("FORMAT") or usual
+    _check_holds("KEY", key_format, keys)
+    _check_holds("VALUE", value_format, values)
+    key_options = _options("KEY", key_format, given, source.key_options if source else NO_OPTIONS)
+    value_options = _options("VALUE", value_format, given, source.value_options if source else NO_OPTIONS)
+    if (wrapped := given.get("WRAP_SINGLE_VALUE")) is not None:
+        if len(values) != 1:
+            raise TypeMismatchError("WRAP_SINGLE_VALUE is for a value of one column; leave it out")
+        if wrapped not in FORMATS[value_format].wrappings:
+            raise TypeMismatchError(
+                f"WRAP_SINGLE_VALUE cannot be {str(wrapped).lower()} with {value_format}; leave it out"
+            )
+        value_options = replace(value_options, wrapped=wrapped)
+    return replace(
+        relation,
+        key_format=key_format,
+        key_options=key_options,
+        value_format=value_format,
+        value_options=value_options,
+    )
+
+
+def _check_holds(part: str, name: str, kinds: Sequence[DataType]) -> None:
+    if fault := FORMATS[name].fault(kinds):
+        raise TypeMismatchError(
+            f"the {part}_FORMAT {name} cannot hold this {part.lower()}, as it {fault}; use "
+            f"{part}_FORMAT = 'JSON'"
+        )
+
+
+def _options(part: str, name: str, given: dict[str, Any], inherited: FormatOptions) -> FormatOptions:
+    if name == "DELIMITED":
+        return FormatOptions(delimiter=given.get(f"{part}_DELIMITER", inherited.delimiter))
+    if f"{part}_DELIMITER" in given:
+        raise TypeMismatchError(f"{part}_DELIMITER is for the {part}_FORMAT DELIMITED, and this is {name}")
+    return NO_OPTIONS
