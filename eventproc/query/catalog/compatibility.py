@@ -5,15 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from eventproc.model.errors import ConfigurationError
 from eventproc.query.catalog.relations import ColumnDef, Relation
 from eventproc.query.catalog.schemas import SchemaField
-from eventproc.query.catalog.types import DataType, common
+from eventproc.query.catalog.types import TIME_RANGES, DataType, common
 
 _NUMBERS = "INTEGER", "BIGINT", "DECIMAL", "DOUBLE"
+#: Written and read types that have the same numbers in a record.
+_SAME_NUMBERS = {("BIGINT", "TIMESTAMP"), ("TIMESTAMP", "BIGINT"), ("INTEGER", "DATE"), ("DATE", "INTEGER")}
 #: For each of EPL's types, the columns that it can read.
 _READ_AS = {
-    "string": ("STRING", "BOOLEAN", *_NUMBERS),
+    "string": ("STRING", "BOOLEAN", "BYTES", *_NUMBERS, *TIME_RANGES),
     "boolean": ("BOOLEAN",),
-    "integer": _NUMBERS[:2],
-    "float": _NUMBERS,
+    "integer": (*_NUMBERS[:2], *TIME_RANGES),
+    "float": (*_NUMBERS, *TIME_RANGES),
     "hash": ("MAP", "STRUCT"),
     "array": ("ARRAY",),
 }
@@ -74,6 +76,8 @@ def _mismatch(
         return next(filter(None, (_mismatch(*each, whole) for each in shared)), None)
     if written.base == read.base and written.member and read.member:
         return _mismatch(f"{field}[]", written.member, read.member, whole)
+    if (written.base, read.base) in _SAME_NUMBERS:
+        return None
     try:
         return None if common(written, read) == read else (field, written, read)
     except ValueError:  # no DECIMAL holds both

@@ -28,7 +28,7 @@ _KINDS: dict[type, Kind] = {
     datetime: "date",
 }
 #: Where two of different kinds meet in one order.
-_RANKS = {type(None): 0, bool: 1, int: 2, float: 2, Decimal: 2, str: 4, datetime: 5}
+_RANKS = {type(None): 0, bool: 1, int: 2, float: 2, Decimal: 2, str: 4, datetime: 5, bytes: 7}
 _NAN, _OTHER = (3, 0), 6
 _as_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str).encode
 

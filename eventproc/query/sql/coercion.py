@@ -18,7 +18,7 @@ _NUMERAL = re.compile(r"[-+]?([0-9]{1,200}(\.[0-9]{0,200})?|\.[0-9]{1,200})([eE]
 #: A number in quotes, which is not a year alone.
 _COUNT = re.compile(r"-?(?![0-9]{4}$)[0-9]{1,19}")
 _NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_FOUND = {str: "a string", bool: "a boolean", list: "an array", dict: "an object"}
+_FOUND = {str: "a string", bytes: "BYTES", bool: "a boolean", list: "an array", dict: "an object"}
 #: From here on, a float may not be the whole number that was written.
 _EXACT_FLOATS = 2**53
 

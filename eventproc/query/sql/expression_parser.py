@@ -13,10 +13,13 @@ from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.parsing import negated_if, pos
 from eventproc.query.common.terms import Term, literal
 from eventproc.query.sql.syntax import Name
+from eventproc.query.sql.temporal import UNITS
 
 _TYPES = {"STRING": types.STRING, "INTEGER": types.INTEGER, "BIGINT": types.BIGINT, "DOUBLE": types.DOUBLE}
 _TYPES |= {"BOOLEAN": types.BOOLEAN, "VARCHAR": types.STRING, "INT": types.INTEGER}
 _TYPES |= {"TIMESTAMP": types.TIMESTAMP, "DATE": types.DATE, "TIME": types.TIME, "BYTES": types.BYTES}
+#: The functions whose first argument is a unit of time.
+_SHIFTS = {kind + way for kind in ("TIMESTAMP", "DATE", "TIME") for way in ("ADD", "SUB")}
 _FORMS = {"DECIMAL": "DECIMAL(10, 2)", "ARRAY": "ARRAY<STRING>", "MAP": "MAP<STRING, BIGINT>"}
 
 
@@ -145,6 +148,8 @@ class ExpressionBuilder(Transformer_NonRecursive[Token, Any]):
             if name != "COUNT":
                 raise TextError(at, "only COUNT takes *; name a column")
             args = None
+        if args and name.upper() in _SHIFTS:
+            args = [_unit(args[0]), *args[1:]]
         return Term("call", tuple(args or ()), name.upper(), at=at)
 
     def cast(self, token: Token, term: Term, kind: DataType) -> Term:
@@ -166,6 +171,12 @@ class ExpressionBuilder(Transformer_NonRecursive[Token, Any]):
     def struct(self, token: Token, *parts: Any) -> Term:
         names = distinct_names([name_of(each) for each in parts[::2]])
         return Term("struct", parts[1::2], tuple(names), at=pos(token))
+
+
+def _unit(term: Term) -> Term:
+    if term.op != "name" or term.value[0] or (unit := term.value[1].removesuffix("S")) not in UNITS:
+        raise TextError(term.at, f"a unit comes first, without quotes: {', '.join(f'{it}S' for it in UNITS)}")
+    return literal(unit, term.at)
 
 
 def checked_type(kind: DataType, at: int) -> DataType:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from datetime import UTC, datetime
-from decimal import Decimal
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -17,15 +16,15 @@ from eventproc.query.sql.expression_parser import checked_type
 from eventproc.query.sql.functions import operators
 from eventproc.query.sql.functions.aggregates import AGGREGATES, SqlAggregate
 from eventproc.query.sql.functions.binding import Argument, Binder, Bound
-from eventproc.query.sql.functions.casts import caster
+from eventproc.query.sql.functions.casts import caster, meeting
 from eventproc.query.sql.functions.registry import SCALARS, UNSUPPORTED
+from eventproc.query.sql.literals import Constructor, coerced, typed_literal
 from eventproc.query.sql.names import SqlScope, TypedTerm
+from eventproc.query.sql.temporal import parse_timestamp
 
 #: The functions that `_call` compiles itself, with the minimum and maximum number of arguments.
 _SPECIAL_FORMS = {"COALESCE": (1, MAX_PARTS), "IFNULL": (1, 2), "NULLIF": (2, 2), "AS_VALUE": (1, 1)}
 _TIMES = "ROWTIME", "WINDOWSTART", "WINDOWEND"
-_ON_TIMES = "times are BIGINT milliseconds, for TIMESTAMPTOSTRING and STRINGTOTIMESTAMP"
-_PLAIN = {type(None): NULL, str: STRING, bool: BOOLEAN, float: DOUBLE}
 
 
 class SqlResolver:
@@ -64,7 +63,7 @@ class SqlResolver:
     def _resolved(self, term: Term) -> TypedTerm:
         op, at = term.op, term.at
         if op == "literal":
-            return _constant(term.value, at)
+            return typed_literal(term.value, at)
         if op == "name":
             return self.scope.find(term.value[0], term.value[1], at)
         if op in ("and", "or", "not"):
@@ -74,15 +73,18 @@ class SqlResolver:
         if op == "call":
             return self._call(term)
         args = [self.value(each) for each in term.args]
+        if op in ("compare", "among") and any(
+            each.op == "name" and each.value[1] in _TIMES for each in term.args[: 1 + (op == "compare")]
+        ):
+            args = list(map(_as_time, args))
         match op:
             case "compare":
-                if any(each.op == "name" and each.value[1] in _TIMES for each in term.args):
-                    args = list(map(_as_time, args))
                 return self._compared(term.value, args, at)
             case "among":
-                subject, *options = self._comparable(args, at)
-                how = "any" if subject.type.nested else "plain"
-                return _or_false(Term("in", (subject.term, *(each.term for each in options)), how, at=at))
+                terms, kind = tuple(each.term for each in args), args[0].type
+                if not _are_exact(args):
+                    terms, kind = coerced(args, self.widened)
+                return _or_false(Term("in", terms, "any" if kind.nested else "plain", at=at))
             case "arithmetic":
                 return self._arithmetic(term.value, args, at)
             case "sign":
@@ -110,8 +112,7 @@ class SqlResolver:
             counted = args[0].term if args else literal(True, at)
             return TypedTerm(Term("aggregate", (counted,), aggregate, at=at), aggregate.gives)
         if name in UNSUPPORTED:
-            fix = _ON_TIMES if "TIME" in name or "DATE" in name else "SHOW FUNCTIONS lists those that are"
-            raise TextError(at, f"the function {name} is not supported; {fix}")
+            raise TextError(at, f"the function {name} is not supported; SHOW FUNCTIONS lists those that are")
         if name not in SCALARS and name not in _SPECIAL_FORMS:
             hint = suggestion(name, function_names(), "SHOW FUNCTIONS lists them")
             raise TextError(at, f"there is no function {name}; {hint}")
@@ -143,8 +144,7 @@ class SqlResolver:
         return TypedTerm(compared, BOOLEAN) if sign.startswith("is") else _or_false(compared)
 
     def _comparable(self, args: list[TypedTerm], at: int) -> list[TypedTerm]:
-        """Python compares whole numbers and decimals exactly, so those are left as they are."""
-        if all(each.type.numeric and each.type != DOUBLE for each in args):
+        if _are_exact(args):
             return args
         terms, kind = self._unified(args, at)
         return [TypedTerm(each, kind) for each in terms]
@@ -163,20 +163,21 @@ class SqlResolver:
             kind = DataType("STRUCT", fields=tuple(zip(names, (each.type for each in args), strict=True)))
             make = lambda *values: dict(zip(names, values, strict=True))  # noqa: E731
         elif term.op == "array":
-            terms, member = self._unified(args, term.at)
+            terms, member = coerced(args, self.widened)
             kind, make = types.array_of(member), lambda *members: list(members)
         else:
-            if any(each.type != STRING for each in args[::2]):
+            keys, key = coerced(args[::2], self.widened)
+            if args and key != STRING:
                 raise TypeMismatchError("a MAP's keys are STRING, as those of JSON are; CAST them")
-            values, member = self._unified(args[1::2], term.at)
-            terms, kind, make = (*(each.term for each in args[::2]), *values), types.map_of(member), _map
-        function = self._cache.setdefault((term.op, term.value), Function(make, (), "any", sees_null=True))
+            values, member = coerced(args[1::2], self.widened)
+            terms, kind, make = (*keys, *values), types.map_of(member), _map
+        function = self._cache.setdefault((term.op, term.value), Constructor(make, (), "any", sees_null=True))
         return TypedTerm(Term("apply", terms, function, at=term.at), checked_type(kind, term.at))
 
     def _unified(self, args: Sequence[TypedTerm], at: int) -> tuple[tuple[Term, ...], DataType]:
         kind = NULL
         for each in args:
-            if not (wider := types.common(kind, each.type)):
+            if not (wider := meeting(kind, each.type)):
                 raise TextError(
                     each.term.at or at, f"{kind} and {each.type} do not go together; CAST one of them"
                 )
@@ -213,16 +214,9 @@ def function_names() -> list[str]:
     return sorted({*SCALARS, *AGGREGATES, *_SPECIAL_FORMS})
 
 
-def _constant(value: Any, at: int) -> TypedTerm:
-    if type(value) is int:
-        for kind in types.INTEGER, types.BIGINT:
-            if value in RANGES[kind.base]:
-                return TypedTerm(literal(value, at), kind)
-        value = Decimal(value)
-    if type(value) is Decimal:
-        _, digits, exponent = value.as_tuple()
-        return TypedTerm(literal(value, at), types.decimal(max(len(digits), -int(exponent)), -int(exponent)))
-    return TypedTerm(literal(value, at), _PLAIN[type(value)])
+def _are_exact(args: list[TypedTerm]) -> bool:
+    """Python compares whole numbers and decimals exactly, so those need no common type."""
+    return all(each.type.numeric and each.type != DOUBLE for each in args)
 
 
 def _as_time(value: TypedTerm) -> TypedTerm:
@@ -230,11 +224,12 @@ def _as_time(value: TypedTerm) -> TypedTerm:
         return value
     try:
         time = datetime.fromisoformat(text + {4: "-01-01", 7: "-01"}.get(len(text), ""))
+        ms = epoch_ms(time if time.tzinfo else time.replace(tzinfo=UTC))
     except ValueError:
-        raise TextError(
-            value.term.at, "write a time as in '2031-04-05T06:07:08', in UTC or with +01:00"
-        ) from None
-    ms = epoch_ms(time if time.tzinfo else time.replace(tzinfo=UTC))
+        try:
+            ms = parse_timestamp(text)
+        except ValueError as error:
+            raise TextError(value.term.at, str(error)) from None
     return TypedTerm(literal(ms, value.term.at), types.BIGINT)
 
 

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from datetime import date, time, timedelta
 from typing import Any
 
-from eventproc.query.catalog.types import DAY
+from eventproc.query.catalog.types import DAY, DataType
 from eventproc.query.common.java.dates import fraction_millis
+
+#: In milliseconds.
+UNITS = {"MILLISECOND": 1, "SECOND": 1000, "MINUTE": 60_000, "HOUR": 3_600_000, "DAY": DAY}
 
 _EPOCH = date(1970, 1, 1)
 #: The calendar repeats every 400 years, which extends Python's to any year.
@@ -104,3 +107,17 @@ TO_TEXT: dict[str, Callable[[Any], str]] = {
     "TIME": time_text,
     "BYTES": bytes_text,
 }
+
+
+def text_writer(kind: DataType) -> Callable[[Any], Any] | None:
+    """Return what turns the times and BYTES within a value into text, or None if the type holds none."""
+    if write := TO_TEXT.get(kind.base):
+        return lambda value: None if value is None else write(value)
+    if not any(writers := [text_writer(each) for each in kind.inner]):
+        return None
+    if kind.member and (member := writers[0]):
+        if kind.base == "ARRAY":
+            return lambda array: array and [*map(member, array)]
+        return lambda pairs: pairs and {key: member(each) for key, each in pairs.items()}
+    fields = [(name, it) for (name, _), it in zip(kind.fields, writers, strict=True) if it]
+    return lambda struct: struct and struct | {name: it(struct[name]) for name, it in fields}

@@ -23,10 +23,15 @@ from eventproc.query.catalog.types import (
     TypeMismatchError,
 )
 from eventproc.query.common.encoding import pack, unpack
+from eventproc.query.sql.functions import dates
 from eventproc.query.sql.functions.binding import Argument
 from eventproc.query.sql.functions.casts import caster
 from eventproc.query.sql.functions.operators import arithmetic, bind_like, bind_subscript, negation
 from eventproc.query.sql.functions.registry import SCALARS, UNSUPPORTED
+from eventproc.query.sql.names import SqlScope
+from eventproc.query.sql.parser import parse_expression
+from eventproc.query.sql.resolver import SqlResolver
+from eventproc.query.sql.temporal import text_writer
 from tests import ROOT
 from tests.query.sql.constants import evaluate
 
@@ -70,6 +75,8 @@ def holds(value, kind):
             return type(value) is str and unpack(pack(value)) == value
         case "INTEGER" | "BIGINT":
             return type(value) is int and value in types.RANGES[kind.base]
+        case "TIMESTAMP" | "DATE" | "TIME":
+            return type(value) is int and value in types.TIME_RANGES[kind.base]
         case "DECIMAL":
             sign, digits, exponent = value.as_tuple()
             return exponent == -kind.scale and len(digits) <= kind.precision and bool(value or not sign)
@@ -79,12 +86,12 @@ def holds(value, kind):
             return all(k is not None and holds(k, STRING) and holds(v, kind.member) for k, v in value.items())
         case "STRUCT":
             return [*value] == [*dict(kind.fields)] and all(holds(value[n], k) for n, k in kind.fields)
-    return type(value) is {"DOUBLE": float, "BOOLEAN": bool, "NULL": None}[kind.base]
+    return type(value) is {"DOUBLE": float, "BOOLEAN": bool, "BYTES": bytes, "NULL": None}[kind.base]
 
 
-def exercise(call, kinds, gives, sees_null=False, most=400):
+def exercise(call, kinds, gives, sees_null=False, most=400, values=VALUES):
     """Calls with awkward values, checking each outcome, and says how many calls gave a result."""
-    pools = [VALUES[kind] + [None] * sees_null for kind in kinds]
+    pools = [values[kind] + [None] * sees_null for kind in kinds]
     pick, results = random.Random(0).choice, 0
     if math.prod(map(len, pools)) <= most:
         rows = itertools.product(*pools)
@@ -135,7 +142,8 @@ def exactly(value):
 
 @pytest.mark.parametrize(("text", "result"), EXAMPLES)
 def test_an_example_in_the_docs_gives_its_result(text, result):
-    assert exactly(evaluate(text)) == exactly(json.loads(result, parse_float=Decimal))
+    spell = text_writer(SqlResolver(SqlScope([])).value(parse_expression(text)).type) or (lambda it: it)
+    assert exactly(spell(evaluate(text))) == exactly(json.loads(result, parse_float=Decimal))
 
 
 def test_the_docs_show_every_function_and_name_every_missing_one():
@@ -158,7 +166,10 @@ def hostile_context():
 
 @pytest.mark.usefixtures("hostile_context")
 class TestResultsHoldToTheirTypesAndErrorsQuoteNoValue:
-    @pytest.mark.parametrize("name", SCALARS)
+    # Those of times and bytes get other values, in test_times_and_bytes.py.
+    @pytest.mark.parametrize(
+        "name", [it for it in SCALARS if it not in dates.FUNCTIONS and "BYTES" not in it]
+    )
     def test_of_functions(self, name):
         assert sum(
             exercise(bound.call, kinds, bound.gives, bound.sees_null, 600 if len(kinds) < 3 else 100)
@@ -360,4 +371,4 @@ def test_bad_constants_and_types_are_refused_as_the_query_is_read(call, cause):
 
 def test_only_the_clock_and_chance_are_unsteady():
     unsteady = {name for name, binder in SCALARS.items() if not next(bindings(binder))[1].deterministic}
-    assert unsteady == {"RANDOM", "UUID", "UNIX_TIMESTAMP"}
+    assert unsteady == {"RANDOM", "UUID", "UNIX_TIMESTAMP", "UNIX_DATE"}

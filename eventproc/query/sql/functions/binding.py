@@ -9,6 +9,12 @@ from eventproc.query.catalog.types import NULL, STRING, DataType, TypeMismatchEr
 _ACCEPTS: dict[str, Callable[[DataType], bool]] = {
     "STRING": lambda kind: kind.base == "STRING",
     "BOOLEAN": lambda kind: kind.base == "BOOLEAN",
+    "BYTES": lambda kind: kind.base == "BYTES",
+    "TIMESTAMP": lambda kind: kind.base in ("TIMESTAMP", "DATE", "STRING"),
+    "DATE": lambda kind: kind.base in ("DATE", "STRING"),
+    "TIME": lambda kind: kind.base in ("TIME", "STRING"),
+    # The parser makes a string of a word such as DAYS.
+    "unit": lambda kind: kind.base == "STRING",
     "integer": lambda kind: kind.base in ("INTEGER", "BIGINT"),
     "number": lambda kind: kind.numeric,
     "scalar": lambda kind: not kind.nested,

@@ -6,11 +6,23 @@ from collections.abc import Callable, Sequence
 from decimal import ROUND_HALF_UP, Context, Decimal, DecimalException, InvalidOperation
 from typing import Any
 
-from eventproc.query.catalog.types import NULL, RANGES, DataType, TypeMismatchError, common
+from eventproc.query.catalog.types import (
+    DATE,
+    DAY,
+    NULL,
+    RANGES,
+    STRING,
+    TIME_RANGES,
+    TIMESTAMP,
+    DataType,
+    TypeMismatchError,
+    common,
+)
 from eventproc.query.common.java.numbers import NUMERAL, parse_double, parse_integer
 from eventproc.query.common.java.text import BLANKS, as_text
 from eventproc.query.sql.functions.binding import member
 from eventproc.query.sql.functions.limits import MAX_ELEMENTS, bounded, joined
+from eventproc.query.sql.temporal import FROM_TEXT, TO_TEXT
 
 Cast = Callable[[Any], Any]
 
@@ -25,6 +37,16 @@ def caster(source: DataType, target: DataType) -> Cast:
     if source in (target, NULL) or (source.base, target.base) == ("INTEGER", "BIGINT"):
         return _same
     match source.base, target.base:
+        case ("BYTES", "STRING") | ("STRING", "BYTES"):
+            raise TypeMismatchError(f"{source} cannot be cast to {target}; use TO_BYTES or FROM_BYTES")
+        case "STRING", _ if target.temporal:
+            return lambda text: fitted_time(target, FROM_TEXT[target.base](text))
+        case "TIMESTAMP", "DATE":
+            return lambda millis: fitted_time(target, millis // DAY)
+        case "TIMESTAMP", "TIME":
+            return lambda millis: millis % DAY
+        case "DATE", "TIMESTAMP":
+            return lambda days: days * DAY
         case _, "STRING":
             return _to_text(source)
         case "STRING", "BOOLEAN":
@@ -52,10 +74,17 @@ def or_null(cast: Cast) -> Cast:
     return cast if cast is _same else lambda value: None if value is None else cast(value)
 
 
+def meeting(one: DataType, other: DataType) -> DataType | None:
+    """The type in which two are compared. Beyond `common`, text meets a time, and a DATE a TIMESTAMP."""
+    if STRING in (one, other) and (one.temporal or other.temporal):
+        return one if one.temporal else other
+    return TIMESTAMP if {one, other} == {DATE, TIMESTAMP} else common(one, other)
+
+
 def widest(kinds: Sequence[DataType]) -> DataType:
     result = NULL
     for kind in kinds:
-        if (wider := common(result, kind)) is None:
+        if (wider := meeting(result, kind)) is None:
             raise TypeMismatchError(f"{result} and {kind} have no type in common. CAST one of them")
         result = wider
     return result
@@ -84,6 +113,12 @@ def fitter(target: DataType) -> Callable[[Decimal | int], Decimal]:
         return result or result.copy_abs()
 
     return fit
+
+
+def fitted_time(kind: DataType, value: int) -> int:
+    if value not in TIME_RANGES[kind.base]:
+        raise OverflowError(f"the result does not fit in a {kind}")
+    return value
 
 
 def overflow(kind: DataType) -> OverflowError:
@@ -143,6 +178,8 @@ def _to_text(source: DataType) -> Cast:
             return bounded(f"Struct{{{joined(',', pairs)}}}")
 
         return struct_text
+    if source.base in TO_TEXT:
+        return TO_TEXT[source.base]
     if not source.nested:
         return (lambda value: format(value, "f")) if source.base == "DECIMAL" else as_text
     each = element_text(member(source))

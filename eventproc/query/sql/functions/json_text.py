@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 from eventproc.query.catalog.types import BOOLEAN, INTEGER, STRING, array_of
 from eventproc.query.common.java.numbers import to_decimal
 from eventproc.query.common.java.text import as_text
-from eventproc.query.sql.functions.binding import Binder, function
+from eventproc.query.sql.functions.binding import Argument, Binder, Bound, check, function
 from eventproc.query.sql.functions.limits import bounded, check_count, joined
+from eventproc.query.sql.temporal import text_writer
 
 MAX_JSON_DEPTH = 100
 MAX_PATH = 1_000
@@ -124,6 +125,11 @@ def _keys(text: str) -> list[str] | None:
     return list(value)
 
 
+def _to_json(arguments: Sequence[Argument]) -> Bound:
+    spell = text_writer(check("any", arguments)[0])
+    return Bound((lambda value: _write(spell(value))) if spell else _write, STRING, True)
+
+
 FUNCTIONS: dict[str, Binder] = {
     "EXTRACTJSONFIELD": function(_extract, "STRING, STRING", STRING, checks={1: _steps}),
     "IS_JSON_STRING": function(
@@ -135,5 +141,5 @@ FUNCTIONS: dict[str, Binder] = {
     "JSON_ARRAY_CONTAINS": function(_contains, "STRING, scalar", BOOLEAN, sees_null=True),
     "JSON_ARRAY_LENGTH": function(_length, "STRING", INTEGER),
     "JSON_KEYS": function(_keys, "STRING", array_of(STRING)),
-    "TO_JSON_STRING": function(_write, "any", STRING, sees_null=True),
+    "TO_JSON_STRING": _to_json,
 }

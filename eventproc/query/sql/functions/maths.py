@@ -10,7 +10,7 @@ from typing import Any
 from eventproc.query.catalog.types import BIGINT, DOUBLE, INTEGER, MAX_DIGITS, DataType, decimal
 from eventproc.query.common.java.maths import BINARY, SAME_IN_PYTHON, UNARY
 from eventproc.query.common.values import ARITHMETIC
-from eventproc.query.sql.functions.binding import Argument, Binder, Bound, check, function
+from eventproc.query.sql.functions.binding import Argument, Binder, Bound, check, check_constants, function
 from eventproc.query.sql.functions.casts import caster, fitter, widening, widest
 from eventproc.query.sql.functions.operators import negation
 
@@ -83,6 +83,8 @@ def extreme(pick: Callable[..., Any], values: Sequence[Any]) -> Any:
 def _extreme(pick: Callable[..., Any], arguments: Sequence[Argument]) -> Bound:
     kinds = check("scalar...", arguments)
     gives = widest(kinds)
+    for each in arguments:
+        check_constants(caster(each.type, gives), each)
     return Bound(widening(lambda *values: extreme(pick, values), kinds, [gives] * len(kinds)), gives, True)
 
 

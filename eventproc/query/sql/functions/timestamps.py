@@ -6,9 +6,9 @@ sections, and parsing is strict.
 """
 
 import re
-import time
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache, lru_cache
+from string import ascii_letters
 from zoneinfo import ZoneInfo, available_timezones
 
 from eventproc.query.catalog.types import BIGINT, STRING
@@ -38,7 +38,7 @@ _Steps = list["tuple[Field | str, re.Pattern[str]] | _Steps"]
 
 
 @lru_cache(maxsize=128)
-def _zone(name: str) -> tzinfo:
+def zone_named(name: str) -> tzinfo:
     # CET names a region that has summer time, as well as an offset.
     if name != "CET" and (offset := _OFFSET.fullmatch(name)):
         return timezone(timedelta(minutes=minutes_east(offset)), name)
@@ -67,6 +67,13 @@ def _steps(pattern: str) -> _Steps:
     return sections[0]
 
 
+@lru_cache(maxsize=128)
+def letters_of(pattern: str) -> frozenset[str]:
+    """Check a pattern, and return the letters of its fields."""
+    _steps(pattern)
+    return frozenset(filter(ascii_letters.__contains__, _QUOTED.sub("", pattern).replace("u", "y")))
+
+
 def _write(field: Field, moment: datetime) -> str:
     if field.letter == "S":
         return f"{moment.microsecond:06}".ljust(field.width, "0")[: field.width]
@@ -85,8 +92,8 @@ def _write(field: Field, moment: datetime) -> str:
     return hours if field.width == 1 and minutes == "00" else hours + ":" * (field.width in (3, 5)) + minutes
 
 
-def _format(millis: int, pattern: str, zone: str = "UTC") -> str:
-    steps, place = _steps(pattern), _zone(zone)
+def formatted(millis: int, pattern: str, zone: str = "UTC") -> str:
+    steps, place = _steps(pattern), zone_named(zone)
     try:
         moment = from_millis(millis).astimezone(place)
     except (ValueError, OverflowError):
@@ -129,12 +136,13 @@ def _match(steps: _Steps, text: str, position: int) -> tuple[dict[str, int], int
     return read, position
 
 
-def _parse(text: str, pattern: str | None = None, zone: str = "UTC") -> int:
-    place = _zone(zone)
+def parsed(text: str, pattern: str | None = None, zone: str = "UTC", *, local: bool = False) -> int:
+    """With `local`, a zone in the text is ignored."""
+    place = zone_named(zone)
     matched = None if pattern is None else _match(_steps(pattern), text, 0)
     if matched and matched[1] == len(text):
-        return _assembled(matched[0], place)
-    if (pattern is None or is_iso_pattern(pattern)) and (moment := from_iso(text, place)):
+        return _assembled(matched[0] | {"Z": 0} if local else matched[0], place)
+    if not local and (pattern is None or is_iso_pattern(pattern)) and (moment := from_iso(text, place)):
         return to_millis(moment)
     if matched:
         raise ValueError("the text goes on after the end of the date pattern")
@@ -160,11 +168,10 @@ def _assembled(read: dict[str, int], place: tzinfo) -> int:
 
 
 FUNCTIONS: dict[str, Binder] = {
-    "UNIX_TIMESTAMP": function(lambda: time.time_ns() // 1_000_000, "", BIGINT, deterministic=False),
     "TIMESTAMPTOSTRING": function(
-        redacted(_format), "integer, STRING, [STRING]", STRING, checks={1: _steps, 2: _zone}
+        redacted(formatted), "integer, STRING, [STRING]", STRING, checks={1: _steps, 2: zone_named}
     ),
     "STRINGTOTIMESTAMP": function(
-        redacted(_parse), "STRING, [STRING], [STRING]", BIGINT, checks={1: _steps, 2: _zone}
+        redacted(parsed), "STRING, [STRING], [STRING]", BIGINT, checks={1: _steps, 2: zone_named}
     ),
 }

@@ -10,6 +10,7 @@ from eventproc.query.catalog.types import quoted
 from eventproc.query.sql.formats import json_writer
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.sinks import Deletion
+from eventproc.query.sql.temporal import text_writer
 from eventproc.server.errors import RequestError
 from eventproc.server.http.streaming import DELIMITED, JSON
 
@@ -25,11 +26,22 @@ class DelimitedFormat:
         self.plan, self.push = plan, push
         kinds = [value.type for _, value in plan.columns]
         self._encode, self._has_doubles = json_writer(kinds), any(each.holds("DOUBLE") for each in kinds)
+        self._writers = [(index, write) for index, it in enumerate(kinds) if (write := text_writer(it))]
 
     def header(self, query_id: str) -> bytes:
         return self._metadata(query_id) + b"\n"
 
     def rows(self, rows: list[Any], batching: bool) -> list[bytes]:
+        return self._encoded([*map(self._spelled, rows)] if self._writers else rows, batching)
+
+    def _spelled(self, row: Any) -> Any:
+        """A result has its times as ISO 8601 text, where a record has numbers."""
+        values = list(row)
+        for index, write in self._writers:
+            values[index] = write(values[index])
+        return Deletion(values) if type(row) is Deletion else values
+
+    def _encoded(self, rows: list[Any], batching: bool) -> list[bytes]:
         # The fast path writes NaN and infinity as null, and raises on a lone surrogate.
         with suppress(UnicodeEncodeError):
             if batching and not (b"null" in (data := _encode_lines(rows)) and self._has_doubles):
@@ -50,7 +62,7 @@ class ArrayFormat(DelimitedFormat):
     def header(self, query_id: str) -> bytes:
         return b"[" + self._metadata(query_id)
 
-    def rows(self, rows: list[Any], batching: bool) -> list[bytes]:
+    def _encoded(self, rows: list[Any], batching: bool) -> list[bytes]:
         return [b"," + self._encode(row) for row in rows]
 
     def footer(self, error: RequestError | None, at_limit: bool) -> bytes:
@@ -70,7 +82,7 @@ class MessageFormat(DelimitedFormat):
         )
         return b"[" + encode_json({"header": {"queryId": query_id, "schema": schema}}) + b",\n" * self.push
 
-    def rows(self, rows: list[Any], batching: bool) -> list[bytes]:
+    def _encoded(self, rows: list[Any], batching: bool) -> list[bytes]:
         form = b'{"row":{"columns":%b%b}},\n' if self.push else b',\n{"row":{"columns":%b%b}}'
         return [form % (self._encode(list(it)), b',"tombstone":true' * (type(it) is Deletion)) for it in rows]
 
