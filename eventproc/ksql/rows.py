@@ -1,6 +1,8 @@
 """A result's rows, maps, structs and arrays, and the typed getters that they share."""
 
-from collections.abc import Iterable, Mapping
+import base64
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from typing import Any, Generic, Self, TypeVar
 
@@ -10,6 +12,7 @@ from eventproc.model.checks import nearest
 from eventproc.model.errors import ConfigurationError
 
 _Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 _NUMBER = int, float, Decimal
 
 
@@ -58,6 +61,23 @@ class Getters(Generic[_Key]):
         # Through str, so that 0.1 becomes Decimal("0.1") and not its exact binary value.
         return None if value is None else Decimal(str(value) if isinstance(value, float) else value)
 
+    def get_timestamp(self, key: _Key, /) -> datetime | None:
+        """Return a TIMESTAMP as an aware `datetime`, or `None` for a null. `get_value` gives its text."""
+        value = self._parsed(key, "a timestamp", datetime, datetime.fromisoformat)
+        return value and value.replace(tzinfo=value.tzinfo or UTC)
+
+    def get_date(self, key: _Key, /) -> date | None:
+        """Return a DATE as a `date`, or `None` for a null. `get_value` gives its text."""
+        return self._parsed(key, "a date", date, date.fromisoformat)
+
+    def get_time(self, key: _Key, /) -> time | None:
+        """Return a TIME as a `time`, or `None` for a null. `get_value` gives its text."""
+        return self._parsed(key, "a time", time, time.fromisoformat)
+
+    def get_bytes(self, key: _Key, /) -> bytes | None:
+        """Return BYTES as `bytes`, or `None` for a null. `get_value` gives them in base64."""
+        return self._parsed(key, "bytes", bytes, lambda text: base64.b64decode(text, validate=True))
+
     def get_ksql_object(self, key: _Key, /) -> "KsqlObject | None":
         """Return a MAP or a STRUCT as a `KsqlObject`, or `None` for a null."""
         value = self._typed(key, "a map or a struct", (Mapping,))
@@ -67,6 +87,17 @@ class Getters(Generic[_Key]):
         """Return an ARRAY as a `KsqlArray`, or `None` for a null."""
         value = self._typed(key, "an array", (list, tuple))
         return value if value is None or isinstance(value, KsqlArray) else KsqlArray(value)
+
+    def _parsed(
+        self, key: _Key, wanted: str, kind: type[_Value], parse: Callable[[str], _Value]
+    ) -> _Value | None:
+        value: _Value | str | None = self._typed(key, wanted, (str, kind))
+        try:
+            return parse(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ConfigurationError(
+                f"{key!r} is text that Python cannot read as {wanted}: use get_string"
+            ) from None
 
     def _typed(self, key: _Key, wanted: str, kinds: tuple[type, ...]) -> Any:
         value = self.get_value(key)

@@ -21,6 +21,7 @@ _TYPES |= {"TIMESTAMP": types.TIMESTAMP, "DATE": types.DATE, "TIME": types.TIME,
 #: The functions whose first argument is a unit of time.
 _SHIFTS = {kind + way for kind in ("TIMESTAMP", "DATE", "TIME") for way in ("ADD", "SUB")}
 _FORMS = {"DECIMAL": "DECIMAL(10, 2)", "ARRAY": "ARRAY<STRING>", "MAP": "MAP<STRING, BIGINT>"}
+TYPE_NAMES = *_TYPES, *_FORMS, "STRUCT"
 
 
 def name_of(token: Token) -> Name:
@@ -57,8 +58,8 @@ class ExpressionBuilder(Transformer_NonRecursive[Token, Any]):
             return _TYPES[name]
         if name in _FORMS or name in _TYPES:
             raise TextError(at, f"write this type as in {_FORMS.get(name, name)}")
-        known = [*_TYPES, *_FORMS, "STRUCT"]
-        raise TextError(at, f"there is no type {name}; {suggestion(name, known, 'use ' + ', '.join(known))}")
+        hint = suggestion(name, TYPE_NAMES, f"use {', '.join(TYPE_NAMES)}, or one from SHOW TYPES")
+        raise TextError(at, f"there is no type {name}; {hint}")
 
     def member_type(self, token: Token, first: DataType, second: DataType | None) -> DataType:
         name, at = name_of(token)

@@ -21,7 +21,6 @@ _REFUSED = {
         "CREATE SOURCE, or a connector,",
         "any table can be queried, and plain CREATE STREAM and CREATE TABLE read a topic",
     ),
-    r"^\w+ TYPE": ("a custom TYPE", "write the type out in each column"),
     r"^ALTER": ("ALTER", "DROP it, and CREATE it again with the new columns"),
     r"^PRINT": ("PRINT", "use `eventproc tail`, or SELECT from a stream over the topic"),
     r"^(PAUSE|RESUME)": ("PAUSE, or RESUME,", "TERMINATE ends a query"),
@@ -39,7 +38,7 @@ _REFUSED = {
     r"\bOFFSET": ("OFFSET", "skip the rows in the client"),
     r"\bHEADERS?": ("a HEADERS column", "put the data into the value"),
     r"\bNOT": ("NOT here, as in NOT NULL,", "any column can be null"),
-    r"\bINTERVAL \S+|\b(SECOND|MINUTE|HOUR|DAY)S?( \W)?": ("an INTERVAL", "times are BIGINT milliseconds"),
+    r"\bINTERVAL \S+|\b(SECOND|MINUTE|HOUR|DAY)S?( \W)?": ("an INTERVAL", "write TIMESTAMPADD(DAYS, 1, t)"),
     r"-> \*": ("->*", "name each field"),
     r"= >": ("a lambda function (=>)", "use the array and map functions"),
 }

@@ -16,6 +16,7 @@ from eventproc.query.sql.keys import escaper
 from eventproc.query.sql.names import SqlScope
 from eventproc.query.sql.resolver import SqlResolver
 from eventproc.query.sql.syntax import InsertValues
+from eventproc.query.sql.temporal import text_writer
 
 
 class Inserter:
@@ -85,14 +86,15 @@ def _time(column: str, read: Callable[[Any], int], value: Any) -> int:
 
 
 def constant(term: Term) -> Any:
-    """Evaluate an expression that names no column."""
+    """Evaluate an expression that names no column. A time comes as text, whose unit cannot be mistaken."""
     begin_row()
-    resolved = SqlResolver(SqlScope([])).value(term, "a constant").term
+    resolved, kind = SqlResolver(SqlScope([])).value(term, "a constant")
+    spell = text_writer(kind) or (lambda value: value)
     if resolved.op == "literal":
-        return resolved.value
+        return spell(resolved.value)
     compiler = Code().over()
     function = compiler.function(compiler.value(resolved))
     try:
-        return function()
+        return spell(function())
     except Exception as error:
         raise TextError(term.at, f"this cannot be worked out: {error}") from None

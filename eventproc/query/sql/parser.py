@@ -1,5 +1,6 @@
 """Parses one SQL statement into `syntax`. Each method of the builder is a rule of grammar.lark."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -8,14 +9,21 @@ from lark import Token, v_args
 from eventproc.query.catalog.relations import ColumnDef, Window
 from eventproc.query.catalog.types import DataType
 from eventproc.query.common.errors import TextError
+from eventproc.query.common.limits import MAX_QUERY
 from eventproc.query.common.parsing import DialectParser, pos
 from eventproc.query.common.terms import Term
 from eventproc.query.sql import syntax
-from eventproc.query.sql.expression_parser import ExpressionBuilder, distinct_names, name_of, whole
+from eventproc.query.sql.expression_parser import (
+    TYPE_NAMES,
+    ExpressionBuilder,
+    distinct_names,
+    name_of,
+    whole,
+)
 from eventproc.query.sql.hints import check_name, explain_failure
 from eventproc.query.sql.syntax import From, Name, Select, Statement, Within
+from eventproc.query.sql.temporal import UNITS
 
-_UNITS = {"MILLISECOND": 1, "SECOND": 1000, "MINUTE": 60_000, "HOUR": 3_600_000, "DAY": 86_400_000}
 _MAX_DAYS = 36_500
 #: The settings that each kind of window needs.
 _WINDOWS = {"TUMBLING": ["SIZE"], "HOPPING": ["SIZE", "ADVANCE BY"], "SESSION": [""]}
@@ -25,6 +33,21 @@ _PARSER = DialectParser("eventproc.query.sql", ("start", "expr", "type"), check_
 
 def parse(text: str) -> Statement:
     return cast(Statement, _PARSER.parse(text, "start", _StatementBuilder())[0])
+
+
+def with_types_written_out(text: str, custom: Mapping[str, DataType]) -> str:
+    """Replace each name from CREATE TYPE, so that a stored statement outlives a DROP TYPE."""
+    if not custom:
+        return text
+    _PARSER.parse(text, "start", finder := _TypeFinder(custom))
+    pieces, end, length = [], 0, 0
+    for token in sorted(finder.uses, key=pos):
+        pieces += [text[end : pos(token)], written := str(custom[name_of(token).text])]
+        pieces.append(" " * (token[0] in '`"'))
+        end, length = pos(token) + len(token), length + len(written)
+        if len(text) + length > MAX_QUERY:
+            raise TextError(pos(token), f"with its types written out, this has over {MAX_QUERY:,} characters")
+    return "".join(pieces) + text[end:]
 
 
 def parse_expression(text: str) -> Term:
@@ -53,6 +76,14 @@ class _StatementBuilder(ExpressionBuilder):
 
     def drop(self, kind: Any, if_present: Any, name: Token, delete_topic: Any) -> Any:
         return syntax.Drop(kind, bool(if_present), name_of(name), bool(delete_topic))
+
+    def create_type(self, if_absent: Any, token: Token, kind: DataType) -> Any:
+        if (name := name_of(token)).text in TYPE_NAMES:
+            raise TextError(name.at, f"{name.text} is a built-in type; choose another name")
+        return syntax.DefineType(name, kind, bool(if_absent))
+
+    def drop_type(self, if_present: Any, name: Token) -> Any:
+        return syntax.DefineType(name_of(name), None, bool(if_present))
 
     def terminate(self, token: Token) -> Any:
         return syntax.Terminate(Name(token.strip("`"), pos(token)), token.upper() == "ALL")
@@ -142,9 +173,9 @@ class _StatementBuilder(ExpressionBuilder):
 
     def duration(self, count: Token, token: Token) -> int:
         unit, at = name_of(token)
-        if unit.removesuffix("S") not in _UNITS:
-            raise TextError(at, f"the units of time are {', '.join(f'{each}S' for each in _UNITS)}")
-        if (length := whole(count) * _UNITS[unit.removesuffix("S")]) > _MAX_DAYS * _UNITS["DAY"]:
+        if unit.removesuffix("S") not in UNITS:
+            raise TextError(at, f"the units of time are {', '.join(f'{each}S' for each in UNITS)}")
+        if (length := whole(count) * UNITS[unit.removesuffix("S")]) > _MAX_DAYS * UNITS["DAY"]:
             raise TextError(at, f"a length of time is at most {_MAX_DAYS:,} days")
         return length
 
@@ -153,3 +184,16 @@ class _StatementBuilder(ExpressionBuilder):
 
     def limit(self, count: Token) -> int:
         return whole(count)
+
+
+@v_args(inline=True)
+class _TypeFinder(_StatementBuilder):
+    def __init__(self, custom: Mapping[str, DataType]) -> None:
+        super().__init__()
+        self._custom, self.uses = custom, list[Token]()
+
+    def plain_type(self, token: Token, precision: Token | None, scale: Token | None) -> DataType:
+        if precision or not (kind := self._custom.get(name_of(token).text)):
+            return super().plain_type(token, precision, scale)
+        self.uses.append(token)
+        return kind

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from eventproc.query.catalog.relations import ColumnDef, RelationKind, Window
+from eventproc.query.catalog.types import DataType
 from eventproc.query.common.terms import Term
 
 JoinKind = Literal["inner", "left", "right", "full"]
@@ -79,6 +80,16 @@ class Drop:
 
 
 @dataclass(frozen=True)
+class DefineType:
+    """CREATE TYPE or, with no type, DROP TYPE."""
+
+    name: Name
+    type: DataType | None
+    #: IF NOT EXISTS, or IF EXISTS.
+    conditional: bool
+
+
+@dataclass(frozen=True)
 class Terminate:
     query: Name
     everything: bool
@@ -111,5 +122,15 @@ class Assign:
 
 
 Statement = (
-    Select | Create | InsertSelect | InsertValues | Drop | Terminate | Show | Describe | Explain | Assign
+    Select
+    | DefineType
+    | Create
+    | InsertSelect
+    | InsertValues
+    | Drop
+    | Terminate
+    | Show
+    | Describe
+    | Explain
+    | Assign
 )

@@ -6,7 +6,7 @@ the winner's command and plans its own again. A command holds its effects, and n
 
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import msgspec
@@ -16,6 +16,7 @@ from eventproc.logs.internal_topics import QUERY_PREFIX
 from eventproc.model.errors import DamagedRecordError
 from eventproc.query.catalog.relations import Relation
 from eventproc.query.catalog.store import CatalogStore, for_each
+from eventproc.query.catalog.types import DataType
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.sql.syntax import Name
 from eventproc.streams.planning.graph import OTHER_PROGRAMS, Writers
@@ -64,6 +65,8 @@ class Command(Record, frozen=True, kw_only=True):
     deleted: dict[str, str | None] = msgspec.field(default_factory=dict)
     #: Whether its script goes on to add a writer to a stream. Its query then waits, so as to start with that.
     continued: bool = False
+    #: The custom types that it creates or, with None, drops. No other command names one.
+    types: dict[str, DataType | None] = msgspec.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class CatalogState:
     shared: dict[str, bool] = field(default_factory=dict)
     #: The number of the last statement's command that was not `continued`.
     settled: int = -1
+    #: From CREATE TYPE.
+    types: dict[str, DataType] = field(default_factory=dict)
 
     def relation(self, name: Name) -> Relation:
         if name.text not in self.relations:
@@ -157,7 +162,11 @@ class CatalogState:
                 statuses[command.id] = command
                 settled = settled if command.continued else number
         number = self.next + len(commands)
-        return CatalogState(number, relations, queries, terminated, doomed, statuses, former, shared, settled)
+        state = CatalogState(
+            number, relations, queries, terminated, doomed, statuses, former, shared, settled
+        )
+        types = self.types | {name: kind for each in commands for name, kind in each.types.items()}
+        return replace(state, types={name: kind for name, kind in types.items() if kind})
 
 
 class CommandLog:

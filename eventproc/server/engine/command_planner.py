@@ -41,7 +41,7 @@ RESERVED_TOPIC = f"topics whose names start with {INTERNAL_PREFIX} are the queri
 _SAMPLE_SIZE, _SAMPLE_TIMEOUT = 100, 2.0
 _AS_TEXT = "a key is a number as text, as `eventproc send` writes it; declare KEY_FORMAT = 'JSON'"
 
-Change = syntax.Create | syntax.InsertSelect | syntax.Drop | syntax.Terminate
+Change = syntax.DefineType | syntax.Create | syntax.InsertSelect | syntax.Drop | syntax.Terminate
 
 
 def _new_query(state: CatalogState, query_id: str, **fields: Any) -> StoredQuery:
@@ -74,9 +74,21 @@ class CommandPlanner:
                 query = self._query(f"INSERTQUERY_{self.state.next}", text, plan, sink, name)
                 message = f"started {query.id}"
                 return Command(id=f"stream/`{sink.name}`/create", message=message, started=query)
+            case syntax.DefineType():
+                return self._define_type(statement)
             case syntax.Drop():
                 return self._drop(statement)
         return self._terminate(statement)
+
+    def _define_type(self, statement: syntax.DefineType) -> Command | str:
+        (name, at), kind = statement.name, statement.type
+        if (name in self.state.types) == bool(kind):
+            problem = f"type {name} already exists" if kind else f"there is no type {name}"
+            if statement.conditional:
+                return problem
+            raise TextError(at, f"{problem}; {'DROP TYPE it first' if kind else 'SHOW TYPES lists them'}")
+        verb, done = ("create", "created") if kind else ("drop", "dropped")
+        return Command(id=f"type/{name}/{verb}", message=f"{done} type {name}", types={name: kind})
 
     def _terminate(self, statement: syntax.Terminate) -> Command:
         wanted, at = statement.query

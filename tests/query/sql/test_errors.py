@@ -70,7 +70,6 @@ REFUSALS = {
     "CREATE STREAM ^`../x` (a INT)": "letters, digits",
     "CREATE ^OR REPLACE STREAM x (a INT)": "CREATE OR REPLACE is not supported",
     "CREATE ^SINK CONNECTOR x": "connector",
-    "CREATE ^TYPE x AS INT": "TYPE is not supported",
     "^ALTER STREAM orders ADD COLUMN x INT": "ALTER is not supported",
     "^SELEC 1": "did you mean SELECT?",
 }

@@ -28,10 +28,6 @@ from eventproc.query.sql.functions.binding import Argument
 from eventproc.query.sql.functions.casts import caster
 from eventproc.query.sql.functions.operators import arithmetic, bind_like, bind_subscript, negation
 from eventproc.query.sql.functions.registry import SCALARS, UNSUPPORTED
-from eventproc.query.sql.names import SqlScope
-from eventproc.query.sql.parser import parse_expression
-from eventproc.query.sql.resolver import SqlResolver
-from eventproc.query.sql.temporal import text_writer
 from tests import ROOT
 from tests.query.sql.constants import evaluate
 
@@ -142,8 +138,7 @@ def exactly(value):
 
 @pytest.mark.parametrize(("text", "result"), EXAMPLES)
 def test_an_example_in_the_docs_gives_its_result(text, result):
-    spell = text_writer(SqlResolver(SqlScope([])).value(parse_expression(text)).type) or (lambda it: it)
-    assert exactly(spell(evaluate(text))) == exactly(json.loads(result, parse_float=Decimal))
+    assert exactly(evaluate(text)) == exactly(json.loads(result, parse_float=Decimal))
 
 
 def test_the_docs_show_every_function_and_name_every_missing_one():

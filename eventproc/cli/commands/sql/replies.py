@@ -116,6 +116,9 @@ _VIEWS: dict[str, Callable[[_Entity], list[str]]] = {
     "currentStatus": lambda entity: [entity["commandStatus"]["message"]],
     "warning_entity": lambda entity: [entity["message"]],
     "terminate_query": lambda entity: [f"Terminated {entity['queryId']}"],
+    "type_list": lambda entity: output.table(
+        ["NAME", "TYPE"], ([name, _type(schema)] for name, schema in entity["types"].items())
+    ),
     "kafka_topics": _topics,
     "sourceDescription": _source,
     "queryDescription": _explanation,

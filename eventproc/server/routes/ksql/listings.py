@@ -20,7 +20,17 @@ from eventproc.server.routes.requests import Json
 Listing = syntax.Show | syntax.Describe | syntax.Explain
 
 SERVICE_ID = "eventproc"
-_SHOWABLE = "TOPICS", "ALL TOPICS", "STREAMS", "TABLES", "QUERIES", "FUNCTIONS", "PROPERTIES", "VARIABLES"
+_SHOWABLE = (
+    "TOPICS",
+    "ALL TOPICS",
+    "STREAMS",
+    "TABLES",
+    "QUERIES",
+    "FUNCTIONS",
+    "PROPERTIES",
+    "VARIABLES",
+    "TYPES",
+)
 
 
 def resolve(node: ServerNode, state: CatalogState, statement: Listing) -> Any:
@@ -64,6 +74,8 @@ async def execute(
             kinds = {name: "AGGREGATE" if name in AGGREGATES else "SCALAR" for name in function_names()}
             functions = [{"name": name, "type": kind} for name, kind in kinds.items()]
             return {"@type": "function_names", "functions": functions}
+        case "TYPES":
+            return {"@type": "type_list", "types": {name: _schema(it) for name, it in state.types.items()}}
         case "VARIABLES":
             entries = [{"name": name, "value": value} for name, value in variables.items()]
             return {"@type": "variables", "variables": entries}

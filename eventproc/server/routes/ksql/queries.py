@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from eventproc.query.common.errors import TextError
 from eventproc.query.sql.analyser import analyse
-from eventproc.query.sql.parser import parse
+from eventproc.query.sql.parser import parse, with_types_written_out
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.script import statements_in, substituted
 from eventproc.query.sql.syntax import Select
@@ -102,6 +102,8 @@ def _plan(node: ServerNode, state: CatalogState, body: SqlRequest) -> tuple[str,
         raise RequestError(BAD_REQUEST, 'this route takes one SELECT, as in {"sql": "SELECT * FROM orders;"}')
     with statement_errors(texts[0]):
         text = substituted(texts[0], body.variables)
+    with statement_errors(text):
+        text = with_types_written_out(text, state.types)
     with statement_errors(text):
         if not isinstance(select := parse(text), Select):
             raise TextError(0, "this route is for SELECT; send other statements to /ksql")

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from eventproc.model.events import EventData
 from eventproc.query.sql import syntax
 from eventproc.query.sql.inserting import Inserter
-from eventproc.query.sql.parser import parse
+from eventproc.query.sql.parser import parse, with_types_written_out
 from eventproc.query.sql.script import statements_in, substituted
 from eventproc.server.auth.roles import Role, require
 from eventproc.server.engine.command_log import CatalogState, Command
@@ -24,6 +24,7 @@ from eventproc.server.routes.requests import Json, SqlRequest, read_body, starts
 MAX_STATEMENTS = 1000
 _REQUIRED_ROLES: dict[type, tuple[Role, str]] = {
     syntax.Create: ("writer", "CREATE"),
+    syntax.DefineType: ("writer", "CREATE TYPE"),
     syntax.InsertSelect: ("writer", "INSERT"),
     syntax.InsertValues: ("writer", "INSERT"),
     syntax.Drop: ("admin", "DROP"),
@@ -49,7 +50,7 @@ class _Parsed:
 async def ksql(node: ServerNode, request: Request) -> list[Json]:
     body, backend = await read_body(request, SqlRequest), node.backend
     state = await node.state(body.command_sequence_number)
-    script = await backend.blocking(_parse, request, body)
+    script = await backend.blocking(_parse, request, body, state)
     if len(script) > 1:
         topics = await backend.log.topics()
         filled = await filled_topics(backend, topics, (each.statement for each in script))
@@ -69,7 +70,7 @@ async def ksql(node: ServerNode, request: Request) -> list[Json]:
     return entities
 
 
-def _parse(request: Request, body: SqlRequest) -> list[_Parsed]:
+def _parse(request: Request, body: SqlRequest, state: CatalogState) -> list[_Parsed]:
     texts = list(islice(statements_in(body.text), MAX_STATEMENTS + 1))
     if not 0 < len(texts) <= MAX_STATEMENTS:
         message = f'a request has 1 to {MAX_STATEMENTS:,} statements, as in {{"ksql": "SHOW STREAMS;"}}'
@@ -77,16 +78,25 @@ def _parse(request: Request, body: SqlRequest) -> list[_Parsed]:
     script, properties, variables = [], body.settings, body.variables
     if len(properties) + len(variables) > MAX_STATEMENTS:  # as each SET or DEFINE copies them
         raise RequestError(BAD_REQUEST, f"a request has at most {MAX_STATEMENTS:,} properties and variables")
+    types = dict(state.types)
     for written in texts:
         with statement_errors(written):
             text = substituted(written, variables)
         with statement_errors(text):
             if text[:6].upper() == "PRINT ":
                 raise RequestError(WRONG_ROUTE, "PRINT is not supported; use `eventproc tail`, or a SELECT")
+            text = with_types_written_out(text, types)
+        with statement_errors(text):
             if isinstance(statement := parse(text), syntax.Select):
                 raise RequestError(
                     WRONG_ROUTE, "a SELECT is run as a query, at /query-stream, and not as a statement"
                 )
+            if isinstance(statement, syntax.DefineType):
+                if statement.type:
+                    types.setdefault(statement.name.text, statement.type)
+                else:
+                    require(request.scope, "admin", "DROP")
+                    types.pop(statement.name.text, None)
             if isinstance(statement, syntax.Assign):
                 before = variables if statement.variable else properties
                 changed = {**before, statement.name: statement.value}
