@@ -21,8 +21,11 @@ Each member runs these routines, which are generators that do no I/O:
 
 They share `state.py`, are scheduled by `routines.py`, and call the store through `retrying_store.py`.
 `worker.py` wraps them as one deterministic state machine: replies and the time go in, and the calls and
-actions of `messages.py` come out. `coordinator.py` drives it on a thread and hands each task a `claim.py`.
-The simulator in the tests drives the same machine on a virtual clock.
+actions of `messages.py` come out. `coordinator.py` drives it on a `lease_thread.py`, and hands each task a
+`claim.py`. The simulator in the tests drives the same machine on a virtual clock.
+
+A *host* runs workers of many groups on one such thread, with one write and one listing for them all:
+`shared_heartbeat.py` stands between them and the store, and `hosts.py` lets others see that they are alive.
 
 A task never has two owners. It is claimed only if its record is released, or if its owner is missing from a
 plan that was read after that record. A member leaves the plan only by its own choice, once it has stopped

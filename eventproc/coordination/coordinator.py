@@ -5,16 +5,18 @@ import os
 import queue
 import random
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from eventproc.coordination import messages as m
 from eventproc.coordination.claim import Claim, Task
+from eventproc.coordination.hosts import Heartbeats
+from eventproc.coordination.lease_thread import LeaseThread
 from eventproc.coordination.records import Skip, TaskId, WorkerLoad
+from eventproc.coordination.shared_heartbeat import Reply
 from eventproc.coordination.state import STALL_LEASES
 from eventproc.coordination.store import PartitionManager
 from eventproc.coordination.worker import Worker
@@ -55,8 +57,9 @@ class Coordinator:
         topics: Mapping[str, int],
         checkpoint_interval: float,
         host: Host,
+        shared_thread: LeaseThread | None = None,
     ) -> None:
-        #: Completes when the thread ends. Fails with CheckpointError if marks were left unwritten.
+        #: Completes when it has ended. Fails with CheckpointError if marks were left unwritten.
         self.done: Future[None] = Future()
         self.done.set_running_or_notify_cancel()
         self.stall: StallError | None = None
@@ -66,8 +69,9 @@ class Coordinator:
         self._host = host
         self._worker = Worker(config, topics, clock(), random.Random(), time.time)
         self._inbox: queue.SimpleQueue[Callable[[Worker], None]] = queue.SimpleQueue()
-        self._store_threads = DaemonThreads("eventproc-store", _MAX_STORE_THREADS)
-        self._thread = threading.Thread(target=self._run, name="eventproc-leases", daemon=True)
+        self._alone = shared_thread is None
+        self._store_threads = DaemonThreads("eventproc-store", _MAX_STORE_THREADS, keep_idle=self._alone)
+        self._thread = shared_thread or LeaseThread(config.interval)
         self._claims: dict[TaskId, Claim] = {}
         self._skips: list[Skip] = []
         self._unsaved: set[TaskId] = set()
@@ -78,11 +82,16 @@ class Coordinator:
         self._checkpoint_at = clock() + checkpoint_interval
         self._seal_at = self._give_up_at = math.inf
 
+    @property
+    def worker(self) -> Worker:
+        return self._worker
+
     def start(self) -> None:
-        self._thread.start()
+        self._thread.add(self)
 
     def post(self, call: Callable[[Worker], None]) -> None:
         self._inbox.put(call)
+        self._thread.wake(self)
 
     def report_alive(self, load: WorkerLoad | None = None, *, healthy: bool) -> None:
         """The host calls this regularly, to show that its event loop is not blocked."""
@@ -97,7 +106,7 @@ class Coordinator:
         self.post(lambda worker: worker.set_topics(counts))
 
     def stop(self, seal_at: float, give_up_at: float) -> None:
-        """Leave the group. Tasks still open at `seal_at` are cut off, and the thread ends by `give_up_at`."""
+        """Leave the group. Tasks still open at `seal_at` are cut off, and it ends by `give_up_at`."""
 
         def stop(worker: Worker) -> None:
             self._seal_at = min(self._seal_at, seal_at)
@@ -107,7 +116,8 @@ class Coordinator:
         self.post(stop)
 
     def join(self) -> None:
-        self._thread.join()
+        if self._alone:
+            self._thread.join()
 
     @property
     def stuck(self) -> bool:
@@ -137,18 +147,33 @@ class Coordinator:
             problems.append(OwnershipLostError("this worker holds no lease, and is joining its group"))
         return problems
 
-    def _run(self) -> None:
+    def turn(self) -> float | None:
+        """For its `LeaseThread`."""
         failure: BaseException | None = None
         try:
-            while not self._left and clock() < self._give_up_at:
-                self._run_once()
+            # Drain the inbox, or after a pause a call would time out with its reply still queued.
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get()(self._worker)
+            if clock() < self._give_up_at:
+                self._step()
+                if not self._left:
+                    timers = self._checkpoint_at, self._seal_at, self._give_up_at
+                    return min(self._worker.deadline, *timers, clock() + self._config.interval)
         except BaseException as error:
             failure = error
+        try:
+            self._finish(failure)
+        except BaseException as error:  # the thread may have other workers' leases to renew
+            self.done.set_exception(error)
+        return None
+
+    def _finish(self, failure: BaseException | None) -> None:
         self._worker.member.end("it stopped")
         for task in list(self._claims):
             self._end(task)
         self._store_threads.shutdown()
-        self._store_threads.join(min(self._give_up_at - clock(), _LAST_CALLS_WAIT))
+        if self._alone:
+            self._store_threads.join(min(self._give_up_at - clock(), _LAST_CALLS_WAIT))
         if self._unsaved and not failure:
             cause = self._worker.member.store.last_failure or self._last_problem or "the time ran out"
             names = ", ".join(map(self._name, sorted(self._unsaved)))
@@ -161,40 +186,37 @@ class Coordinator:
         else:
             self.done.set_result(None)
 
-    def _run_once(self) -> None:
-        worker = self._worker
+    def _step(self) -> None:
+        worker, heartbeat = self._worker, self._thread.heartbeat
         self._check_timers(clock())
         while True:
             for call_id, call in worker.step(clock()):
-                self._send(call_id, call)
+                if heartbeat:
+                    heartbeat.send(worker, call, partial(self._reply, call_id), self._send)
+                else:
+                    self._send(call, partial(self._reply, call_id))
             if not worker.actions:
                 break
             while worker.actions:
                 self._act(worker.actions.popleft())
-        if self._left:
-            return
-        wake_at = min(worker.deadline, self._checkpoint_at, self._seal_at, self._give_up_at)
-        with suppress(queue.Empty):
-            # The queue's time-out ignores suspend, hence the cap.
-            self._inbox.get(timeout=max(0.0, min(wake_at - clock(), self._config.interval)))(worker)
-        # Drain the inbox, or after a pause a call would time out with its reply still queued.
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()(worker)
 
-    def _send(self, call_id: int, call: m.StoreCall) -> None:
-        if self._store_threads.exhausted:
-            hung = StoreError(
-                f"{_MAX_STORE_THREADS} calls to the store have not returned; restart this worker"
-            )
-            self.post(lambda worker: worker.reply(call_id, hung))
-        else:
-            self._store_threads.submit(self._call, call_id, call)
-
-    def _call(self, call_id: int, call: m.StoreCall) -> None:
+    def _send(self, call: m.StoreCall, reply: Reply) -> None:
         try:
-            result = getattr(self._manager, call.method)(*call.args)
+            if self._store_threads.exhausted:
+                hung = f"{_MAX_STORE_THREADS} calls to the store have not returned; restart this worker"
+                raise StoreError(hung)
+            self._store_threads.submit(self._call, call, reply)
+        except (StoreError, RuntimeError) as error:  # or it has ended, or no thread can be started
+            reply(error)
+
+    def _call(self, call: m.StoreCall, reply: Reply) -> None:
+        try:
+            result = Heartbeats(self._manager).call(call, self._config.worker_id)
         except Exception as error:
             result = error
+        self._thread.post(partial(reply, result))
+
+    def _reply(self, call_id: int, result: object) -> None:
         self.post(lambda worker: worker.reply(call_id, result))
 
     def _checkpoint_period(self) -> float:

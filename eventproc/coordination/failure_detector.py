@@ -24,9 +24,11 @@ class FailureDetector:
         self._member = member
         self._closed = closed
         self._seen: dict[str, _LastSeen] = {}
+        #: Wake it to list the fleet early.
+        self.polling: Routine | None = None
 
     def start(self) -> None:
-        self._member.routines.spawn(self._poll_members())
+        self.polling = self._member.routines.spawn(self._poll_members())
 
     def note(self, plan: Assignment) -> None:
         """Watch every member of the plan, even one that listings miss, and wake all the watchers."""
@@ -48,7 +50,8 @@ class FailureDetector:
                 member.refresh_plan()
             if versions.get(member.keys.skips) != member.worker.skips_version and member.config.reset is None:
                 yield from self._read_skips()
-            yield from member.routines.pause(began + member.config.interval - member.now)
+            if member.now < began + member.config.interval:
+                yield began + member.config.interval
 
     def _read_skips(self) -> Steps[None]:
         """Here, because the same listing shows that they have changed."""

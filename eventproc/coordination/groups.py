@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 
+from eventproc.coordination.hosts import HostRecord, host_key, hosted, with_beat
 from eventproc.coordination.positions import Position, TransactionalManager, position_prefix, with_position
 from eventproc.coordination.records import (
     Assignment,
@@ -119,6 +120,16 @@ class Round:
             asked, found = self.now(), _read(self.manager, kind, key)
             self._found.setdefault(key, replace(found, asked=asked, answered=self.now()))
         return self._found[key]
+
+    def heartbeat(self, key: str) -> _Found[MemberRecord]:
+        """A member's record, with a version that also changes when its host renews it."""
+        found = self.read(MemberRecord, key)
+        if not (found.version and (named := hosted(key))):
+            return found
+        host = self.read(HostRecord, host_key(named["host"]))
+        version = with_beat(found.version, named["member"], host.record)
+        asked, answered = min(found.asked, host.asked), max(found.answered, host.answered)
+        return replace(found, version=version, asked=asked, answered=answered)
 
 
 class _Fleet(NamedTuple):
@@ -255,7 +266,7 @@ class GroupReader:
                 if not found.missing or (fleet.plan and name in fleet.plan.members):
                     return found
             # Also for the shared fleet, as an owner may have died before the topic moved there.
-            return reads.read(MemberRecord, self._keys.member(name))
+            return reads.heartbeat(self._keys.member(name))
 
         return dict(zip(names, _map_parallel(read, names), strict=True))
 

@@ -6,7 +6,7 @@ from eventproc.coordination.load_balancer import LoadBalancer
 from eventproc.coordination.messages import Joined
 from eventproc.coordination.ownership import Ownerships
 from eventproc.coordination.planner import Planner, with_swaps
-from eventproc.coordination.records import Assignment, Mark, MemberRecord
+from eventproc.coordination.records import HOSTED_FORMAT, Assignment, Mark, MemberRecord
 from eventproc.coordination.routines import FOREVER, Steps
 from eventproc.coordination.state import USABLE_FRACTION, MemberState, WorkerState
 from eventproc.coordination.subscriptions import Subscriptions
@@ -29,6 +29,11 @@ class Member(MemberState):
     @property
     def departing(self) -> bool:
         return (self.worker.stopping or self.moving) and not self.ownerships
+
+    def beat(self) -> None:
+        self.routines.wake(self._failure_detector.polling)
+        if self.registered:
+            self.send_heartbeat()
 
     def _renew_lease(self) -> Steps[None]:
         """Write a heartbeat every interval. Once stored, it extends the lease and checkpoints all tasks."""
@@ -65,7 +70,7 @@ class Member(MemberState):
         for (topic, partition), mark in self.marks.items():
             marks.setdefault(topic, {})[partition] = mark
         return MemberRecord(
-            format=2 if marks else 1,
+            format=HOSTED_FORMAT if self.worker.hosted else 2 if marks else 1,
             lease_duration=self.config.lease_duration,
             closed=False,
             address=self.config.address,

@@ -258,10 +258,14 @@ class WorkerLoad(msgspec.Struct, frozen=True, kw_only=True):
         return {TaskId(topic, n): each for topic, loads in self.tasks.items() for n, each in loads.items()}
 
 
+#: The format of a heartbeat that its host may renew without rewriting it.
+HOSTED_FORMAT = 3
+
+
 class MemberRecord(Record, frozen=True, kw_only=True):
     """A heartbeat. It has format 2 if it carries marks. Once closed, it never changes."""
 
-    LATEST_FORMAT: ClassVar[int] = 2
+    LATEST_FORMAT: ClassVar[int] = HOSTED_FORMAT
 
     lease_duration: _Seconds
     closed: bool
@@ -342,6 +346,12 @@ class Keys:
         self.members = f"{self.fleet}member-"
         self.skips = f"{self.fleet}skips"
         self.patterns = f"{self.root}patterns"
+
+    @staticmethod
+    def fleet_of(key: str) -> str | None:
+        """The `fleet` prefix that a key has, if any."""
+        root, found, _ = key.partition("/fleet/")
+        return root + found if found else None
 
     def member(self, member_id: str) -> str:
         return self.members + member_id

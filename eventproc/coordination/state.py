@@ -49,6 +49,8 @@ class WorkerState:
         #: Shown to others in the heartbeat.
         self.healthy = True
         self.load: WorkerLoad | None = None
+        #: Whether its host may renew its heartbeats.
+        self.hosted = False
         self.stopping = self.stalled = self.store_checked = False
         #: What is left of `config.reset`.
         self.to_reset = dict(config.reset or {})

@@ -101,6 +101,11 @@ class Worker(WorkerState):
         self.stalled = stalled
         self.member.ownerships.reconsider()
 
+    def beat(self, *, hosted: bool) -> None:
+        """Send the heartbeat and list the fleet now, together with the host's other workers."""
+        self.hosted = hosted
+        self.member.beat()
+
     def stop(self) -> None:
         self.stopping = True
         if self.member.registered:

@@ -1,0 +1,25 @@
+"""What many workers in one process share, so that an idle one costs next to nothing."""
+
+from dataclasses import dataclass
+
+from eventproc.coordination.hosts import hosted_worker_id
+from eventproc.coordination.lease_thread import LeaseThread
+from eventproc.logs.base import Log
+
+
+@dataclass(frozen=True)
+class WorkerHost:
+    """Its workers have the same event loop, log, store and interval. Each keeps its own group and threads
+    for user code, which end while there is no work. So each starts, fails and stops alone."""
+
+    #: Hexadecimal, and unique to this run of the process.
+    id: str
+    log: Log
+    leases: LeaseThread
+
+    def worker_id(self, own: str) -> str:
+        return hosted_worker_id(self.id, own)
+
+    def listed_version(self, key: str) -> str | None:
+        """The version that a record of its workers' groups had at the last beat, if that is known."""
+        return self.leases.heartbeat.listed.get(key) if self.leases.heartbeat else None
