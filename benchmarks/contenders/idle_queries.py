@@ -18,14 +18,15 @@ from eventproc.server.auth.guard import Guard
 from eventproc.server.settings import ServerSettings
 
 _PARTITIONS = 4
-#: Half of the queries have state.
 _SQL = (
     "CREATE STREAM {topic}_{n} AS SELECT * FROM {topic} WHERE amount > {n};",
     "CREATE TABLE {topic}_{n} AS SELECT k, COUNT(*) AS n FROM {topic} WHERE amount > {n} GROUP BY k;",
+    "CREATE TABLE {topic}_{n} AS SELECT k, COUNT(*) AS n FROM {topic} "
+    "WINDOW TUMBLING (SIZE 1 MINUTE) GROUP BY k;",
 )
 _EPL = (
-    "select * from {topic} where amount > {n}",
-    "select count(*) from {topic}.win:time_batch(60 sec) where amount > {n}",
+    "select * from {topic} where AMOUNT > {n}",
+    "select count(*) from {topic}.win:time_batch(60 sec) where AMOUNT > {n}",
 )
 
 
@@ -75,10 +76,10 @@ async def idle(address: str, dialect: str, queries: int, settle: float, seconds:
 
             properties = f"KAFKA_TOPIC = '{topic}', PARTITIONS = {_PARTITIONS}"
             await post("/ksql", ksql=f"CREATE STREAM {topic} (k STRING KEY, amount INT) WITH ({properties});")
-            await post("/epl/open_target", name=topic, fields={"amount": "integer"})
+            await post("/epl/open_target", name=topic, fields={"AMOUNT": "integer"})
             for n in range(queries):
                 if dialect == "SQL":
-                    await post("/ksql", ksql=_SQL[n % 2].format(topic=topic, n=n))
+                    await post("/ksql", ksql=_SQL[n % 3].format(topic=topic, n=n))
                 else:
                     await post("/epl/register", name=f"q{n}", query=_EPL[n % 2].format(topic=topic, n=n))
             await post("/ksql", ksql=f"INSERT INTO {topic} VALUES ('a', 1000);")

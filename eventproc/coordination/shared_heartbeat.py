@@ -98,7 +98,12 @@ class SharedHeartbeat:
     ) -> None:
         """Make a worker's call, with the beat or else through `send`."""
         held, member = _Held(self._guests[worker], call, reply, send), worker.member
-        if call.method == "list" and call.args == (member.keys.fleet,) and self._beating and not self._listing:
+        if (
+            call.method == "list"
+            and call.args == (member.keys.fleet,)
+            and self._beating
+            and not self._listing
+        ):
             self._lists.append(held)
         elif call.method == "write" and call.args[0] == member.keys.member(member.id):
             if held.guest.member != member.id:
@@ -171,7 +176,9 @@ class SharedHeartbeat:
                 fleets[fleet][key] = version
                 if key.startswith("member-", len(fleet)) and not hosted(key):
                     mixed.add(fleet)
-        answers = [heartbeats.listing(fleets[it.call.args[0]], it.guest.worker.config.worker_id) for it in lists]
+        answers = [
+            heartbeats.listing(fleets[it.call.args[0]], it.guest.worker.config.worker_id) for it in lists
+        ]
         return listed, mixed, answers
 
     def _listed(self, lists: list[_Held], result: Any) -> None:

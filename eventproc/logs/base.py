@@ -101,6 +101,11 @@ class Log(ABC):
         self._fetch_task: asyncio.Task[None] | None = None
 
     @property
+    def readers(self) -> set[PartitionReader]:
+        """Those that are open."""
+        return self.buffers.readers
+
+    @property
     def throttled_seconds(self) -> float:
         """How long brokers have throttled this client so far. Any thread may read it."""
         return 0.0

@@ -1,6 +1,8 @@
 """What many workers in one process share, so that an idle one costs next to nothing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from eventproc.coordination.hosts import hosted_worker_id
 from eventproc.coordination.lease_thread import LeaseThread
@@ -9,13 +11,17 @@ from eventproc.logs.base import Log
 
 @dataclass(frozen=True)
 class WorkerHost:
-    """Its workers have the same event loop, log, store and interval. Each keeps its own group and threads
-    for user code, which end while there is no work. So each starts, fails and stops alone."""
+    """Its workers have the same event loop, log, store and interval.
+
+    Each keeps its own group, so it starts, fails and stops alone.
+    """
 
     #: Hexadecimal, and unique to this run of the process.
     id: str
     log: Log
     leases: LeaseThread
+    #: Makes a streams app's `WorkThread`.
+    work_thread: Callable[[], Any]
 
     def worker_id(self, own: str) -> str:
         return hosted_worker_id(self.id, own)

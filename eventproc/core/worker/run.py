@@ -29,6 +29,7 @@ from eventproc.core.worker.settings import WorkerSettings
 from eventproc.core.worker.user_code import HookExit
 from eventproc.logs import open_log
 from eventproc.logs.base import Log
+from eventproc.logs.borrowed import borrow
 from eventproc.model.errors import (
     ConfigurationError,
     DamagedRecordError,
@@ -133,10 +134,11 @@ class Run(ABC, Generic[_T]):
         self._manager = manager
         self._stop_timeout = stop_timeout
         self._topic = topic
-        self._worker_id = secrets.token_hex(6)
+        host, own_id = settings.host, secrets.token_hex(6)
+        self._worker_id = host.worker_id(own_id) if host else own_id
         label = topic or settings.connection.topic
         self._logger = Logger({"topic": label, "group": settings.consumer_group, "worker": self._worker_id})
-        self._log = open_log(settings.connection, settings.max_buffered_bytes)
+        self._log = borrow(host.log) if host else open_log(settings.connection, settings.max_buffered_bytes)
         self._reporter = ErrorReporter(error_handler, self._logger, several_topics=topic is None)
         self.loop = asyncio.get_running_loop()
         overruns = LeaseOverruns(self._reporter, self._logger, self._last_standstill)
@@ -338,7 +340,8 @@ class Run(ABC, Generic[_T]):
             stop_offsets=stop_offsets,
         )
         manager = InMemoryPartitionManager() if self._manager is None else self._manager
-        coordinator = Coordinator(manager, config, topics, settings.checkpoint_interval, self)
+        thread = settings.host.leases if settings.host else None
+        coordinator = Coordinator(manager, config, topics, settings.checkpoint_interval, self, thread)
         self._coordinator = coordinator
         coordinator.done.add_done_callback(lambda _: self._on_loop(self.request_stop))
         coordinator.start()

@@ -10,12 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.worker.error_reporting import ErrorHandler
 from eventproc.core.worker.foreground import Foreground
+from eventproc.core.worker.host import WorkerHost
 from eventproc.core.worker.run import DEFAULT_STOP_TIMEOUT, Run, current_run
 from eventproc.core.worker.settings import WorkerSettings
 from eventproc.model import forks
@@ -250,6 +252,11 @@ def _refuse_running_loop(call: str) -> None:
 def settings_of(service: Service[Any]) -> WorkerSettings:
     """This and `run_of` are functions, so that the public subclasses gain no public names."""
     return service._settings  # noqa: SLF001
+
+
+def run_on(service: Service[Any], host: WorkerHost) -> None:
+    """Call it before the start."""
+    service._settings = replace(service._settings, host=host)  # noqa: SLF001
 
 
 def run_of(service: Service[Any]) -> Run[Any] | None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypedDict, is_typeddict
 
 from eventproc.coordination.state import STALL_LEASES
 from eventproc.core.worker.failure_policy import FailurePolicies
+from eventproc.core.worker.host import WorkerHost
 from eventproc.core.worker.partition_context import PartitionContext
 from eventproc.model.checks import ErrorCollector, kind, nearest, whole_number
 from eventproc.model.connection import CONNECTION_OPTIONS, ConnectionOptions, ConnectionSettings, checks_of
@@ -103,6 +104,8 @@ class WorkerSettings:
     max_buffered_bytes: int = 64 << 20
     #: Set once something collects the worker's metrics, which may be after its start.
     metrics_on: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
+    #: Set for a server's persistent query.
+    host: WorkerHost | None = field(default=None, compare=False, repr=False)
 
     @property
     def stall_limit(self) -> float:

@@ -10,6 +10,8 @@ from eventproc.model.errors import EventProcError
 from eventproc.model.timing import clock, wall_ms
 from eventproc.monitoring.reports import Report, extents_of, group_report, total_lag
 from eventproc.server.engine.backend import Backend
+from eventproc.server.engine.listed_store import ListedStore
+from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 #: The seconds between two polls while no client asks, and the minimum while one does.
 IDLE_POLL_INTERVAL, _MIN_POLL_INTERVAL = 30.0, 1.5
@@ -30,24 +32,35 @@ class GroupMonitor:
         self._groups: dict[tuple[str, str], MonitoredGroup] = {}
         self._lock = asyncio.Lock()
         self._polled_at = -math.inf
+        self._store = ListedStore(backend.settings.manager, "groups/")
 
-    async def poll(self) -> dict[tuple[str, str], MonitoredGroup]:
+    async def keep_history(self) -> None:
+        """Poll while nobody asks. It reads only the records that a listing shows to have changed."""
+        await self.poll(by_listing=True)
+
+    async def poll(self, *, by_listing: bool = False) -> dict[tuple[str, str], MonitoredGroup]:
         """Return the groups by topic and name. A very recent poll is not repeated."""
-        backend, manager = self._backend, self._backend.settings.manager
+        backend = self._backend
         async with self._lock:
             if clock() < self._polled_at + _MIN_POLL_INTERVAL:
                 return self._groups
-            reads = Round(manager)
-            names = [(it.topic, it.group) for it in await backend.blocking(list_groups, manager, reads)]
-            groups = {it: self._groups.get(it) or MonitoredGroup(GroupReader(manager, *it)) for it in names}
+            reads = Round(self._store)
+            await backend.blocking(self._store.refresh if by_listing else self._store.pass_through)
+            names = [(it.topic, it.group) for it in await backend.blocking(list_groups, self._store, reads)]
+            groups = {it: self._groups.get(it) or self._new_group(*it) for it in names}
             # A few at a time, so that the requests of users still find threads.
             limit = asyncio.Semaphore(4)
             timeouts: list[str] = []
             polls = (self._read_group(each, reads, limit, timeouts) for each in groups.values())
             for failure in filter(None, await asyncio.gather(*polls, return_exceptions=True)):
                 raise failure
-            self._groups, self._polled_at = groups, clock()
+            self._groups, self._polled_at = groups, -math.inf if by_listing else clock()
             return groups
+
+    def _new_group(self, topic: str, group: str) -> MonitoredGroup:
+        # A processor's reader has to see whether the store is one that keeps positions.
+        store = self._store if topic == GROUP_TOPIC else self._backend.settings.manager
+        return MonitoredGroup(GroupReader(store, topic, group))
 
     async def _read_group(
         self, group: MonitoredGroup, reads: Round, limit: asyncio.Semaphore, timeouts: list[str]

@@ -53,7 +53,7 @@ class ServerNode:
                 self.executor.clean_up: 1.0,
                 self.tables.evict: 5.0,
                 WindowExpiry(backend).run_due: 1.0,
-                self.groups.poll: IDLE_POLL_INTERVAL,
+                self.groups.keep_history: IDLE_POLL_INTERVAL,
             }
             tasks = [asyncio.create_task(self._repeat(*each)) for each in intervals.items()]
             # Other servers may be waiting to hear that this one has applied a command.

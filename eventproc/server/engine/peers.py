@@ -4,6 +4,7 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
+from eventproc.coordination.hosts import host_key
 from eventproc.coordination.records import R, Record
 from eventproc.model.errors import DamagedRecordError
 from eventproc.model.timing import clock
@@ -75,6 +76,7 @@ class ServerRegistry:
     def forget(self, server: str) -> None:
         for key in self._store.list(f"{PUSH_QUERIES}{server}/"):
             self._store.delete(key)
+        self._store.delete(host_key(server))
         self._store.delete(SERVERS + server)
 
 

@@ -9,8 +9,9 @@ import msgspec
 
 from eventproc.coordination.groups import GroupReader
 from eventproc.coordination.store import PartitionManager
+from eventproc.core.worker.host import WorkerHost
 from eventproc.core.worker.partition_context import PartitionContext
-from eventproc.core.worker.service import run_of
+from eventproc.core.worker.service import run_of, run_on
 from eventproc.logs.buffers import wait_for_event
 from eventproc.model.errors import ConfigurationError, EventProcError, OwnershipLostError, summary
 from eventproc.model.positions import EventPosition
@@ -26,6 +27,7 @@ from eventproc.query.sql.sinks import into_topic
 from eventproc.query.sql.steps import Causes
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.command_log import CatalogState, CommandLog, StoredQuery
+from eventproc.server.engine.query_host import hosting
 from eventproc.streams import StreamsApp
 from eventproc.streams.errors import START_AGAIN, PlacementError
 from eventproc.streams.planning.describe import as_text
@@ -201,8 +203,13 @@ class _QueryRunner:
     """Runs one query's app, and restarts it after a failure."""
 
     def __init__(
-        self, backend: Backend, query: StoredQuery, wait_for_readers: Callable[[StoredQuery], Awaitable[None]]
+        self,
+        backend: Backend,
+        host: WorkerHost,
+        query: StoredQuery,
+        wait_for_readers: Callable[[StoredQuery], Awaitable[None]],
     ) -> None:
+        self._host = host
         self._backend, self._query, self._wait_for_readers = backend, query, wait_for_readers
         self._guard = _TerminationGuard(backend.settings.manager, backend.commands, query)
         self._checked = backend.commands.state, False
@@ -262,6 +269,7 @@ class _QueryRunner:
             try:
                 await self._wait_for_readers(query)
                 self.app = await backend.blocking(build_app, backend, query, self._causes)
+                run_on(self.app, self._host)
                 async with self.app.running(self._guard, stop_timeout=_STOP_TIMEOUT):
                     self._error, failures = None, 0
                     await self.app.wait()
@@ -312,6 +320,10 @@ class PersistentQueries:
         return {name: runners[name].report() if name in runners else QueryReport() for name in queries}
 
     async def run(self) -> None:
+        async with hosting(self._backend, app_options(self._backend)["load_balancing"]["interval"]) as host:
+            await self._run_on(host)
+
+    async def _run_on(self, host: WorkerHost) -> None:
         try:
             while True:
                 try:
@@ -321,7 +333,7 @@ class PersistentQueries:
                     if self.catalog_error is None:
                         self._backend.logger.error("cannot read the catalog", error=summary(error))
                     self.catalog_error = error
-                self._reconcile()
+                self._reconcile(host)
                 await wait_for_event(self._changed, _POLL_INTERVAL)
         finally:
             for runner in self._runners.values():
@@ -329,7 +341,7 @@ class PersistentQueries:
             with suppress(ValueError):  # there are none
                 await asyncio.wait([each.task for each in self._runners.values()])
 
-    def _reconcile(self) -> None:
+    def _reconcile(self, host: WorkerHost) -> None:
         state, runners = self._backend.commands.state, self._runners
         for name, runner in list(runners.items()):
             if runner.is_outdated:
@@ -345,5 +357,5 @@ class PersistentQueries:
         for name in state.queries.keys() - runners.keys():
             query = state.queries[name]
             if not (in_script and query.dialect == "SQL" and query.number > state.settled):
-                runners[name] = _QueryRunner(self._backend, query, self.wait_for_readers)
+                runners[name] = _QueryRunner(self._backend, host, query, self.wait_for_readers)
                 runners[name].task.add_done_callback(lambda _: self.wake())

@@ -1,5 +1,6 @@
 """The time of a source that reads an ordered topic, and takes its timestamps from the payload."""
 
+import math
 from typing import Any
 
 from eventproc.streams.engine.inputs import SourceStep
@@ -25,5 +26,9 @@ def follow_payload(step: SourceStep, topic: TimeSource, output: TimeSource, cont
         advance()
         forward(key, value, timestamp)
 
+    def tick(*_: int) -> float:
+        advance()
+        return math.inf  # only input lifts a hold
+
     step.forward = process
-    return advance
+    return tick

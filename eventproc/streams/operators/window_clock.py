@@ -126,7 +126,8 @@ class WindowClock:
             self._advance_output(self._hold)
         return watermark
 
-    def _tick(self, now: int, idle: int) -> None:
+    def _tick(self, now: int, idle: int) -> float:
+        before = self.watermark
         self.stream_time = self._input.advance()
         until = self.watermark = max(self.watermark, self.stream_time - self._grace)
         if self._idle_timeout is not None:
@@ -142,6 +143,9 @@ class WindowClock:
             self._advance_output(self._hold)
             if self._input.stalled:
                 self._output.advance(self._hold.earliest(self._input.order - self._grace), NEVER)
+        # Otherwise only input moves it, and that brings the next tick.
+        follows_clock = self._idle_timeout is not None and self._next_due < math.inf
+        return now if follows_clock or self.watermark != before or self._next_due <= until else math.inf
 
     def _fire(self, until: int) -> None:
         for number, (queue, delay, action) in enumerate(self._queues):

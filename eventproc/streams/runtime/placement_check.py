@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from eventproc.core.worker.host import WorkerHost
 from eventproc.logs.base import Log
 from eventproc.logs.placement import PlacedKey, fitting, known_partitioners
 from eventproc.model.connection import PartitionerChoice
@@ -68,14 +69,17 @@ class PlacementCheck:
         names = next((it.names for it in self._groups if store in it.group.stores), [*self._choices])
         return self._choices[names[0]] if names else None
 
-    async def follow(self, interval: float) -> None:
+    async def follow(self, interval: float, host: WorkerHost | None = None) -> None:
         """Learn what other workers find. Raises PlacementError if that needs a new start."""
+        version = None
         while self._by_source:
             undecided = any(len(each.names) > 1 and each.group.count > 1 for each in self._groups)
             await asyncio.sleep(interval if undecided else interval * _SETTLED_READ_EVERY)
+            if version and host and host.listed_version(self._records.manifest_key) == version:
+                continue
             try:
                 async with self._lock:
-                    await self._stored()
+                    _, version = await self._stored()
             except PlacementError:
                 raise
             except EventProcError:  # the coordinator reports the store's failures, and a task a changed app

@@ -28,7 +28,7 @@ from eventproc.streams.runtime.placement import groups_of
 from eventproc.streams.runtime.placement_check import PlacementCheck
 from eventproc.streams.runtime.records import AppRecords
 from eventproc.streams.runtime.restorer import GlobalTables, free_expired_copies
-from eventproc.streams.runtime.run_context import StreamsRunContext
+from eventproc.streams.runtime.run_context import StreamsRunContext, WorkThread
 from eventproc.streams.runtime.settings import END_PREFIX, GROUP_TOPIC, StreamsSettings
 from eventproc.streams.runtime.sink_retention import check_sink_retention
 from eventproc.streams.runtime.status import StreamsStatus
@@ -67,6 +67,7 @@ class StreamsRun(Run[StreamTask]):
             stop_run=self.request_stop,
             topics=Topics(self._log, plan, settings),
             budget=CacheBudget(settings.cache_bytes, 0),
+            thread=settings.host.work_thread() if settings.host else WorkThread(),
             records=None if manager is None else AppRecords(manager, settings),
         )
         self._globals = GlobalTables(self.context)
@@ -129,7 +130,7 @@ class StreamsRun(Run[StreamTask]):
             self._logger.warning("no partition manager: reading every partition, and storing no state")
         self._spawn(self._globals.keep_current())
         if run.placement:
-            self._spawn(run.placement.follow(self._settings.interval))
+            self._spawn(run.placement.follow(self._settings.interval, self._settings.host))
         self._watermarks = run.watermarks
         what = "cannot tell how far the other tasks have come"
         self._spawn(run.watermarks.run(lambda error: self._reporter.report(error, None, what)))
@@ -184,7 +185,7 @@ class StreamsRun(Run[StreamTask]):
                 coordinator.set_topics(self._task_counts())
                 for task in self._owned():
                     task.notice_new_partitions()
-                readers = self._log.buffers.readers
+                readers = self._log.readers
                 await self._log.refresh_ends(
                     [each for each in readers if not (each.wants_fetch or each.failure)]
                 )

@@ -44,9 +44,9 @@ class WorkThread:
     There is one for all tasks, since threads that compete for the GIL would slow every call into SQLite.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep_idle: bool = True) -> None:
         self.busy_since: float | None = None
-        self._thread = DaemonThreads("eventproc-streams")
+        self._thread = DaemonThreads("eventproc-streams", keep_idle=keep_idle)
         self._variables: contextvars.Context | None = None
         self._forked = False
         forks.in_child(self._after_fork)
