@@ -9,6 +9,9 @@ from decimal import Decimal
 
 import pytest
 
+from eventproc import ConfigurationError
+from eventproc.query.catalog.compatibility import check_successor
+from eventproc.query.catalog.relations import ColumnDef
 from eventproc.query.catalog.types import (
     BIGINT,
     BYTES,
@@ -198,3 +201,35 @@ def test_results_hold_to_their_types_and_errors_quote_no_value(name):
             continue
         results += exercise(bound.call, kinds, bound.gives, bound.sees_null, values=values)
     assert results
+
+
+@pytest.mark.parametrize("form", ["", ", KEY_FORMAT = 'JSON'", ", FORMAT = 'DELIMITED'"])
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        ("TIMESTAMP", "2031-04-05T06:07:08.009", MOMENT),
+        ("DATE", "2031-04-05", APRIL),
+        ("TIME", "06:07:08.009", MORNING),
+        ("BYTES", "eyJhIjoxfQ==", b'{"a":1}'),
+    ],
+)
+def test_a_table_is_joined_on_a_key_of_each_type(kind, text, value, form):
+    desk = Desk(
+        f"""CREATE TABLE t (k {kind} PRIMARY KEY, n INT) WITH (PARTITIONS = 1{form});
+        CREATE STREAM s (k {kind}) WITH (PARTITIONS = 1);"""
+    )
+    desk.add("T", k=text, n=1)
+    desk.add("S", k=text)
+    assert desk.run("SELECT t.k, n FROM s JOIN t ON s.k = t.k EMIT CHANGES") == [[value, 1]]
+
+
+def test_a_schema_may_call_its_milliseconds_a_timestamp_but_not_its_days():
+    check_successor([ColumnDef("AT", TIMESTAMP)], [ColumnDef("AT", BIGINT)])
+    with pytest.raises(ConfigurationError, match="could not be read as TIMESTAMP"):
+        check_successor([ColumnDef("AT", TIMESTAMP)], [ColumnDef("AT", DATE)])
+
+
+def test_the_words_of_types_and_units_are_still_names():
+    desk = Desk("CREATE STREAM type (type INT, days INT, date DATE) WITH (PARTITIONS = 1);")
+    desk.add("TYPE", type=1, days=2, date=3)
+    assert desk.run("SELECT type, DATEADD(days, days, date) time FROM type EMIT CHANGES") == [[1, 5]]
