@@ -315,6 +315,8 @@ class TopologyTestDriver:
     def _run_to_idle(self, engine: Engine, failure: Failure | None) -> None:
         """Commit, and then tick until the engine has no due work left."""
         self._commit(engine, failure)
+        while any(stage.held for stage in engine.stages):
+            self._commit(engine, engine.run(_NoDeadline()))
         while engine.context.behind:
             self._commit(engine, engine.tick(_NoDeadline()))
 

@@ -12,6 +12,7 @@ from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import SerdeLike, built_in
 from eventproc.model.serdes import Serdes, format_name, layout_of, pair_serde, same_partitioning
 from eventproc.streams.dsl.flow import Flow
+from eventproc.streams.dsl.foreign_join import join_by_foreign_key, with_key
 from eventproc.streams.operators import table_join, tables
 from eventproc.streams.operators.stateless import Function
 from eventproc.streams.operators.table_history import VersionedTable
@@ -97,9 +98,10 @@ class KTable(Generic[K, V]):
 
     def join(
         self,
-        other: "KTable[K, V2]",
+        other: "KTable[Any, V2]",
         joiner: Callable[[V, V2], R],
         *,
+        foreign_key: Callable[[V], Any] | Callable[[K, V], Any] | None = None,
         name: str | None = None,
         value_serde: SerdeLike[R] | None = None,
     ) -> "KTable[K, R]":
@@ -107,19 +109,25 @@ class KTable(Generic[K, V]):
 
         An update of either table updates the result, and a deletion deletes it. Both tables are stored. Never
         repartitions, so they must have the same partition count and key serdes that partition alike.
+
+        With `foreign_key`, each row joins the row of `other` whose key is `foreign_key(value)`, or
+        `foreign_key(key, value)`. `None` matches nothing. The result has this table's keys, and the tables
+        can be partitioned in any way.
+        Example: `orders.join(customers, add_address, foreign_key=lambda order: order["customer"])`
         """
-        return self._join("inner", other, joiner, name, value_serde)
+        return self._join("inner", other, joiner, name, value_serde, foreign_key)
 
     def left_join(
         self,
-        other: "KTable[K, V2]",
+        other: "KTable[Any, V2]",
         joiner: Callable[[V, V2 | None], R],
         *,
+        foreign_key: Callable[[V], Any] | Callable[[K, V], Any] | None = None,
         name: str | None = None,
         value_serde: SerdeLike[R] | None = None,
     ) -> "KTable[K, R]":
         """Like `join`, with a row for each key of this table. `joiner` gets `None` if `other` lacks it."""
-        return self._join("left", other, joiner, name, value_serde)
+        return self._join("left", other, joiner, name, value_serde, foreign_key)
 
     def outer_join(
         self,
@@ -133,11 +141,23 @@ class KTable(Generic[K, V]):
         return self._join("outer", other, joiner, name, value_serde)
 
     def _join(
-        self, kind: str, other: object, joiner: Function, name: str | None, value_serde: SerdeLike[R] | None
+        self,
+        kind: str,
+        other: object,
+        joiner: Function,
+        name: str | None,
+        value_serde: SerdeLike[R] | None,
+        foreign_key: Function | None = None,
     ) -> "KTable[K, R]":
         if not isinstance(other, KTable):
             raise ConfigurationError(f"a KTable joins a KTable, not a {type(other).__name__}; use to_table()")
         self._flow.check_same_builder(other._flow.topology)
+        if foreign_key is not None:
+            find = with_key(foreign_key)
+            flow = join_by_foreign_key(
+                self._flow, other._flow, joiner, lambda _: find, name, foreign_key, keeps_left=kind == "left"
+            )
+            return _stored_if_named(flow.with_serdes(None, value_serde), name)
         (left, left_store), (right, right_store) = self._materialized(), other._materialized()
         if not same_partitioning(left.partitioned_by, right.partitioned_by):
             raise ConfigurationError(

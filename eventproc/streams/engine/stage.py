@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ from eventproc.streams.records import LOG_TIME, MAX_AHEAD_MS, MAX_TIMESTAMP, NEV
 
 #: After this many input records, the order time of a step that got none of them catches up.
 _CATCH_UP_EVERY = 10_000
+#: Unfinished work stops once the output has this many bytes, and looks at the time after this many parts.
+_MAX_OUTPUT, _PARTS_AT_ONCE = 4 << 20, 100
 
 
 @dataclass(eq=False)
@@ -25,6 +27,10 @@ class RunningStage:
     inputs: list[StageInput] = field(default_factory=list)
     ticks: list[Tick] = field(default_factory=list)
     flushes: list[Callable[[], None]] = field(default_factory=list)
+    #: See `Step.unfinished`. While there is any, `held` is the input whose first event it belongs to.
+    unfinished: list[Iterator[None]] = field(default_factory=list)
+    resumes: bool = False
+    held: StageInput | None = None
     #: Whether its last tick left so much to do that it takes no records.
     busy: bool = False
     #: The views of time of its steps.
@@ -49,6 +55,8 @@ class RunningStage:
         if self.busy:
             return False
         active = self._active()
+        if self.held:
+            return self.held.feedback or not self.paused
         if any(each.feedback and each.has_work for each in active):
             return True
         if self._blocked_by:
@@ -76,15 +84,18 @@ class RunningStage:
         """Process what can be, and leave the rest in the inputs. An event that fails stays there too."""
         inputs, waiting = self._active(), sum(len(each.events) for each in self.inputs)
         self._blocked_by = None
+        if self.held and ((failure := self._resume(self.held, deadline)) or self.held):
+            return failure
         first = self.inputs[0]
-        if len(self.inputs) == len(first.sources) == 1 and (first.sources[0].follows or not first.time):
+        is_single = len(self.inputs) == len(first.sources) == 1 and not self.resumes
+        if is_single and (first.sources[0].follows or not first.time):
             failure = _run_single(first, self.context, deadline)
         else:
             done = dict.fromkeys(inputs, 0)
             try:
                 failure = self._run_merged([each for each in inputs if each.feedback], done, deadline)
                 others = [each for each in inputs if not each.feedback]
-                if not (failure or any(map(_lacks_records, others))):
+                if not (failure or self.held or any(map(_lacks_records, others))):
                     failure = self._run_merged(others, done, deadline)
             finally:
                 for each, count in done.items():
@@ -112,6 +123,28 @@ class RunningStage:
 
     def _active(self) -> list[StageInput]:
         return [each for each in self.inputs if not (each.awaits_table if each.feedback else self.paused)]
+
+    def _resume(self, source: StageInput, deadline: Deadline) -> Failure | None:
+        self.context.event, self.context.limit = source.events[0], source.stream_time
+        try:
+            if self._finish(deadline):
+                self.held = None
+                del source.events[0]
+        except Exception as error:
+            return Failure(error, source, source.events[0])
+        return None
+
+    def _finish(self, deadline: Deadline) -> bool:
+        """Do some of the unfinished work, and return whether that was all."""
+        work, parts = self.unfinished, 0
+        while work:
+            place, parts = len(work) - 1, parts + 1
+            if next(work[place], True):
+                del work[place]
+            is_late = not parts % _PARTS_AT_ONCE and deadline.now() >= deadline.until
+            if is_late or self.context.outbox_bytes > _MAX_OUTPUT:
+                break
+        return not work
 
     def _run_merged(
         self, inputs: list[StageInput], done: dict[StageInput, int], deadline: Deadline
@@ -153,6 +186,9 @@ class RunningStage:
                     step.stream_time = stream_time
                     context.limit = source.time.time if source.time and step.follows else stream_time
                     step.forward(key, value, timestamp)
+                if self.unfinished and not self._finish(deadline):
+                    self.held = source
+                    break
             except Exception as error:
                 return Failure(error, source, event)
             done[source] += 1

@@ -1,7 +1,7 @@
 """What a running step may use: its stores, its children, the clock, and the counts of skipped records."""
 
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,6 +96,9 @@ class Step:
     output_time: TimeSource
     #: Functions that are added here are called after each run of records, to forward what they have buffered.
     flushes: list[Callable[[], None]]
+    #: Work on the current record that may need several commits. The record counts as processed, and the stage
+    #: takes the next, only once these are exhausted, the last first. Its node has to set `resumes`.
+    unfinished: list[Iterator[None]]
 
     def store(self, spec: StoreSpec) -> Store:
         return self.context.stores[spec]

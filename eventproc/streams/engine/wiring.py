@@ -87,7 +87,9 @@ class Wiring:
                 views = partial(self._stream_time, running, node)
                 time = self._output_times[node]
                 by_name = {plan.names[child]: forward for child, forward in children.items()}
-                step = Step(plan.names[node], self._context, by_name, ticks, views, time, running.flushes)
+                of_stage = running.flushes, running.unfinished
+                step = Step(plan.names[node], self._context, by_name, ticks, views, time, *of_stage)
+                running.resumes |= node.resumes
                 forwards[node] = node.make(step, forwards[node])
                 running.ticks[:0] = ticks
         for topic, readers in stage.inputs.items():

@@ -30,6 +30,8 @@ class StoreSpec:
     mirrors_table: bool = False
     #: If it has the old versions of a table's rows, the store of the current ones.
     history_of: "StoreSpec | None" = None
+    #: If it is of use only with another store, that one. Its name is then that store's and its own `kind`.
+    part_of: "StoreSpec | None" = None
     #: For a global table, the topic that every worker copies whole, and the serdes that read it.
     global_topic: str | None = None
     global_keys: Serde[Any] | None = None
@@ -59,6 +61,9 @@ class Node:
     shares: Literal["key", "record"] | None = None
     #: Whether it takes only the timestamps from its parents.
     ignores_records: bool = False
+    #: Whether it adds to `Step.unfinished`. After a restart such a record comes again, so it has to be the
+    #: only step that reads its topic.
+    resumes: bool = False
 
     @property
     def local_stores(self) -> list[StoreSpec]:

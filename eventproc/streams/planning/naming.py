@@ -48,9 +48,10 @@ class GeneratedNames:
             if isinstance(node, Repartition) and node.waits_for:  # the first release had no such step
                 self._code_hash[node] = parents[0]
 
-        own = {store: node for store, node in owners.items() if not store.history_of}
+        own = {store: node for store, node in owners.items() if not (store.history_of or store.part_of)}
         wanted = [(store.name, f"{store.kind}-{self._lineage[node]}", node) for store, node in own.items()]
         self.stores = dict(zip(own, self._unique("stores", wanted), strict=True))
+        self.stores |= {it: f"{self.stores[it.part_of]}-{it.kind}" for it in owners if it.part_of}
         self.stores |= {it: f"{self.stores[it.history_of]}-old-rows" for it in owners if it.history_of}
         self._unique("stores", [(name, name, owners[store]) for store, name in self.stores.items()])
         repartitions = [node for node in nodes if isinstance(node, Repartition)]
