@@ -7,22 +7,31 @@ indexes and generated names. Each literal, field name and function is bound to s
 import itertools
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from eventproc.query.common import values
+from eventproc.query.common import budget, values
 from eventproc.query.common.errors import TextError
-from eventproc.query.common.terms import Column, Part, Term
+from eventproc.query.common.limits import MAX_QUERY_TERMS
+from eventproc.query.common.terms import Column, Function, Part, Term
 
 _HELPERS = (values.key, values.from_key, values.equal, values.within, values.among, type, str, Exception)
 _SIGNS = {"=": "==", "!=": "!=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
+_COMPARISONS = frozenset({*_SIGNS, "equal", "is", "is not", "between", "in"})
+#: How the names of the functions that charge the row's budget begin.
+_METERED = "charges"
+#: A column may be in this many results, and a product have this many terms, before they are charged for.
+_FREE_USES = 8
 
 
 class Code:
     """The namespace of one query's generated functions."""
 
-    def __init__(self) -> None:
+    def __init__(self, begin_row: Callable[[], None] | None = None) -> None:
+        """With `begin_row`, each function or guarded clause that charges the budget calls that first."""
+        self._begin_row, self._terms = begin_row, 0
         self.names: dict[str, Any] = {"__builtins__": {}} | {each.__name__: each for each in _HELPERS}
         #: The source for the current time, and the name of each subquery's function. EPL's machine sets both.
         self.now = "None"
@@ -35,6 +44,27 @@ class Code:
     def bind(self, value: object) -> str:
         self.names[name := self.new_name()] = sys.intern(value) if type(value) is str else value
         return name
+
+    def bind_metered(self, call: Callable[..., Any]) -> str:
+        """Bind a function that charges the row's budget."""
+        self.names[name := _METERED + self.new_name()] = call
+        return name
+
+    def bind_function(self, function: Function) -> str:
+        return (
+            self.bind_metered(budget.metered(function.call)) if function.metered else self.bind(function.call)
+        )
+
+    def budgeted(self, lines: Sequence[str], begin: Callable[[], None] | None = None) -> list[str]:
+        """Return the line that has to come before these, if they charge the budget."""
+        begin = begin or self._begin_row
+        return [f"{self.bind(begin)}()"] if begin and any(_METERED in line for line in lines) else []
+
+    def count(self, term: Term) -> None:
+        self._terms += 1
+        if self._terms > MAX_QUERY_TERMS:
+            raise TextError(term.at, f"the query compiles to over {MAX_QUERY_TERMS:,} terms; shorten it")
+        budget.pause(self._terms * budget.CALL)
 
     def define(self, parameters: str, lines: Iterable[str]) -> Callable[..., Any]:
         source = "\n ".join([f"def {(name := self.new_name())}({parameters}):", *lines])
@@ -79,9 +109,15 @@ def in_tuple(sources: Iterable[str]) -> str:
     return f"({''.join(f'{each}, ' for each in sources)})"
 
 
+def _is_small(term: Term) -> bool:
+    if term.op == "literal":
+        return budget.size_of(term.value) <= budget.CALL
+    return term.kind in ("number", "boolean", "date") or term.op in ("+", "-", "*", *_COMPARISONS)
+
+
 @dataclass(frozen=True)
 class Compiler:
-    """Turns terms into Python source. `value` has a case for each `op` of a resolved term."""
+    """Turns terms into Python source. `_source` has a case for each `op` of a resolved term."""
 
     code: Code
     #: The source for each of a part's values.
@@ -96,7 +132,18 @@ class Compiler:
         return replace(self, parameters=f"{self.parameters}, {parameters}", known=known)
 
     def function(self, source: str) -> Callable[..., Any]:
-        return self.code.define(self.parameters, [f"return {source}"])
+        return self.code.define(self.parameters, [*self.code.budgeted([source]), f"return {source}"])
+
+    def results(self, terms: Sequence[Term]) -> list[str]:
+        """Like `value`, for what is put out. A value that is repeated costs nothing until it is written."""
+        columns = [{it.value for it in term.walk() if it.op == "column"} for term in terms]
+        uses = Counter(column for each in columns for column in each)
+        return [
+            self._weighed(term)
+            if term.op not in ("column", "apply") or any(uses[it] > _FREE_USES for it in used)
+            else self.value(term)
+            for term, used in zip(terms, columns, strict=True)
+        ]
 
     def predicate(self, conditions: Iterable[Term | None]) -> Callable[..., Any] | None:
         tests = [self.test(each) for each in conditions if each]
@@ -124,6 +171,21 @@ class Compiler:
     def value(self, term: Term) -> str:
         if self.known and term in self.known:
             return self.known[term]
+        self.code.count(term)
+        if term.op == "*" and term.size > _FREE_USES:
+            return self._strict(term.args, f"{self.code.bind_metered(budget.product)}({{}}, {{}})".format)
+        if term.op in _COMPARISONS and (charged := self._charged_operands(term)):
+            return replace(self, known={**self.known, **charged})._source(term)  # noqa: SLF001
+        return self._source(term)
+
+    def _charged_operands(self, comparison: Term) -> dict[Term, str]:
+        """Comparing two values costs the size of the smaller one, so a small operand makes it free."""
+        subject, *others = comparison.args
+        if _is_small(subject) or (comparison.op == "in" and all(each.op == "literal" for each in others)):
+            return {}
+        return {each: self._weighed(each) for each in others if not _is_small(each)}
+
+    def _source(self, term: Term) -> str:
         op, args = term.op, term.args
         if op in _SIGNS or op in ("+", "-", "*"):
             return self._strict(args, lambda left, right: f"{left} {_SIGNS.get(op, op)} {right}")
@@ -134,7 +196,7 @@ class Compiler:
                 column: Column = term.value
                 return self.indexes[column.part][column.position]
             case "apply":
-                name = self.code.bind(term.value.call)
+                name = self.code.bind_function(term.value)
                 if term.value.sees_null:
                     return f"{name}({', '.join(map(self.value, args))})"
                 return self._strict(args, lambda *given: f"{name}({', '.join(given)})")
@@ -172,6 +234,10 @@ class Compiler:
             case "subquery":
                 return f"{self.code.subqueries[term.value]}({in_tuple(map(self.value, args))})"
         raise AssertionError(op)
+
+    def _weighed(self, term: Term) -> str:
+        source = self.value(term)
+        return source if _is_small(term) else f"{self.code.bind_metered(budget.weighed)}({source})"
 
     def _once(self, term: Term) -> tuple[str, str]:
         """Return the source for its first use, which evaluates it, and for later uses."""

@@ -5,6 +5,8 @@ MAX_QUERY = 65_536
 MAX_QUERY_DEPTH = 60
 #: Terms in one expression, with its aliases expanded.
 MAX_TERMS = 20_000
+#: Terms in all that one query compiles.
+MAX_QUERY_TERMS = 100_000
 MAX_SOURCES = 32
 #: Expressions in ORDER BY or GROUP BY, and nodes in a pattern.
 MAX_PARTS = 100

@@ -10,9 +10,13 @@ from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken
 from lark.exceptions import VisitError
 from lark.lexer import PatternRE
 
+from eventproc.query.common.budget import pause
 from eventproc.query.common.errors import TextError
 from eventproc.query.common.limits import MAX_QUERY, MAX_QUERY_DEPTH
 from eventproc.query.common.terms import Term, too_deep
+
+#: The memory of a token, and of its part of the tree.
+_TOKEN_UNITS = 1000
 
 
 class SyntaxFailure(NamedTuple):
@@ -58,6 +62,7 @@ class DialectParser:
         tokens, depth = list[Token](), 0
         try:
             for token in parser.iter_parse():
+                pause(len(tokens) * _TOKEN_UNITS)
                 depth += (token in ("(", "[")) - (token in (")", "]"))
                 if depth > MAX_QUERY_DEPTH:
                     raise too_deep(pos(token))

@@ -61,6 +61,8 @@ class Function:
     checks: Mapping[int, Callable[[Any], object]] = field(default_factory=dict)
     #: Whether a call with constant arguments may be evaluated once, during analysis.
     foldable: bool = True
+    #: Whether a call is charged to the row's budget. False if its cost is small whatever it is passed.
+    metered: bool = True
 
 
 def too_deep(at: int) -> TextError:

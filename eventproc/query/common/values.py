@@ -9,6 +9,7 @@ from decimal import Context, Decimal
 from typing import Any, Literal
 
 from eventproc.model.keys import KeyFormat
+from eventproc.query.common.budget import pause
 
 #: What an expression is known to give, apart from null. A number is an int or a float, a decimal a Decimal,
 #: and a date a datetime in UTC. A format can only be called on or passed to a call: it is never stored.
@@ -49,6 +50,7 @@ def described(value: object) -> str:
 def key(value: Any) -> Any:
     """Return a hashable key that is equal for equal values. Arrays, hashes and NaN become bytes."""
     if type(value) in (list, dict) or value != value:
+        pause()
         return _as_json(_with_integers(value)).encode()
     return value
 

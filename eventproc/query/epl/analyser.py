@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from eventproc.query.common.budget import begin_record
 from eventproc.query.common.errors import TextError
 from eventproc.query.common.limits import MAX_FIELDS, MAX_PARTS, MAX_SOURCES, MAX_TERMS
 from eventproc.query.common.terms import Part, Term, aggregates_in, all_of, parts_in, ungrouped
@@ -28,6 +29,7 @@ _AT_ONCE = "this is true before anything has happened; put it with an event or a
 
 
 def analyse(text: str, functions: Mapping[str, Registered]) -> QueryPlan:
+    begin_record()  # for all the constants that are folded
     return _Analyser(functions).plan(*parse(text))
 
 

@@ -8,7 +8,10 @@ from eventproc.query.common.terms import Column, Function, Part, Term, literal, 
 from eventproc.query.epl.plan import Scan, SourcePlan, Subquery
 
 _REACH = Function(
-    lambda value, path: None if (found := reach(value, path)) is ABSENT else found, ("any",) * 2, "any"
+    lambda value, path: None if (found := reach(value, path)) is ABSENT else found,
+    ("any",) * 2,
+    "any",
+    metered=False,
 )
 
 

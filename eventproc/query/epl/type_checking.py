@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from eventproc.query.common.budget import metered, product
 from eventproc.query.common.errors import TextError
 from eventproc.query.common.java.numbers import EXACT, to_decimal
 from eventproc.query.common.terms import Function, Term
@@ -73,7 +74,7 @@ def call(name: str, function: Function, args: Sequence[Term], at: int) -> Term:
                 check(args[index].value)
                 at = former
         if function.foldable and all(each.op == "literal" and not is_null(each) for each in args):
-            value = function.call(*(each.value for each in args))
+            value = metered(function.call)(*(each.value for each in args))
             if not isinstance(value, list | dict):  # which cannot be hashed, and could be changed
                 kind = kind_of(value) if function.gives == "any" else function.gives
                 return Term("literal", (), value, kind, at)
@@ -128,7 +129,9 @@ def common_kind(results: Sequence[Term]) -> Kind:
 
 @cache
 def _operator(sign: str, kind: Kind) -> Function:
-    return Function(ARITHMETIC[sign] if kind == "number" else _ON_DECIMALS[sign], (kind, kind), kind)
+    if kind == "number":
+        return Function(product if sign == "*" else ARITHMETIC[sign], (kind, kind), kind, metered=False)
+    return Function(_ON_DECIMALS[sign], (kind, kind), kind)
 
 
 @cache
@@ -140,7 +143,7 @@ def _checker(kind: Kind) -> Function:
             return float(value)
         raise TypeError(f"{a_kind(kind)} is needed, and there is {described(value)}")
 
-    return Function(check, ("any",), kind)
+    return Function(check, ("any",), kind, metered=False)
 
 
 def _usage(function: Function) -> str:

@@ -89,7 +89,7 @@ def as_function(name: str, function: Callable[..., Any]) -> Function:
     repeats = any(each.kind == each.VAR_POSITIONAL for each in given)
     optional = repeats + sum(each.default is not each.empty for each in given)
     takes: tuple[Kind, ...] = tuple("any" for _ in given)
-    return Function(call, takes, "any", optional, repeats, sees_null=True, foldable=False)
+    return Function(call, takes, "any", optional, repeats, sees_null=True, foldable=False, metered=False)
 
 
 class UserAccumulator(Accumulator):

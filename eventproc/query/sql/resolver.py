@@ -9,6 +9,7 @@ from typing import Any
 from eventproc.model.events import epoch_ms
 from eventproc.query.catalog import types
 from eventproc.query.catalog.types import BOOLEAN, DOUBLE, NULL, RANGES, STRING, DataType, TypeMismatchError
+from eventproc.query.common.budget import begin_record, metered, pause
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.limits import MAX_PARTS
 from eventproc.query.common.terms import Function, Term, literal
@@ -32,6 +33,7 @@ class SqlResolver:
 
     def __init__(self, scope: SqlScope) -> None:
         self.scope = scope
+        begin_record()  # for all the constants that are folded
         #: The clause being resolved, if aggregates are not allowed in it.
         self._clause: str | None = None
         self._cache: dict[Hashable, Any] = {}
@@ -62,6 +64,7 @@ class SqlResolver:
 
     def _resolved(self, term: Term) -> TypedTerm:
         op, at = term.op, term.at
+        pause()
         if op == "literal":
             return typed_literal(term.value, at)
         if op == "name":
@@ -199,15 +202,25 @@ class SqlResolver:
     def _applied(self, label: Hashable, bind: Binder, args: list[TypedTerm], at: int) -> TypedTerm:
         bound: Bound = self._bound(label, bind, args)
         terms = tuple(each.term for each in args)
+        is_costly = _is_costly(label, [bound.gives, *(each.type for each in args)])
         if bound.deterministic and not bound.gives.nested and all(each.op == "literal" for each in terms):
             values = [each.value for each in terms]
             try:
-                value = bound.call(*values) if bound.sees_null or None not in values else None
+                value = metered(bound.call)(*values) if bound.sees_null or None not in values else None
             except Exception as error:
                 raise TextError(at, f"this cannot be worked out: {error}") from None
             return TypedTerm(literal(value, at), bound.gives)
-        function = self._cache.setdefault(bound, Function(bound.call, (), "any", sees_null=bound.sees_null))
+        function = self._cache.setdefault(
+            bound, Function(bound.call, (), "any", sees_null=bound.sees_null, metered=is_costly)
+        )
         return TypedTerm(Term("apply", terms, function, at=at), checked_type(bound.gives, at))
+
+
+def _is_costly(label: Hashable, kinds: list[DataType]) -> bool:
+    """Whether a call's time can depend on the size of its values."""
+    if label in ("subscript", "LEN", "ARRAY_LENGTH") or (isinstance(label, tuple) and label[0] == "->"):
+        return False
+    return any(each.base not in ("INTEGER", "BIGINT", "DOUBLE", "BOOLEAN") for each in kinds)
 
 
 def function_names() -> list[str]:

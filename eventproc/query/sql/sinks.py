@@ -7,6 +7,8 @@ from typing import Any
 from eventproc.model.serdes import Serdes
 from eventproc.query.catalog.relations import BOUNDS, Relation
 from eventproc.query.catalog.types import TypeMismatchError
+from eventproc.query.common.budget import ROW_BUDGET, pause, size_of
+from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.status import ROWS_OUT
 from eventproc.query.sql.formats import codec_of, time_reader, value_writer, window_serde
 from eventproc.query.sql.plan import WINDOW_PART, SelectPlan
@@ -94,13 +96,28 @@ def _recoder(plan: SelectPlan, sink: Relation) -> Callable[[Any], bytes | None]:
 def into_list(plan: SelectPlan, rows: list[Any], causes: Causes, *, deletions: bool) -> Topology:
     deleted = _deleted_row(plan) if deletions and plan.gives_table else None
 
-    def collect(key: Any, row: Any, _: int) -> None:
-        if row is not None:
-            rows.append(row)
-        elif deleted:
-            rows.append(deleted(key))
+    def send(step: Step, _: Forward) -> Forward:
+        context, event, size = step.context, None, 0
 
-    return result_of(plan, causes).then("send", lambda *_: collect).topology
+        def collect(key: Any, row: Any, _: int) -> None:
+            nonlocal event, size
+            if context.event is not event or event is None:
+                event, size = context.event, 0
+            elif row is not None:  # the rows of one record are all held at once
+                pause(size := size + sum(map(size_of, row)))
+                if size > ROW_BUDGET:
+                    raise QueryLimitError(
+                        f"one record leads to over {ROW_BUDGET:,} bytes of rows; narrow the query's joins "
+                        "and windows, or select fewer or smaller values"
+                    )
+            if row is not None:
+                rows.append(row)
+            elif deleted:
+                rows.append(deleted(key))
+
+        return collect
+
+    return result_of(plan, causes).then("send", send).topology
 
 
 def _deleted_row(plan: SelectPlan) -> Callable[[Any], Deletion]:

@@ -136,7 +136,8 @@ class Evaluator:
     """Evaluates several expressions in one call. One that fails is null, as in ksqlDB."""
 
     def __init__(self, compiler: Compiler, named: _Named) -> None:
-        self._all = compiler.function(f"[{', '.join(compiler.value(term) for _, term in named)}]")
+        self._sources = compiler.results([term for _, term in named])
+        self._all = compiler.function(f"[{', '.join(self._sources)}]")
         self._compiler, self._named = compiler, named
         self._each: list[Callable[..., Any]] = []
 
@@ -153,9 +154,7 @@ class Evaluator:
         return evaluate
 
     def _one_by_one(self, row: Any, skip: Skip) -> list[Any]:
-        self._each = self._each or [
-            self._compiler.function(self._compiler.value(it)) for _, it in self._named
-        ]
+        self._each = self._each or list(map(self._compiler.function, self._sources))
         values = []
         begin_row()
         for (name, _), function in zip(self._named, self._each, strict=True):

@@ -10,6 +10,7 @@ from eventproc.model.serde import built_in
 from eventproc.model.serdes import Serdes
 from eventproc.query.catalog.relations import Window
 from eventproc.query.common.aggregates import Accumulator
+from eventproc.query.common.budget import begin_record, check_record
 from eventproc.query.common.encoding import pack, unpack
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.expressions import Code, Compiler, width_of
@@ -34,6 +35,8 @@ from eventproc.streams.topology import Topology, add_node, nodes_of, source_node
 from eventproc.streams.windows import DEFAULT_GRACE_MS, JoinWindow, Windows
 
 MAX_PARTNERS = 100_000
+#: What a byte of output costs of its record's budget.
+_OUTPUT_UNITS = 4
 
 #: The serde of rows in stores and repartition topics.
 _ROWS = built_in("rows 1", pack, unpack)
@@ -151,11 +154,16 @@ def _with_table(stream: Flow, table: Flow, joiner: Callable[[Any, Any], Any], ou
 
 def _bounded(step: Step, forward: Forward) -> Forward:
     """Limit one record's matches: all its output is held in memory, and chained joins multiply it."""
-    context, event, count = step.context, None, 0
+    context, event, count, output = step.context, None, 0, 0
 
     def pass_on(key: Any, row: Any, timestamp: int) -> None:
-        nonlocal event, count
+        nonlocal event, count, output
         event, count = context.event, count + 1 if context.event is event and event else 0
+        if count == 1:
+            output = context.outbox_bytes
+            begin_record()
+        elif count:
+            check_record(_OUTPUT_UNITS * (context.outbox_bytes - output))
         if count >= MAX_PARTNERS:
             raise QueryLimitError(
                 f"one record has over {MAX_PARTNERS:,} partners in a join; narrow its WITHIN, or its key"

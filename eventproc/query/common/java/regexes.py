@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import re2
 
 from eventproc.model.text import decode_text, encode_text
+from eventproc.query.common.budget import charge, pause
 from eventproc.query.common.java.numbers import whole
 from eventproc.query.common.java.text import as_text, check_length, check_size, shown
 
@@ -22,6 +23,8 @@ MAX_WORK = 100_000_000
 #: What Python spends on each match, and on each piece of its replacement, in the same units.
 _MATCH_WORK = 1_000
 _PIECE_WORK = 100
+#: Few searches come near their worst case, so this many steps are one unit of the row's budget.
+_STEPS_PER_UNIT = 8
 
 _PLAIN = re.compile(r"[^\\.$|()\[{^?*+]+|\\[^0-9a-zA-Z]")
 _REPLACEMENT = re.compile(r"\\(.)|\$([0-9]+)|\$\{(\w+)\}|([^\\$]+)|.", re.DOTALL)
@@ -89,6 +92,7 @@ class _Program(NamedTuple):
 
 
 def _build(source: str, pattern: str, captures: bool = False) -> _Program:
+    pause()  # and no charge, which would depend on what is cached
     options = re2.Options()
     options.log_errors = False
     options.never_capture = not captures
@@ -124,6 +128,7 @@ def _fullmatch(program: _Program, pattern: str, text: str) -> bool:
     data = encode_text(text)
     if program.weight * len(data) > MAX_WORK:
         raise _too_much(pattern, data)
+    charge(program.weight * len(data) // _STEPS_PER_UNIT)
     return program.regex.fullmatch(data) is not None
 
 
@@ -138,10 +143,14 @@ def search(program: _Program, pattern: str, data: bytes, match_work: int = _MATC
         rest = len(data) - position
         if work + program.weight * rest > MAX_WORK:
             raise _too_much(pattern, data)
+        if not position:
+            pause(program.weight * rest // _STEPS_PER_UNIT)
         if (found := program.regex.search(data, position)) is None:
+            charge(program.weight * rest // _STEPS_PER_UNIT)
             return
         start, end = found.span()
-        work += program.weight * min(rest, end - position + program.overrun) + match_work
+        work += (steps := program.weight * min(rest, end - position + program.overrun) + match_work)
+        charge(steps // _STEPS_PER_UNIT)
         # An empty match can fall between the bytes of one character.
         if start == len(data) or data[start] & 0xC0 != 0x80:
             yield found

@@ -65,13 +65,13 @@ METHODS = {
     "toString": Function(as_text, ("any",), "string"),
     "equals": Function(_equals, ("any", "any"), "boolean"),
     "compareTo": Function(_compare, ("any", "any"), "number"),
-    "length": Function(_size, ("any",), "number"),
-    "size": Function(_size, ("any",), "number"),
-    "isEmpty": Function(lambda value: not _size(value), ("any",), "boolean"),
-    "get": Function(_get, ("any", "any"), "any"),
+    "length": Function(_size, ("any",), "number", metered=False),
+    "size": Function(_size, ("any",), "number", metered=False),
+    "isEmpty": Function(lambda value: not _size(value), ("any",), "boolean", metered=False),
+    "get": Function(_get, ("any", "any"), "any", metered=False),
     "contains": Function(_contains, ("any", "any"), "boolean"),
     "containsKey": Function(
-        lambda keys, key: isinstance(key, str) and key in keys, ("hash", "any"), "boolean"
+        lambda keys, key: isinstance(key, str) and key in keys, ("hash", "any"), "boolean", metered=False
     ),
     "containsValue": Function(
         lambda keys, item: _contains([*keys.values()], item), ("hash", "any"), "boolean"

@@ -7,6 +7,7 @@ from functools import partial
 
 from sortedcontainers import SortedDict
 
+from eventproc.query.common.budget import next_row, pause
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.expressions import Code, Compiler, indented
 from eventproc.query.common.terms import Term
@@ -30,7 +31,7 @@ class Context:
         check_output: Callable[[], None],
     ) -> None:
         self.counters, self.check_output = counters, check_output
-        self.code = Code()
+        self.code = Code(next_row)
         self.code.now = f"{self.code.bind(self)}.now"
         self.now = 0
         #: When the query began, and the time from which its batches are counted.
@@ -49,6 +50,7 @@ class Context:
     def guarded(self, clause: str, statements: list[str], *then: str) -> list[str]:
         """Generate source for a per-event loop: an error in `statements` is counted, and skips the event."""
         handling = [f"{self.code.bind(partial(self.counters.fail, clause))}(error)", *then, "continue"]
+        statements = [*self.code.budgeted(statements), *statements]
         return ["try:", *indented(statements), "except Exception as error:", *indented(handling)]
 
     def filter_lines(self, compiler: Compiler, clause: str, condition: Term | None, *then: str) -> list[str]:
@@ -105,6 +107,7 @@ class Context:
 
     def charge(self, rows: int) -> None:
         self.work -= rows
+        pause()
         if self.work < 0:
             raise QueryLimitError(
                 f"the query had to look at more than {MAX_WORK:,} rows at once; add an equality, such as "

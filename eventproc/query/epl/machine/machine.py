@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from eventproc.model.keys import CANONICAL, KeyFormat
+from eventproc.query.common.budget import begin_record, meter
 from eventproc.query.common.expressions import Compiler, in_tuple
 from eventproc.query.common.values import key_for
 from eventproc.query.epl.machine import output
@@ -86,7 +87,7 @@ class Machine:
         context = self.context
         context.horizon, context.repeats = to, MAX_EMPTY_PERIODS
         while context.next_due <= to:
-            context.work = MAX_WORK
+            context.work, meter.earlier = MAX_WORK, 0
             context.fire()
             if self._join:
                 self._join.flush()
@@ -95,7 +96,7 @@ class Machine:
 
     def feed(self, target: str, values: Row) -> None:
         """Process one event's field values. Call `context.check_state` periodically."""
-        self.context.work = MAX_WORK
+        self.context.work, meter.earlier = MAX_WORK, 0
         for take in self._consumers[target]:
             take(values)
         if self._join:
@@ -122,7 +123,8 @@ class Machine:
             conditions = {"filter": source.filter, "WHERE": plan.where, "HAVING": plan.having}
             row = f"{code.bind(self.output.append)}((now, {output.columns_source(plan, compiler)}))"
             tests = [line for each in conditions.items() for line in context.filter_lines(compiler, *each)]
-            return [*tests, *context.guarded("SELECT", [row])]
+            lines = [*tests, *context.guarded("SELECT", [row])]
+            return code.budgeted(lines, begin_record) + lines
 
         if plan.stateless and plan.limit is None:
             return reader.loop(code, stateless)
@@ -134,7 +136,8 @@ class Machine:
         def accumulating(names: list[str], plain: frozenset[str]) -> list[str]:
             compiler = Compiler(code, {source.events[0]: names}, plain=plain)
             filtering = context.filter_lines(compiler, "filter", source.filter, "skipped += 1")
-            return filtering + select.lines(compiler)
+            lines = filtering + select.lines(compiler)
+            return code.budgeted(lines, begin_record) + lines
 
         def send(events: Sequence[dict[str, Any]]) -> None:
             if count := len(events) - loop(events):

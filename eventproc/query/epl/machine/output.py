@@ -24,8 +24,10 @@ Fresh = Container[Any] | None
 def columns_source(plan: QueryPlan, compiler: Compiler) -> str:
     bind = compiler.code.bind
     entries = (
-        f"{bind(name)}: {compiler.value(term)}" if name else f"**({compiler.value(term)} or {{}})"
-        for name, term in plan.columns
+        f"{bind(name)}: {source}" if name else f"**({source} or {{}})"
+        for (name, _), source in zip(
+            plan.columns, compiler.results([it for _, it in plan.columns]), strict=True
+        )
     )
     return f"{{{', '.join(entries)}}}"
 

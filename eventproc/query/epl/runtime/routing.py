@@ -11,6 +11,7 @@ from typing import Any
 from eventproc.logs.writer import TopicPartition
 from eventproc.model.text import encode_text
 from eventproc.query.common import values
+from eventproc.query.common.budget import begin_record
 from eventproc.query.common.expressions import Code, in_tuple
 from eventproc.query.epl.machine.field_reader import FieldReader
 from eventproc.query.epl.plan import Row
@@ -37,7 +38,7 @@ class Router:
         self._by_shard: defaultdict[int, list[Event]] = defaultdict(list)
         self._time = 0
         self._arrival: int | None = None
-        self._keys, self._code = sharding_of(deployment.plan).keys, Code()
+        self._keys, self._code = sharding_of(deployment.plan).keys, Code(begin_record)
         self._read = deployment.reader(deployment.counters(step), self._loop_of)
         self._hashable = values.key_for(step.context.keys)
         self._output = step.output_time

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from eventproc.query.common.budget import begin_record
 from eventproc.query.common.expressions import Code
 from eventproc.query.common.terms import Term
 from eventproc.query.epl.plan import QueryPlan, Row, SourcePlan
@@ -31,7 +32,7 @@ class Timing:
     def time_reader(self, target: str) -> Callable[[Row], int]:
         """Return a function from an event's values to its view's time, or to 0 if it has none."""
         source, term = self.view_times[target]
-        compiler = Code().over(values=source.events)
+        compiler = Code(begin_record).over(values=source.events)
         passes, time_of = compiler.predicate([source.filter]), compiler.function(compiler.value(term))
 
         def read(values: Row) -> int:
