@@ -15,8 +15,7 @@ from eventproc.query.sql.temporal import FROM_TEXT
 Coercer = Callable[[Any], Any]
 
 _NUMERAL = re.compile(r"[-+]?([0-9]{1,200}(\.[0-9]{0,200})?|\.[0-9]{1,200})([eE][-+]?[0-9]{1,3})?")
-#: A number in quotes, which is not a year alone.
-_COUNT = re.compile(r"-?(?![0-9]{4}$)[0-9]{1,19}")
+_COUNT = re.compile(r"-?[0-9]{1,19}")
 _NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _FOUND = {str: "a string", bytes: "BYTES", bool: "a boolean", list: "an array", dict: "an object"}
 #: From here on, a float may not be the whole number that was written.

@@ -67,14 +67,14 @@ def test_json_has_numbers_or_iso_8601_and_base64():
     desk = visits(
         {"timestamp": MOMENT, "date": APRIL, "time": MORNING, "bytes": "AP8="},
         {"timestamp": "2031-04-05T07:07:08.009+01:00", "date": "2031-04-05", "time": "06:07:08.009"},
-        {"timestamp": str(MOMENT), "date": float(APRIL), "bytes": ""},
+        {"timestamp": str(MOMENT), "date": float(APRIL), "time": "5000", "bytes": ""},
         *({"time": DAY}, {"time": -1}, {"date": 1.5}, {"date": "2031-02-30"}, {"timestamp": True}),
         *({"bytes": "*"}, {"bytes": 5}, {"timestamp": 2**63}),
     )
     assert desk.run("SELECT timestamp, date, time, bytes FROM visits EMIT CHANGES") == [
         [MOMENT, APRIL, MORNING, b"\0\xff"],
         [MOMENT, APRIL, MORNING, None],
-        [MOMENT, APRIL, None, b""],
+        [MOMENT, APRIL, 5000, b""],
     ]
     assert sum(desk.skipped.values()) == 8
 
