@@ -6,7 +6,7 @@ from eventproc.model.errors import ConfigurationError
 
 #: Quoted text or a comment. An unclosed one runs to the end, and a doubled quote matches as two in a row.
 _PIECE = re.compile(r"""'[^']*'?|`[^`]*`?|"[^"]*"?|(?P<comment>--[^\r\n]*|/\*.*?\*/)|/\*.*""", re.DOTALL)
-_EMIT = re.compile(r"\bEMIT\s+(CHANGES|FINAL)\b", re.IGNORECASE)
+_EMIT = re.compile(r"\bEMIT\s+(CHANGES|FINAL)\b|^\s*PRINT\b", re.IGNORECASE)
 _QUOTED_NAME = re.compile(r"`(?:[^`]|``)+`")
 
 

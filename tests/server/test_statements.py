@@ -183,7 +183,6 @@ def test_joins_and_windows_over_topics_that_are_partitioned_differently(wire, s)
     eventually(lambda: wire.rows(f"SELECT * FROM {s}_w;"), everything)
     assert wire.rows(f"SELECT n FROM {s}_w WHERE town = 'X' AND WINDOWSTART > 1000;") == [[8]]
     assert wire.ksql(f"DESCRIBE {s}_w;")[0]["sourceDescription"]["windowType"] == "SESSION"
-    assert "windowed table is not supported" in wire.refused(f"CREATE TABLE x AS SELECT * FROM {s}_w;")
 
 
 def test_the_other_sides_column_can_stand_for_an_outer_joins_key(wire, s):

@@ -27,13 +27,13 @@ class ColumnDef(msgspec.Struct, frozen=True, omit_defaults=True):
     key: bool = False
 
 
-#: In a row, these follow the columns. Only a windowed table has the last two.
+#: In a row, these follow the columns. Only a windowed stream or table has the last two.
 PSEUDO = ColumnDef("ROWTIME", BIGINT), ColumnDef("ROWPARTITION", INTEGER), ColumnDef("ROWOFFSET", BIGINT)
 BOUNDS = ColumnDef("WINDOWSTART", BIGINT), ColumnDef("WINDOWEND", BIGINT)
 
 
 class Window(msgspec.Struct, frozen=True):
-    """In milliseconds. A session's `size` is its gap."""
+    """In milliseconds. A session's `size` is its gap, or 0 if that is not known."""
 
     kind: Literal["TUMBLING", "HOPPING", "SESSION"]
     size: int
@@ -63,6 +63,8 @@ class Relation(msgspec.Struct, frozen=True, kw_only=True):
     #: That column's date pattern, if it is a STRING.
     timestamp_format: str | None = None
     window: Window | None = None
+    #: Whether it was created as a SOURCE, so that no statement may write to it or delete its topic.
+    read_only: bool = False
     statement: str = ""
     #: The id of the query that fills it, if it was created AS SELECT.
     query: str | None = None

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 from eventproc.query.catalog import types
 from eventproc.query.catalog.relations import BOUNDS, Relation
@@ -15,6 +16,7 @@ from eventproc.query.sql.names import FromItem, SqlScope, TypedTerm
 from eventproc.query.sql.plan import WINDOW_PART, Grouping, Join, Partitioning, SelectPlan
 from eventproc.query.sql.resolver import SqlResolver
 from eventproc.query.sql.syntax import From, Name, Select
+from eventproc.query.sql.windowed import bounds_width, described, key_window
 
 #: Raises TextError if there is no such stream or table.
 Finder = Callable[[Name], Relation]
@@ -31,8 +33,11 @@ def analyse(select: Select, find: Finder) -> SelectPlan:
     partitioning, joins = _partitioning_of(inputs[0]), []
     for written, new in zip(select.sources[1:], inputs[1:], strict=True):
         scope.inputs.append(new)
+        _check_windows(resolver, written, new, partitioning)
+        window = partitioning.window
         join, partitioning = _plan_join(resolver, written, new, partitioning)
         joins.append(join)
+        partitioning = replace(partitioning, window=window)
     where = select.where and resolver.condition(select.where, "WHERE")
     clause = "GROUP BY" if select.group_by else "PARTITION BY"
     written_keys = select.group_by or select.partition_by
@@ -51,12 +56,14 @@ def analyse(select: Select, find: Finder) -> SelectPlan:
     if written_keys or aggregates:
         first = inputs[0].relation
         in_place = partitioning.keyed_by(*keys) and first.kind == "STREAM" and not first.has_foreign_json_keys
+        in_place = in_place and not (aggregates and first.window)
         kinds = tuple(each.type for each in keys)
         names = tuple(f"K{index}" for index in range(len(keys))) if keys[1:] else ()
         codec = partitioning.codec
         if not in_place:
             codec = KeyCodec(key_format_for(kinds, codec.format), kinds, names)
-        partitioning = Partitioning([[each] for each in keys], codec, None)
+        window = partitioning.window if keys and not aggregates else None
+        partitioning = Partitioning([[each] for each in keys], codec, None, window=window)
         if aggregates:
             terms = [each.term for each in keys]
             _check_grouped(results, [*terms, *bounds])
@@ -71,7 +78,15 @@ def analyse(select: Select, find: Finder) -> SelectPlan:
         partitioning=partitioning,
         rekeyed=bool(select.partition_by),
         limit=select.limit,
+        starred_bounds=_starred_bounds(select, inputs),
     )
+
+
+def _starred_bounds(select: Select, inputs: list[FromItem]) -> frozenset[str]:
+    is_starred = (
+        inputs[0].relation.window and not inputs[1:] and any(it.op == "all" for it, _ in select.columns)
+    )
+    return frozenset(each.name for each in BOUNDS if is_starred)
 
 
 def _inputs(select: Select, find: Finder) -> list[FromItem]:
@@ -130,11 +145,13 @@ def _check_clauses(select: Select, inputs: list[FromItem], aggregates: list[Term
         raise TextError(at, "WINDOW on a table is not supported; it is for a stream")
     if select.emit and select.emit.text == "FINAL" and not select.window:
         raise TextError(select.emit.at, "EMIT FINAL needs a WINDOW; write EMIT CHANGES")
-    if any(each.relation.window for each in inputs) and (aggregates or inputs[1:]):
-        raise TextError(
-            at, "joining or grouping a windowed table is not supported; query the stream that it is made from"
-        )
     for each in aggregates:
+        if WINDOW_PART in parts_in(each):
+            raise TextError(
+                each.at,
+                "WINDOWSTART and WINDOWEND cannot be in an aggregate, as all of a window's rows share them; "
+                "use them outside it",
+            )
         if of_table and not each.value.reversible:
             raise TextError(
                 each.at, f"{each.value.name} on a table is not supported, as it cannot take a row back"
@@ -152,7 +169,24 @@ def _check_grouped(results: list[Term], keys: list[Term]) -> None:
 def _partitioning_of(source: FromItem) -> Partitioning:
     relation = source.relation
     keys = [[source.column(each.name)] for each in relation.keys]
-    return Partitioning(keys, codec_of(relation), relation.partitions)
+    return Partitioning(keys, codec_of(relation), relation.partitions, window=key_window(relation.window))
+
+
+def _check_windows(resolver: SqlResolver, written: From, new: FromItem, before: Partitioning) -> None:
+    """Windowed rows meet if their keys and their windows are equal."""
+    own = _partitioning_of(new)
+    if bounds_width(before.window) != bounds_width(own.window):
+        raise TextError(
+            written.name.at,
+            f"{new.relation} has {described(own.window)}, and what it is joined with has "
+            f"{described(before.window)}; windows are joined with windows, and sessions with sessions",
+        )
+    if own.window:
+        left, right = _sides(resolver, written, new)
+        if not (before.keyed_by(left) and own.keyed_by(right)):
+            raise TextError(
+                left.term.at, "windowed streams and tables are joined on their keys, of one column"
+            )
 
 
 def _plan_join(

@@ -16,9 +16,10 @@ from eventproc.query.sql.formats.choosing import FORMAT_PROPERTIES, format_prope
 from eventproc.query.sql.names import TypedTerm
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.syntax import Create, Name
+from eventproc.query.sql.windowed import declared_window, described, key_window
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
-_TEXTS = "KAFKA_TOPIC", "TIMESTAMP", "TIMESTAMP_FORMAT"
+_TEXTS = "KAFKA_TOPIC", "TIMESTAMP", "TIMESTAMP_FORMAT", "WINDOW_TYPE", "WINDOW_SIZE"
 _NUMBERS = {"PARTITIONS": MAX_PARTITIONS, "REPLICAS": 32_767}
 
 
@@ -57,13 +58,19 @@ def declared(
 ) -> Relation:
     if create.kind == "TABLE" and not any(each.key for each in columns):
         raise TextError(create.name.at, "a table needs a key: write PRIMARY KEY after a column's type")
-    return _relation(create, given, columns, partitions, "KAFKA", None)
+    try:
+        window = declared_window(given, any(each.key for each in columns))
+    except TypeMismatchError as error:
+        raise TextError(create.name.at, str(error)) from None
+    return _relation(create, given, columns, partitions, "KAFKA", window)
 
 
 def derived(create: Create, given: dict[str, Any], plan: SelectPlan, partitions: int) -> Relation:
     at = create.name.at
     if create.columns:
         raise TextError(at, "the SELECT gives the columns; leave out their list")
+    for name in given.keys() & {"WINDOW_TYPE", "WINDOW_SIZE"}:
+        raise TextError(at, f"the SELECT gives the window; leave out {name}")
     if (kind := "TABLE" if plan.gives_table else "STREAM") != create.kind:
         raise TextError(at, f"this SELECT gives a {kind.lower()}; write CREATE {kind}")
     check_persistent(plan, at)
@@ -72,9 +79,9 @@ def derived(create: Create, given: dict[str, Any], plan: SelectPlan, partitions:
         raise TextError(at, _key_missing(plan, plan.partitioning.parts[indexes.index(None)]))
     columns = [ColumnDef(name, value.type, n in indexes) for n, (name, value) in enumerate(plan.columns)]
     columns = [*(columns[index or 0] for index in indexes), *(each for each in columns if not each.key)]
-    window = plan.grouping.window if plan.grouping else None
+    columns = [each for each in columns if each.key or each.name not in plan.starred_bounds]
     usual = plan.partitioning.codec.format
-    return _relation(create, given, columns, partitions, usual, window, plan.inputs[0].relation)
+    return _relation(create, given, columns, partitions, usual, plan.window, plan.inputs[0].relation)
 
 
 def check_columns(columns: Sequence[ColumnDef]) -> None:
@@ -89,18 +96,19 @@ def check_columns(columns: Sequence[ColumnDef]) -> None:
 def check_persistent(plan: SelectPlan, at: int) -> None:
     if plan.limit is not None:
         raise TextError(at, "LIMIT in a persistent query is not supported, as that never ends; leave it out")
-    if plan.inputs[0].relation.window:
-        raise TextError(
-            at,
-            "a persistent query on a windowed table is not supported; query the stream that it is made from",
-        )
 
 
 def check_insert(plan: SelectPlan, sink: Relation, name: Name) -> None:
     if sink.kind == "TABLE" or plan.gives_table:
         raise TextError(name.at, "INSERT INTO ... SELECT is for streams; use CREATE TABLE ... AS SELECT")
     check_persistent(plan, name.at)
-    given = {column: value.type for column, value in plan.columns}
+    if sink.read_only:
+        raise TextError(name.at, f"{sink} was created as a SOURCE, so it is read-only")
+    if key_window(sink.window) != plan.window:
+        raise TextError(
+            name.at, f"{sink} has {described(sink.window)}, and the SELECT gives {described(plan.window)}"
+        )
+    given = {column: value.type for column, value in plan.columns if column not in plan.starred_bounds}
     for column in sink.columns:
         found = given.pop(column.name, None)
         if found != column.type and (found, column.type) != (INTEGER, BIGINT):
@@ -163,6 +171,7 @@ def _relation(
         timestamp=timestamp,
         timestamp_format=pattern,
         window=window,
+        read_only=create.read_only,
     )
     try:
         return with_formats(relation, given, source)

@@ -16,14 +16,8 @@ _NOT_NAMES = {
 }
 #: Each pattern is matched against the statement's words, and must end at the word that failed.
 _REFUSED = {
-    r"^CREATE OR": ("CREATE OR REPLACE", "DROP it, and CREATE it again"),
-    r"^(CREATE (SOURCE|SINK)|\w+ CONNECTOR)": (
-        "CREATE SOURCE, or a connector,",
-        "any table can be queried, and plain CREATE STREAM and CREATE TABLE read a topic",
-    ),
-    r"^ALTER": ("ALTER", "DROP it, and CREATE it again with the new columns"),
-    r"^PRINT": ("PRINT", "use `eventproc tail`, or SELECT from a stream over the topic"),
-    r"^(PAUSE|RESUME)": ("PAUSE, or RESUME,", "TERMINATE ends a query"),
+    r"^(CREATE (SOURCE CONNECTOR|SINK)|\w+ CONNECTOR)": ("a connector", "run it in Kafka Connect"),
+    r"^ALTER \w+ \S+ (DROP|RENAME|ALTER|MODIFY)": ("this ALTER", "it can only ADD COLUMN"),
     r"^(UPDATE|DELETE)": ("UPDATE, or DELETE,", "INSERT the row's key again, with the new values"),
     r"^RUN": ("RUN SCRIPT", "use `eventproc sql -f FILE`"),
     r"^ASSERT": ("ASSERT", "use SHOW TOPICS"),
@@ -49,6 +43,7 @@ _SIGNS = {
     **dict.fromkeys("\u2018\u2019\u201c\u201d", "write strings between straight single quotes"),
 }
 _SPELLED = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "QUERY_ID": "a query's id"} | {
+    "TOPIC": "a topic",
     "COMMA": "','",
     "LPAR": "'('",
     "RPAR": "')'",

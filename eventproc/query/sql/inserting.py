@@ -23,6 +23,10 @@ class Inserter:
     def __init__(self, relation: Relation) -> None:
         if relation.kind == "TABLE" and relation.query:
             raise TypeMismatchError(f"{relation} is the result of a query; insert into what that reads")
+        if relation.read_only:
+            raise TypeMismatchError(f"{relation} was created as a SOURCE, so it is read-only")
+        if relation.window:
+            raise TypeMismatchError(f"{relation} is windowed, and an inserted row would have no window")
         self.relation = relation
         columns = *relation.keys, *relation.values, PSEUDO[0]
         self._names = [each.name for each in columns]

@@ -14,6 +14,7 @@ from eventproc.query.common.encoding import finite_json
 from eventproc.query.common.producers import is_envelope, payload_of, read_framed, wants_payload
 from eventproc.query.sql.coercion import coercer, matched
 from eventproc.query.sql.formats import UNREADABLE, KeyCodec, NoColumnsError, codec_of, decode_exactly
+from eventproc.query.sql.windowed import keeping_window
 
 #: Returns None for a null key, and raises one of UNREADABLE.
 Respell = Callable[[bytes], bytes | None]
@@ -30,6 +31,11 @@ _spell = Speller(CANONICAL).json
 
 def respeller(relation: Relation) -> Respell | None:
     """Return None if the relation's keys can be used as they are."""
+    respell = _of_columns(relation)
+    return respell and keeping_window(relation.window, respell)
+
+
+def _of_columns(relation: Relation) -> Respell | None:
     if not relation.keys or not (relation.unwraps_keys or relation.has_foreign_json_keys):
         return None
     codec = codec_of(relation)

@@ -23,8 +23,8 @@ from eventproc.query.sql.expression_parser import (
 from eventproc.query.sql.hints import check_name, explain_failure
 from eventproc.query.sql.syntax import From, Name, Select, Statement, Within
 from eventproc.query.sql.temporal import UNITS
+from eventproc.query.sql.windowed import MAX_DAYS
 
-_MAX_DAYS = 36_500
 #: The settings that each kind of window needs.
 _WINDOWS = {"TUMBLING": ["SIZE"], "HOPPING": ["SIZE", "ADVANCE BY"], "SESSION": [""]}
 _OPTIONAL = "GRACE PERIOD", "RETENTION"
@@ -60,13 +60,36 @@ def parse_type(text: str) -> DataType:
 
 @v_args(inline=True)
 class _StatementBuilder(ExpressionBuilder):
-    def create(self, kind: Any, if_absent: Any, name: Token, listed: Any, given: Any, select: Any) -> Any:
+    def create(self, or_replace: Any, read_only: Any, kind: Any, if_absent: Any, *rest: Any) -> Any:
+        name, listed, given, select = rest
+        if or_replace and (if_absent or read_only):
+            raise TextError(
+                pos(name), f"write OR REPLACE or {'SOURCE' if read_only else 'IF NOT EXISTS'}, not both"
+            )
+        if read_only and select:
+            raise TextError(pos(name), "a SOURCE is never written to; leave out SOURCE, or AS SELECT")
         for column, key in listed or ():
             if key and key != (wanted := "KEY" if kind == "STREAM" else "PRIMARY KEY"):
                 raise TextError(column[0].at, f"write {wanted} for the key of a {kind.lower()}")
         distinct_names([column[0] for column, _ in listed or ()])
         columns = listed and [ColumnDef(each.text, of_type, bool(key)) for (each, of_type), key in listed]
-        return syntax.Create(kind, bool(if_absent), name_of(name), columns, given or [], select)
+        return syntax.Create(
+            kind,
+            bool(if_absent),
+            name_of(name),
+            columns,
+            given or [],
+            select,
+            bool(or_replace),
+            bool(read_only),
+        )
+
+    def alter(self, kind: Any, name: Token, *added: tuple[Name, DataType]) -> Any:
+        distinct_names([column for column, _ in added])
+        return syntax.Alter(kind, name_of(name), [ColumnDef(each.text, of_type) for each, of_type in added])
+
+    def added(self, name: Token, of_type: DataType) -> Any:
+        return name_of(name), of_type
 
     def insert_select(self, name: Token, select: Select) -> Any:
         return syntax.InsertSelect(name_of(name), select)
@@ -88,6 +111,17 @@ class _StatementBuilder(ExpressionBuilder):
     def terminate(self, token: Token) -> Any:
         return syntax.Terminate(Name(token.strip("`"), pos(token)), token.upper() == "ALL")
 
+    def pause(self, switch: str, token: Token) -> Any:
+        return syntax.Pause(Name(token.strip("`"), pos(token)), token.upper() == "ALL", switch == "PAUSE")
+
+    def print_topic(self, token: Token, from_beginning: Any, interval: int | None, limit: int | None) -> Any:
+        return syntax.Print(Name(token.strip("'`\""), pos(token)), bool(from_beginning), interval or 1, limit)
+
+    def interval(self, count: Token) -> int:
+        if not whole(count):
+            raise TextError(pos(count), "the interval is 1 or more")
+        return whole(count)
+
     def show(self, *words: Token) -> Any:
         return syntax.Show(Name(" ".join(words).upper(), pos(words[0])))
 
@@ -106,7 +140,7 @@ class _StatementBuilder(ExpressionBuilder):
     def kind(self, *words: Token) -> str:
         return " ".join(words).upper()
 
-    key = kind
+    key = switch = kind
 
     def names(self, *tokens: Token) -> list[Name]:
         distinct_names(names := [name_of(each) for each in tokens])
@@ -175,8 +209,8 @@ class _StatementBuilder(ExpressionBuilder):
         unit, at = name_of(token)
         if unit.removesuffix("S") not in UNITS:
             raise TextError(at, f"the units of time are {', '.join(f'{each}S' for each in UNITS)}")
-        if (length := whole(count) * UNITS[unit.removesuffix("S")]) > _MAX_DAYS * UNITS["DAY"]:
-            raise TextError(at, f"a length of time is at most {_MAX_DAYS:,} days")
+        if (length := whole(count) * UNITS[unit.removesuffix("S")]) > MAX_DAYS * UNITS["DAY"]:
+            raise TextError(at, f"a length of time is at most {MAX_DAYS:,} days")
         return length
 
     def emit(self, token: Token, what: Token) -> Name:

@@ -27,6 +27,8 @@ class Partitioning:
     partitions: int | None
     #: After an outer join, the other side's expressions. A sink's key may be selected by one of them.
     outer_keys: tuple[TypedTerm, ...] = ()
+    #: The window whose bytes end each key, if that comes from a windowed stream or table.
+    window: Window | None = None
 
     def keyed_by(self, *values: TypedTerm) -> bool:
         return len(values) == len(self.parts) and all(map(list.__contains__, self.parts, values))
@@ -67,6 +69,8 @@ class SelectPlan:
     partitioning: Partitioning
     rekeyed: bool
     limit: int | None
+    #: The window's bounds, if only a star selects them. A sink has them in its key, and not as columns.
+    starred_bounds: frozenset[str] = frozenset()
     #: Whether the first release started the query, whose steps then have to stay as they were.
     is_released: bool = False
 
@@ -101,6 +105,11 @@ class SelectPlan:
     @property
     def gives_table(self) -> bool:
         return self.reads_table or self.grouping is not None
+
+    @property
+    def window(self) -> Window | None:
+        """That of the result's keys."""
+        return self.grouping.window if self.grouping else self.partitioning.window
 
     @property
     def aggregates(self) -> list[Term]:

@@ -12,8 +12,9 @@ from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.status import ROWS_OUT
 from eventproc.query.sql.formats import codec_of, time_reader, value_writer, window_serde
 from eventproc.query.sql.plan import WINDOW_PART, SelectPlan
-from eventproc.query.sql.steps import Causes, RecordReader
+from eventproc.query.sql.steps import Causes
 from eventproc.query.sql.topology import result_of
+from eventproc.query.sql.windowed import keeping_window, rekeyer
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.engine.dated_ahead import DatedAhead
 from eventproc.streams.engine.step import Step
@@ -37,7 +38,7 @@ def into_topic(plan: SelectPlan, sink: Relation, causes: Causes) -> Topology:
         recoded = _recoder(plan, sink)
         key_of = lambda key, _: None if key is None else recoded(key)  # noqa: E731
     elif keys or plan.rekeyed or sink.key_format == "NONE":
-        key_of = lambda _, row: write_key([row[index] for index in keys])  # noqa: E731
+        key_of = rekeyer(sink.window, lambda row: write_key([row[index] for index in keys]))
     else:  # no column is in the key, which still keeps related records in order
         key_of = lambda key, _: key  # noqa: E731
 
@@ -90,7 +91,9 @@ def _recoder(plan: SelectPlan, sink: Relation) -> Callable[[Any], bytes | None]:
     def recoded(key: bytes) -> Any:
         return key if codec == plan.partitioning.codec else write(read(key))
 
-    return (lambda key: windows.serialize(key._replace(key=recoded(key.key)))) if windows else recoded
+    if windows and plan.grouping:
+        return lambda key: windows.serialize(key._replace(key=recoded(key.key)))
+    return keeping_window(sink.window, recoded)
 
 
 def into_list(plan: SelectPlan, rows: list[Any], causes: Causes, *, deletions: bool) -> Topology:
@@ -121,12 +124,11 @@ def into_list(plan: SelectPlan, rows: list[Any], causes: Causes, *, deletions: b
 
 
 def _deleted_row(plan: SelectPlan) -> Callable[[Any], Deletion]:
-    first, read = plan.inputs[0], plan.partitioning.codec.reader()
+    read, inherited = plan.partitioning.codec.reader(), plan.partitioning.window
     parts: list[list[Any]] = [[each.term for each in part] for part in plan.partitioning.parts]
-    reader = RecordReader(first) if first.relation.window else None
-    windowed = plan.grouping and plan.grouping.window
+    first, windows = plan.inputs[0], inherited and window_serde(plan.inputs[0].relation)
     bounds = [
-        (first.part, first.indexes[each.name]) if reader else (WINDOW_PART, n)
+        (first.part, first.indexes[each.name]) if inherited else (WINDOW_PART, n)
         for n, each in enumerate(BOUNDS)
     ]
 
@@ -138,10 +140,8 @@ def _deleted_row(plan: SelectPlan) -> Callable[[Any], Deletion]:
     indexes = [index_of(value.term) for _, value in plan.columns]
 
     def deleted(key: Any) -> Deletion:
-        keys, window = (
-            reader.key_of(key) if reader else (read(key.key), key[1:]) if windowed else (read(key), ())
-        )
-        known = [*keys, *window]
+        key = windows.deserialize(key) if windows else key
+        known = [*read(key.key), *key[1:]] if plan.window else read(key)
         return Deletion(None if index is None else known[index] for index in indexes)
 
     return deleted

@@ -96,7 +96,7 @@ class RecordReader:
     def step(self, causes: Causes, step: Step, forward: Forward) -> Forward:
         relation, context, skip = self._relation, step.context, skipper(step, causes)
         is_table, key_of, timed = relation.kind == "TABLE", self._own_key_of, self._time is not None
-        no_key = (None,) * len(relation.keys)
+        no_key, no_bounds = (None,) * len(relation.keys), (None, None) if relation.window else ()
         placed = not self._used.isdisjoint({"ROWPARTITION", "ROWOFFSET"})
         respell = self._respell
         stored = [*relation.keys, *relation.values]
@@ -112,7 +112,7 @@ class RecordReader:
             try:
                 if respell and key is not None:  # one key has many spellings, and stores go by the bytes
                     key = respell(key)
-                keys, bounds = (no_key, ()) if key is None or not no_key else key_of(key)
+                keys, bounds = (no_key, no_bounds) if key is None or not no_key else key_of(key)
             except TypeMismatchError as error:
                 return skip(relation.name, "wrong key", error)
             except formats.UNREADABLE:

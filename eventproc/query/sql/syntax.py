@@ -56,6 +56,16 @@ class Create:
     columns: list[ColumnDef] | None
     properties: list[tuple[Name, Term]]
     select: Select | None
+    or_replace: bool = False
+    #: CREATE SOURCE.
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Alter:
+    kind: RelationKind
+    name: Name
+    added: list[ColumnDef]
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,24 @@ class Terminate:
 
 
 @dataclass(frozen=True)
+class Pause:
+    """PAUSE, or RESUME."""
+
+    query: Name
+    everything: bool
+    paused: bool
+
+
+@dataclass(frozen=True)
+class Print:
+    topic: Name
+    from_beginning: bool
+    #: Every so many records are shown.
+    interval: int
+    limit: int | None
+
+
+@dataclass(frozen=True)
 class Show:
     #: Its words, such as "ALL TOPICS".
     what: Name
@@ -127,8 +155,11 @@ Statement = (
     | Create
     | InsertSelect
     | InsertValues
+    | Alter
     | Drop
     | Terminate
+    | Pause
+    | Print
     | Show
     | Describe
     | Explain

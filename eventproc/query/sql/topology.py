@@ -15,12 +15,13 @@ from eventproc.query.common.encoding import pack, unpack
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.expressions import Code, Compiler, width_of
 from eventproc.query.common.terms import Term
-from eventproc.query.sql.formats import KeyCodec
 from eventproc.query.sql.functions.aggregates import SqlAggregate
 from eventproc.query.sql.keys import state_key
 from eventproc.query.sql.names import FromItem
 from eventproc.query.sql.plan import WINDOW_PART, Grouping, Join, SelectPlan
+from eventproc.query.sql.replacing import padded_rows
 from eventproc.query.sql.steps import Causes, Evaluator, RecordReader, Selection, UnreadableRecord, skipper
+from eventproc.query.sql.windowed import rekeyer
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.grouped import KGroupedStream
 from eventproc.streams.dsl.joins import join_streams, looked_up
@@ -72,8 +73,9 @@ def _read(topology: Topology, source: FromItem, causes: Causes, *, alone: bool =
         None, relation.topic, Serdes.bytes, values, reader.timestamp_of, is_table=relation.kind == "TABLE"
     )
     node = replace(node, upstream=source.upstream, is_readable=lambda it: type(it) is not UnreadableRecord)
-    node = replace(node, rows=_ROWS, respell=state_key(relation), reads_alone=alone)
-    flow = Flow(topology, add_node(topology, node), Serdes.bytes, _ROWS, Serdes.bytes)
+    rows = padded_rows(relation) if source.may_have_grown else _ROWS
+    node = replace(node, rows=rows, respell=state_key(relation), reads_alone=alone)
+    flow = Flow(topology, add_node(topology, node), Serdes.bytes, rows, Serdes.bytes)
 
     def read(step: Step, forward: Forward) -> Forward:
         process = reader.step(causes, step, forward)
@@ -109,10 +111,10 @@ def _joined(left: Flow, before: list[FromItem], join: Join, code: Code, causes: 
         alone=looks_up and is_rekeyed and join.input.relation.topic in streamed,
     )
     if join.left_key:
-        left = _rekeyed(left, code.over(row=parts), join.left_key, join.codec, causes, f"{name}-left")
+        left = _rekeyed(left, code.over(row=parts), join.left_key, join, causes, f"{name}-left")
     if join.right_key:
         compiler = code.over(row=[join.input.part])
-        right = _rekeyed(right, compiler, join.right_key, join.codec, causes, f"{name}-right")
+        right = _rekeyed(right, compiler, join.right_key, join, causes, f"{name}-right")
     no_left, no_right = [None] * width_of(parts), [None] * len(join.input.part.members)
 
     @needs_no_copies
@@ -173,12 +175,13 @@ def _bounded(step: Step, forward: Forward) -> Forward:
     return pass_on
 
 
-def _rekeyed(flow: Flow, compiler: Compiler, key: Term, codec: KeyCodec, causes: Causes, name: str) -> Flow:
-    evaluator, write = Evaluator(compiler, [("ON", key)]), codec.writer()
+def _rekeyed(flow: Flow, compiler: Compiler, key: Term, join: Join, causes: Causes, name: str) -> Flow:
+    evaluator, write = Evaluator(compiler, [("ON", key)]), join.codec.writer()
 
     def rekey(step: Step, forward: Forward) -> Forward:
         evaluate = evaluator.bound_to(skipper(step, causes))
-        return lambda _, row, timestamp: forward(write(evaluate(row)), row, timestamp)
+        new_key = rekeyer(join.input.relation.window, lambda row: write(evaluate(row)))
+        return lambda old, row, timestamp: forward(new_key(old, row), row, timestamp)
 
     return flow.then("key_by", rekey).repartitioned(name)
 

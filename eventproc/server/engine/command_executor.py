@@ -14,7 +14,11 @@ from eventproc.query.catalog.schemas import Schemas
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.command_log import INTERNAL_PREFIX, CatalogState, Command, StoredQuery
 from eventproc.server.engine.persistent import PersistentQueries, app_options, wait_until_stopped
+from eventproc.server.errors import COMMAND_TIMEOUT, RequestError
 from eventproc.streams import StreamsApp, StreamsBuilder
+
+#: In seconds, beyond the lease for which a dead server is waited for.
+_APPLY_TIMEOUT = 20.0
 
 
 class CommandExecutor:
@@ -46,7 +50,9 @@ class CommandExecutor:
         self._persistent.wake()
         for name in command.terminated:
             await wait_until_stopped(backend, state.queries[name])
-        if command.started:
+        if command.paused or (command.started and command.started.revision):
+            await self._wait_until_applied(state.next)
+        elif command.started:
             await self._persistent.wait_for_readers(command.started)
         if command.doomed:
             await self._delete_topics(command.doomed)
@@ -67,6 +73,19 @@ class CommandExecutor:
         if doomed := dict(state.doomed.items() & due):
             await self._delete_topics(doomed)
 
+    async def _wait_until_applied(self, number: int) -> None:
+        try:
+            async with asyncio.timeout(_APPLY_TIMEOUT + self._backend.settings.lease_duration) as timeout:
+                await self._persistent.wait_until_applied(number)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise RequestError(
+                COMMAND_TIMEOUT,
+                "the statement is recorded, but a server has not applied it yet; if one runs an earlier "
+                "release, upgrade or stop it",
+            ) from None
+
     async def _prepare(self, command: Command, latest: bool) -> Command:
         """Create the command's topics and schema. If it then loses a race, they do no harm."""
         backend, log = self._backend, self._backend.log
@@ -75,7 +94,7 @@ class CommandExecutor:
             await backend.ensure_topic(relation.topic, relation.partitions, retention)
             command = replace(command, created=await backend.blocking(self._with_schema, relation))
         if query := command.started:
-            if latest:
+            if latest and not query.revision:
                 ends = {topic: await backend.offsets(topic, latest=True) for topic in query.reads.values()}
                 command = replace(command, started=replace(query, starts=ends))
             if query.dialect == "EPL":

@@ -7,7 +7,7 @@ the winner's command and plans its own again. A command holds its effects, and n
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
@@ -43,6 +43,8 @@ class StoredQuery(msgspec.Struct, frozen=True, kw_only=True):
     max_delay: float | None = None
     #: 1 if the first release created it. That stamped no rows, and had no default grace for final results.
     version: int = 1
+    #: The number of the command that last replaced its text, or 0.
+    revision: int = 0
 
     @property
     def number(self) -> int:
@@ -51,12 +53,17 @@ class StoredQuery(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Command(Record, frozen=True, kw_only=True):
+    #: A command has format 2 only if a server that knows just format 1 would misread it.
+    LATEST_FORMAT: ClassVar[int] = 2
+
     #: The protocol's commandId, and its status's message.
     id: str = ""
     message: str = ""
     created: Relation | None = None
     started: StoredQuery | None = None
     terminated: list[str] = msgspec.field(default_factory=list)
+    #: The queries to pause, and with False, to resume.
+    paused: dict[str, bool] = msgspec.field(default_factory=dict)
     dropped: str | None = None
     #: The topics to delete, each with its identity.
     doomed: dict[str, str | None] = msgspec.field(default_factory=dict)
@@ -88,6 +95,15 @@ class CatalogState:
     shared: dict[str, bool] = field(default_factory=dict)
     #: The number of the last statement's command that was not `continued`.
     settled: int = -1
+    paused: frozenset[str] = frozenset()
+    #: By query, the streams and tables that have been replaced since its text was, as they were then.
+    pinned: dict[str, dict[str, Relation]] = field(default_factory=dict)
+
+    def as_seen_by(self, query: StoredQuery) -> "CatalogState":
+        """A query keeps the columns that it began with, since its state and its sink are made of them."""
+        pinned = self.pinned.get(query.id)
+        return replace(self, relations=self.relations | pinned) if pinned else self
+
     #: From CREATE TYPE.
     types: dict[str, DataType] = field(default_factory=dict)
 
@@ -138,20 +154,27 @@ class CatalogState:
     def after(self, *commands: Command) -> "CatalogState":
         relations, queries, terminated = dict(self.relations), dict(self.queries), dict(self.terminated)
         doomed, statuses, former = dict(self.doomed), dict(self.statuses), dict(self.former_writers)
-        shared, settled = dict(self.shared), self.settled
+        shared, settled, paused, pinned = dict(self.shared), self.settled, self.paused, dict(self.pinned)
         for number, command in enumerate(commands, self.next):
             for name in command.terminated:
                 terminated[name] = query = queries.pop(name)
+                pinned.pop(name, None)
                 if query.dialect == "SQL":
                     former[query.topic] = *former.get(query.topic, ()), query.application_id
             for topic in command.deleted.keys() & doomed.keys():
                 former.pop(topic, None)
                 shared.pop(topic, None)
             relations.pop(command.dropped or "", None)
+            if command.paused or command.terminated:
+                paused = frozenset(name for name in queries if command.paused.get(name, name in paused))
             if command.created:
+                if old := relations.get(command.created.name):
+                    for user in (it for it in queries.values() if old.name in (it.sink, *it.reads)):
+                        pinned[user.id] = {old.name: old} | pinned.get(user.id, {})
                 relations[command.created.name] = command.created
             if started := command.started:
                 queries[started.id] = started
+                pinned.pop(started.id, None)
                 if started.dialect == "SQL":
                     adds = started.version > 1 and not command.created
                     shared[started.topic] = adds and shared.get(started.topic, True)
@@ -163,7 +186,7 @@ class CatalogState:
                 settled = settled if command.continued else number
         number = self.next + len(commands)
         state = CatalogState(
-            number, relations, queries, terminated, doomed, statuses, former, shared, settled
+            number, relations, queries, terminated, doomed, statuses, former, shared, settled, paused, pinned
         )
         types = self.types | {name: kind for each in commands for name, kind in each.types.items()}
         return replace(state, types={name: kind for name, kind in types.items() if kind})

@@ -1,12 +1,14 @@
 """Checks a change to the catalog, and plans its command. The functions here block, and execute nothing."""
 
 import asyncio
+import dataclasses
 import difflib
 import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -31,6 +33,7 @@ from eventproc.query.sql.syntax import Name
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.command_log import INTERNAL_PREFIX, CatalogState, Command, StoredQuery
 from eventproc.server.engine.persistent import build_app, wait_until_stopped
+from eventproc.server.engine.replacements import plan_alteration, plan_replacement
 from eventproc.streams.planning.partitioning import partition_counts
 from eventproc.streams.planning.plan import Plan
 from eventproc.streams.topology import nodes_of
@@ -41,7 +44,15 @@ RESERVED_TOPIC = f"topics whose names start with {INTERNAL_PREFIX} are the queri
 _SAMPLE_SIZE, _SAMPLE_TIMEOUT = 100, 2.0
 _AS_TEXT = "a key is a number as text, as `eventproc send` writes it; declare KEY_FORMAT = 'JSON'"
 
-Change = syntax.DefineType | syntax.Create | syntax.InsertSelect | syntax.Drop | syntax.Terminate
+Change = (
+    syntax.DefineType
+    | syntax.Create
+    | syntax.InsertSelect
+    | syntax.Alter
+    | syntax.Drop
+    | syntax.Terminate
+    | syntax.Pause
+)
 
 
 def _new_query(state: CatalogState, query_id: str, **fields: Any) -> StoredQuery:
@@ -65,6 +76,14 @@ class CommandPlanner:
     def plan(self, statement: Change, text: str) -> Command | str:
         """Return the command, or a message that says why there is nothing to do."""
         match statement:
+            case syntax.Create(or_replace=True, name=name) if name.text in self.state.relations:
+                return plan_replacement(
+                    self.backend, self.state, statement, partial(self._anew, statement, text)
+                )
+            case syntax.Alter():
+                return plan_alteration(self.backend, self.state, statement, text)
+            case syntax.Pause():
+                return self._pause(statement)
             case syntax.Create():
                 return self._create(statement, text)
             case syntax.InsertSelect(name=name):
@@ -73,7 +92,8 @@ class CommandPlanner:
                 self._check_topic(sink.topic, name, exists=True)
                 query = self._query(f"INSERTQUERY_{self.state.next}", text, plan, sink, name)
                 message = f"started {query.id}"
-                return Command(id=f"stream/`{sink.name}`/create", message=message, started=query)
+                command = Command(id=f"stream/`{sink.name}`/create", message=message, started=query)
+                return self._with_format(command)
             case syntax.DefineType():
                 return self._define_type(statement)
             case syntax.Drop():
@@ -90,13 +110,29 @@ class CommandPlanner:
         verb, done = ("create", "created") if kind else ("drop", "dropped")
         return Command(id=f"type/{name}/{verb}", message=f"{done} type {name}", types={name: kind})
 
-    def _terminate(self, statement: syntax.Terminate) -> Command:
+    def _anew(self, create: syntax.Create, text: str, state: CatalogState) -> Command | str:
+        return dataclasses.replace(self, state=state, filled=()).plan(create, text)
+
+    def _named(self, statement: syntax.Terminate | syntax.Pause) -> list[str]:
         wanted, at = statement.query
         ours = [each.id for each in self.state.sql_queries]
         alike = [each for each in ours if each.upper() == wanted.upper()][:1]
         ended = ours if statement.everything else [wanted] if wanted in ours else alike
         if not (ended or statement.everything):
             raise TextError(at, f"there is no query {wanted:.250}; SHOW QUERIES lists them")
+        return ended
+
+    def _pause(self, statement: syntax.Pause) -> Command:
+        named, verb = self._named(statement), "pause" if statement.paused else "resume"
+        return Command(
+            format=2,
+            id=f"{verb}/{statement.query.text}/execute",
+            message=f"{verb}d {', '.join(named) or 'nothing'}",
+            paused=dict.fromkeys(named, statement.paused),
+        )
+
+    def _terminate(self, statement: syntax.Terminate) -> Command:
+        wanted, ended = statement.query.text, self._named(statement)
         message = f"terminated {', '.join(ended) or 'nothing'}"
         return Command(id=f"terminate/{wanted}/execute", message=message, terminated=ended)
 
@@ -131,12 +167,20 @@ class CommandPlanner:
         readers = [self.backend.with_columns(each) for each in state.relations_on(topic)]
         check_readers(relation.columns, readers)
         check_fields(relation.columns, Schemas(self.backend.store, topic).current().fields)
-        return Command(
+        command = Command(
             id=f"{create.kind.lower()}/`{name.text}`/create",
             message=f"started {query.id}" if query else f"created {relation}",
             created=replace(relation, statement=text, query=query.id if query else None),
             started=query,
         )
+        return self._with_format(command)
+
+    def _with_format(self, command: Command) -> Command:
+        """Keep a former release from running what it would get wrong."""
+        made, read = command.created, command.started.reads if command.started else ()
+        is_new = any(self.state.relations[name].window for name in read)
+        is_new = is_new or bool(made and (made.read_only or (made.window and not made.query)))
+        return replace(command, format=2) if is_new else command
 
     def _check_topic(self, topic: str, name: Name, *, exists: bool) -> None:
         if topic in self.state.doomed:
@@ -197,6 +241,8 @@ class CommandPlanner:
         if users := [it.id for it in others if it.dialect == "SQL" and name in (it.sink, *it.reads)]:
             raise TextError(at, f"{relation} is in use by {', '.join(users)}; TERMINATE first")
         if drop.delete_topic:
+            if relation.read_only:
+                raise TextError(at, f"{relation} was created as a SOURCE; leave out DELETE TOPIC")
             users = [str(it) for it in state.relations_on(relation.topic) if it.name != name]
             users += [f"the EPL query {it.sink}" for it in others if relation.topic in it.reads.values()]
             if users:

@@ -91,6 +91,10 @@ class ServerNode:
             for name in found.keys() & peer.record.queries.keys():
                 silent = QueryReport(state="UNRESPONSIVE")
                 found[name][server] = silent if peer.silent_leases > 1 else peer.record.queries[name]
+        # Not in the heartbeats, which a former release could then not read.
+        for name in found.keys() & self.backend.commands.state.paused:
+            answering = [server for server, each in found[name].items() if each.state != "UNRESPONSIVE"]
+            found[name].update(dict.fromkeys(answering, QueryReport(state="PAUSED")))
         return found
 
     async def _heartbeat(self) -> None:

@@ -17,12 +17,14 @@ from eventproc.model.errors import ConfigurationError, EventProcError, Ownership
 from eventproc.model.positions import EventPosition
 from eventproc.model.timing import clock, doubling_pause
 from eventproc.query import QueryApp
+from eventproc.query.catalog.relations import Relation
 from eventproc.query.common.errors import located
 from eventproc.query.common.status import EVENTS_IN, ROWS_OUT
 from eventproc.query.epl.runtime.topology import OrderedOutput
 from eventproc.query.sql import syntax
 from eventproc.query.sql.analyser import analyse
 from eventproc.query.sql.parser import parse
+from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.sinks import into_topic
 from eventproc.query.sql.steps import Causes
 from eventproc.server.engine.backend import Backend
@@ -50,7 +52,7 @@ class Skipped(msgspec.Struct, frozen=True):
 class QueryReport(msgspec.Struct, frozen=True, kw_only=True):
     """One server's status for a query. Only `skipped` and `delayed` go on from earlier runs."""
 
-    state: Literal["RUNNING", "ERROR", "UNRESPONSIVE"] = "RUNNING"
+    state: Literal["RUNNING", "PAUSED", "ERROR", "UNRESPONSIVE"] = "RUNNING"
     error: str | None = None
     tasks: int = 0
     lag: int = 0
@@ -70,7 +72,8 @@ class ClusterReport(dict[str, QueryReport]):
 
     @property
     def state(self) -> str:
-        return "ERROR" if any(each.state == "ERROR" for each in self.values()) else "RUNNING"
+        states = {each.state for each in self.values()}
+        return "PAUSED" if "PAUSED" in states else "ERROR" if "ERROR" in states else "RUNNING"
 
     @property
     def errors(self) -> list[str]:
@@ -141,7 +144,13 @@ def build_app(backend: Backend, query: StoredQuery, causes: Causes) -> StreamsAp
 
 
 def _sql_topology(backend: Backend, state: CatalogState, query: StoredQuery, causes: Causes) -> Topology:
-    find = backend.finder(state)
+    with located(query.text):
+        return into_topic(*select_plan(backend, state, query), causes)
+
+
+def select_plan(backend: Backend, state: CatalogState, query: StoredQuery) -> tuple[SelectPlan, Relation]:
+    """Return a SQL query's plan, and its sink. Blocks."""
+    find = backend.finder(state.as_seen_by(query))
     with located(query.text):
         statement = parse(query.text)
         assert isinstance(statement, syntax.Create | syntax.InsertSelect) and statement.select
@@ -151,7 +160,8 @@ def _sql_topology(backend: Backend, state: CatalogState, query: StoredQuery, cau
             plan.set_final_grace(0)
         plan.set_upstream(state.upstream(plan.topics))
         plan.start_streams_at(query.starts)
-        return into_topic(plan, find(statement.name), causes)
+        plan.inputs[0].may_have_grown = bool(query.revision)
+        return plan, find(statement.name)
 
 
 def _for_a_query(error: Exception) -> Exception:
@@ -179,6 +189,10 @@ class _TerminationGuard(PartitionManager):
         """Why the query must not go on as it was started."""
         if self._query.id not in state.queries:
             return f"the query {self._query.id} has been terminated"
+        if self._query.id in state.paused:
+            return f"the query {self._query.id} has been paused"
+        if state.queries[self._query.id].revision != self._query.revision:
+            return f"the query {self._query.id} has been replaced"
         if state.upstream(self._query.reads.values()) != self._upstream:
             return f"the queries that lead to {self._query.id} have changed, so it is started again"
         return None
@@ -303,12 +317,17 @@ class PersistentQueries:
 
     async def wait_for_readers(self, query: StoredQuery) -> None:
         """Wait until all that read the query's topic, on every server, merge by the query's watermarks."""
-        backend = self._backend
-        if backend.commands.state.may_have_older_readers(query):
-            while self.applied <= query.number:
-                await asyncio.sleep(0.02)
-            while not await backend.blocking(self._peers_have_applied, query.number):
-                await asyncio.sleep(0.1)
+        if query.revision:  # nor may its former text still run, and read the rows that it repartitions
+            await self.wait_until_applied(query.revision)
+        elif self._backend.commands.state.may_have_older_readers(query):
+            await self.wait_until_applied(query.number)
+
+    async def wait_until_applied(self, command: int) -> None:
+        """Wait until every server has stopped the queries that the command outdates."""
+        while self.applied <= command:
+            await asyncio.sleep(0.02)
+        while not await self._backend.blocking(self._peers_have_applied, command):
+            await asyncio.sleep(0.1)
 
     def topology(self, query: StoredQuery) -> str:
         """Describe the query's steps. Blocks, unless the query is running here."""
@@ -354,7 +373,7 @@ class PersistentQueries:
         if state.next != self._seen[0]:
             self._seen = state.next, clock()
         in_script = clock() < self._seen[1] + _SCRIPT_TIMEOUT
-        for name in state.queries.keys() - runners.keys():
+        for name in state.queries.keys() - runners.keys() - state.paused:
             query = state.queries[name]
             if not (in_script and query.dialect == "SQL" and query.number > state.settled):
                 runners[name] = _QueryRunner(self._backend, host, query, self.wait_for_readers)

@@ -68,9 +68,9 @@ REFUSALS = {
     "CREATE STREAM ^x (a INT) WITH (TIMESTAMP = 'a')": "a BIGINT column",
     "CREATE STREAM ^x (a BOOLEAN KEY) WITH (KEY_FORMAT = 'KAFKA')": "use JSON",
     "CREATE STREAM ^`../x` (a INT)": "letters, digits",
-    "CREATE ^OR REPLACE STREAM x (a INT)": "CREATE OR REPLACE is not supported",
+    "CREATE OR REPLACE STREAM IF NOT EXISTS ^x (a INT)": "not both",
     "CREATE ^SINK CONNECTOR x": "connector",
-    "^ALTER STREAM orders ADD COLUMN x INT": "ALTER is not supported",
+    "ALTER STREAM orders ^DROP COLUMN x": "it can only ADD COLUMN",
     "^SELEC 1": "did you mean SELECT?",
 }
 

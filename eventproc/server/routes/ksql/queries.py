@@ -13,14 +13,16 @@ from eventproc.query.sql.analyser import analyse
 from eventproc.query.sql.parser import parse, with_types_written_out
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.script import statements_in, substituted
-from eventproc.query.sql.syntax import Select
+from eventproc.query.sql.syntax import Print, Select
 from eventproc.server.auth.roles import USER_KEY, require
 from eventproc.server.engine.command_log import CatalogState
 from eventproc.server.engine.node import ServerNode
 from eventproc.server.engine.open_queries import OpenQuery
+from eventproc.server.engine.printing import TopicPrinter, result_plan
 from eventproc.server.engine.transient import Batches, LogQuery, Pipeline
 from eventproc.server.errors import BAD_REQUEST, RequestError, as_request_error
 from eventproc.server.http.streaming import ClientGoneError, ResponseWriter, response_type, while_connected
+from eventproc.server.routes.ksql import printing
 from eventproc.server.routes.ksql.result_formats import DelimitedFormat, format_for
 from eventproc.server.routes.requests import SqlRequest, read_body, starts_at_latest, statement_errors
 
@@ -52,7 +54,11 @@ async def close_push_query(node: ServerNode, request: Request, query_id: str) ->
 async def _run_query(node: ServerNode, request: Request, body: SqlRequest, writer: ResponseWriter) -> None:
     backend, accept = node.backend, response_type(request)
     state = await node.state(body.command_sequence_number)
-    text, plan, push = await backend.blocking(_plan, node, state, body)
+    text, statement = await backend.blocking(_parse, state, body)
+    if isinstance(statement, Print):
+        await _print(node, request, text, statement, writer)
+        return
+    plan, push = await backend.blocking(_plan, node, state, text, statement), statement.emit is not None
     result_format = format_for(accept, request.url.path == "/query")(plan, push)
     async with AsyncExitStack() as stack:
         with statement_errors(text):
@@ -76,6 +82,25 @@ async def _run_query(node: ServerNode, request: Request, body: SqlRequest, write
     await writer.end(footer)  # last, so that a client that has seen the end finds the query closed
 
 
+async def _print(
+    node: ServerNode, request: Request, text: str, statement: Print, writer: ResponseWriter
+) -> None:
+    printer, accept = TopicPrinter(node.backend, statement), response_type(request)
+    async with AsyncExitStack() as stack:
+        with statement_errors(text):
+            printing.authorize(request, statement.topic.text)
+            await printer.open()
+            plan = await node.backend.blocking(result_plan, statement)
+            query = await stack.enter_async_context(node.open_queries.open(text, request.scope.get(USER_KEY)))
+        result_format = format_for(accept, False)(plan, True)
+        if request.url.path == "/query":
+            result_format, accept = printing.TextFormat(plan, printer.relation), "text/plain; charset=utf-8"
+        await writer.start(accept)
+        await writer.write([result_format.header(query.id)])
+        footer = await _stream_rows(printer.batches(query), result_format, writer, query)
+    await writer.end(footer)
+
+
 async def _stream_rows(
     batches: Batches, result_format: DelimitedFormat, writer: ResponseWriter, query: OpenQuery
 ) -> bytes:
@@ -96,8 +121,7 @@ async def _stream_rows(
     return result_format.footer(None if left == 0 else query.error, left == 0)
 
 
-def _plan(node: ServerNode, state: CatalogState, body: SqlRequest) -> tuple[str, SelectPlan, bool]:
-    """Return the statement's text, its plan, and whether it is a push query."""
+def _parse(state: CatalogState, body: SqlRequest) -> tuple[str, Select | Print]:
     if len(texts := list(islice(statements_in(body.text), 2))) != 1:
         raise RequestError(BAD_REQUEST, 'this route takes one SELECT, as in {"sql": "SELECT * FROM orders;"}')
     with statement_errors(texts[0]):
@@ -105,8 +129,13 @@ def _plan(node: ServerNode, state: CatalogState, body: SqlRequest) -> tuple[str,
     with statement_errors(text):
         text = with_types_written_out(text, state.types)
     with statement_errors(text):
-        if not isinstance(select := parse(text), Select):
-            raise TextError(0, "this route is for SELECT; send other statements to /ksql")
+        if not isinstance(statement := parse(text), Select | Print):
+            raise TextError(0, "this route is for SELECT and PRINT; send other statements to /ksql")
+    return text, statement
+
+
+def _plan(node: ServerNode, state: CatalogState, text: str, select: Select) -> SelectPlan:
+    with statement_errors(text):
         plan = analyse(select, node.backend.finder(state))
         if not select.emit and (plan.joins or plan.grouping or plan.rekeyed):
             what = "JOIN" if plan.joins else "an aggregate" if plan.grouping else "PARTITION BY"
@@ -117,4 +146,4 @@ def _plan(node: ServerNode, state: CatalogState, body: SqlRequest) -> tuple[str,
             )
     if select.emit:
         plan.set_upstream(state.upstream(plan.topics))
-    return text, plan, select.emit is not None
+    return plan

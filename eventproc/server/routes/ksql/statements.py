@@ -29,6 +29,8 @@ _REQUIRED_ROLES: dict[type, tuple[Role, str]] = {
     syntax.InsertValues: ("writer", "INSERT"),
     syntax.Drop: ("admin", "DROP"),
     syntax.Terminate: ("admin", "TERMINATE"),
+    syntax.Alter: ("admin", "ALTER"),
+    syntax.Pause: ("admin", "PAUSE, or RESUME,"),
 }
 
 
@@ -83,13 +85,12 @@ def _parse(request: Request, body: SqlRequest, state: CatalogState) -> list[_Par
         with statement_errors(written):
             text = substituted(written, variables)
         with statement_errors(text):
-            if text[:6].upper() == "PRINT ":
-                raise RequestError(WRONG_ROUTE, "PRINT is not supported; use `eventproc tail`, or a SELECT")
             text = with_types_written_out(text, types)
         with statement_errors(text):
-            if isinstance(statement := parse(text), syntax.Select):
+            if isinstance(statement := parse(text), syntax.Select | syntax.Print):
+                what = "PRINT" if isinstance(statement, syntax.Print) else "a SELECT"
                 raise RequestError(
-                    WRONG_ROUTE, "a SELECT is run as a query, at /query-stream, and not as a statement"
+                    WRONG_ROUTE, f"{what} is run as a query, at /query-stream, and not as a statement"
                 )
             if isinstance(statement, syntax.DefineType):
                 if statement.type:
@@ -106,7 +107,18 @@ def _parse(request: Request, body: SqlRequest, state: CatalogState) -> list[_Par
             script.append(parsed := _Parsed(text, statement, properties, variables))
             if type(statement) in _REQUIRED_ROLES and not parsed.push_query_id:
                 require(request.scope, *_REQUIRED_ROLES[type(statement)])
+            _authorize_replacement(request, state, statement)
     return script
+
+
+def _authorize_replacement(request: Request, state: CatalogState, statement: syntax.Statement) -> None:
+    """Whoever may change a running query can as good as end it."""
+    if (
+        isinstance(statement, syntax.Create)
+        and statement.or_replace
+        and statement.name.text in state.relations
+    ):
+        require(request.scope, "admin", "replacing a stream or table")
 
 
 def _dry_run(
@@ -148,14 +160,17 @@ async def _execute(node: ServerNode, request: Request, parsed: _Parsed, continue
             raise RequestError(BAD_STATEMENT, f"there is no query {query_id:.80}; it may have ended already")
         return {"@type": "terminate_query", "queryId": query_id, "wasTerminated": True}
     elif isinstance(statement, Change):
-        return await _execute_command(node, statement, parsed, continued)
+        return await _execute_command(node, request, statement, parsed, continued)
     return None
 
 
-async def _execute_command(node: ServerNode, statement: Change, parsed: _Parsed, continued: bool) -> Json:
+async def _execute_command(
+    node: ServerNode, request: Request, statement: Change, parsed: _Parsed, continued: bool
+) -> Json:
     backend, warnings = node.backend, list[str]()
 
     async def plan(state: CatalogState) -> Command | str:
+        _authorize_replacement(request, state, statement)
         topics = await backend.log.topics()
         planner = CommandPlanner(backend, state, topics, await filled_topics(backend, topics, [statement]))
         planned = await backend.blocking(planner.plan, statement, parsed.text)
