@@ -2,7 +2,14 @@
 
 from msgspec.structs import replace
 
-from eventproc.coordination.records import Keys, MemberRecord, PartitionRecord, TaskId, with_mark
+from eventproc.coordination.records import (
+    HOSTED_FORMAT,
+    Keys,
+    MemberRecord,
+    PartitionRecord,
+    TaskId,
+    with_mark,
+)
 from eventproc.coordination.routines import Routine, Steps
 from eventproc.coordination.state import MemberState
 from eventproc.model.errors import DamagedRecordError
@@ -81,7 +88,9 @@ class ClosedMembers:
     def _read_final(self, keys: Keys, other: str) -> Steps[MemberRecord | None]:
         """Closes the record if it is open, or a late heartbeat could add marks after we have read them."""
         member, key = self._member, keys.member(other)
+        seen, since = None, member.now
         while True:
+            asked = member.now
             try:
                 record, version = yield from member.store.read_quietly(MemberRecord, key)
             except DamagedRecordError:
@@ -90,5 +99,13 @@ class ClosedMembers:
                 # Mended for the others' sake. If the store cannot, they wait until we release its tasks.
                 yield from self.close(key, own, (yield from member.store.list(key)).get(key))
                 return own
-            if record is None or record.closed or (yield from self.close(key, record, version)):
+            if record is None or record.closed:
+                return record
+            if version != seen:
+                seen, since = version, member.now
+            # A release that cannot read the record may have taken a live member out of the plan.
+            may_live = record.format == HOSTED_FORMAT and other not in member.worker.former_heartbeats
+            if may_live and asked < since + record.lease_duration:
+                yield from member.routines.pause(member.config.interval / 4)
+            elif (yield from self.close(key, record, version)):
                 return record

@@ -30,7 +30,8 @@ class Member(MemberState):
     def departing(self) -> bool:
         return (self.worker.stopping or self.moving) and not self.ownerships
 
-    def beat(self) -> None:
+    def beat(self, *, hosted: bool) -> None:
+        self.hosted |= hosted and self.carries_marks  # under format 1, others delete what they cannot read
         self.routines.wake(self._failure_detector.polling)
         if self.registered:
             self.send_heartbeat()
@@ -70,7 +71,7 @@ class Member(MemberState):
         for (topic, partition), mark in self.marks.items():
             marks.setdefault(topic, {})[partition] = mark
         return MemberRecord(
-            format=HOSTED_FORMAT if self.worker.hosted else 2 if marks else 1,
+            format=HOSTED_FORMAT if self.hosted else 2 if marks else 1,
             lease_duration=self.config.lease_duration,
             closed=False,
             address=self.config.address,

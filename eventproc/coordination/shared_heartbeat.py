@@ -7,7 +7,8 @@ that says the same as the stored one is not written: an entry in the host's reco
 - The host's record is written after the heartbeats were sent, so a lease still counts from before its write.
 - Marks go only into the member's own record, conditionally, so a closed record stays final.
 - Only a record of format 3 is renewed in this way. A release that would take it for dead cannot read it, and
-  so claims none of its tasks. While such a worker is in a fleet, the others write each heartbeat.
+  so claims none of its tasks. While such a worker is in a fleet, the others write each heartbeat. If they
+  miss it, and it takes one out of the plan, `closed_members.py` waits for that one's lease to end.
 """
 
 import secrets
@@ -135,6 +136,7 @@ class SharedHeartbeat:
         guest, (key, _, version) = held.guest, held.call.args
         return (
             guest.member in self._stored
+            and guest.worker.member.keys.fleet not in self._mixed
             and guest.news is not None
             and guest.news == _news(held.call)
             and version == guest.versions[-1]

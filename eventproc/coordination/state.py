@@ -49,8 +49,6 @@ class WorkerState:
         #: Shown to others in the heartbeat.
         self.healthy = True
         self.load: WorkerLoad | None = None
-        #: Whether its host may renew its heartbeats.
-        self.hosted = False
         self.stopping = self.stalled = self.store_checked = False
         #: What is left of `config.reset`.
         self.to_reset = dict(config.reset or {})
@@ -87,6 +85,8 @@ class MemberState(ABC):
         self.ended: str | None = None
         #: Whether its first heartbeat is stored, and whether the plan has listed it.
         self.registered = self.joined = False
+        #: Whether its host may renew its heartbeats. Once set it stays, so a former release cannot close it.
+        self.hosted = False
         self.plan: Assignment | None = None
         self.plan_version: str | None = None
         #: The tasks that the plan gives this member.

@@ -103,8 +103,7 @@ class Worker(WorkerState):
 
     def beat(self, *, hosted: bool) -> None:
         """Send the heartbeat and list the fleet now, together with the host's other workers."""
-        self.hosted = hosted
-        self.member.beat()
+        self.member.beat(hosted=hosted)
 
     def stop(self) -> None:
         self.stopping = True

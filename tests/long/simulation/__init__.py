@@ -9,6 +9,7 @@ A seed is one `simulation`: a phase of events and faults, and then a quiet one i
   for the fleets' plans. `settling` checks the end.
 - `swapping` publishes loads and checks the swaps. `traffic` is for the scripted tests of balancing by load.
 - `planted` has the bugs that show each rule being broken, and `sweep` runs many seeds.
+- `hosted` is a smaller simulation of its own, of workers of several groups that share a heartbeat.
 
 All randomness comes from the seed's one generator, and no order depends on a hash.
 """
