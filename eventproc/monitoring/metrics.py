@@ -3,8 +3,9 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, get_args
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, get_args
 
 from eventproc.core.processor.event_processor import EventProcessor
 from eventproc.core.processor.run import ProcessorRun
@@ -20,7 +21,8 @@ from eventproc.streams.runtime.status import StreamsStatus, TaskPhase
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
-_Samples = Iterator[tuple[str, dict[str, str], float | None]]
+Samples = Iterator[tuple[str, dict[str, str], float | None]]
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _METRICS = {
     "alive": ("gauge", "1 unless a restart would help"),
@@ -59,14 +61,8 @@ class PrometheusCollector:
     """Metrics of processors and apps, for your registry: `REGISTRY.register(PrometheusCollector(app))`."""
 
     def __init__(self, *processors: Monitored) -> None:
-        try:
-            from prometheus_client import Metric
-        except ImportError:
-            raise ConfigurationError(
-                "metrics need the metrics extra, as in pip install '.[metrics]'"
-            ) from None
+        _require_client()
         check_processors(processors)
-        self._new_metric = Metric
         self._processors = processors
         for processor in processors:
             settings_of(processor).metrics_on.set()
@@ -74,7 +70,7 @@ class PrometheusCollector:
     def describe(self) -> "list[Metric]":
         """Called by the registry. It refuses duplicate names, so only our first collector declares them."""
         taken = any(names for each, names in _registered_by_caller().items() if each is not self)
-        return [] if taken else list(self._families().values())
+        return [] if taken else list(_families("eventproc", _METRICS).values())
 
     def collect(self) -> "list[Metric]":
         """Called for each scrape. A name may appear once, so one of our collectors answers for them all."""
@@ -86,7 +82,7 @@ class PrometheusCollector:
         # Of two workers with the same labels, the later one wins: it has replaced the other.
         every = [each for peer in peers for each in peer._processors]  # noqa: SLF001
         latest = {tuple(labels_of(each).values()): each for each in every}
-        metrics = self._families()
+        metrics = _families("eventproc", _METRICS)
         # Two workers of one group can have a topic in common, and a series may appear only once.
         series: defaultdict[tuple[str, frozenset[tuple[str, str]]], list[float]] = defaultdict(list)
         for processor in latest.values():
@@ -95,10 +91,7 @@ class PrometheusCollector:
                 if value is not None:
                     series[name, frozenset((own | labels).items())].append(float(value))
         for (name, pairs), values in series.items():
-            if (metric := metrics[name]).type == "counter":
-                metric.add_sample(f"{metric.name}_total", dict(pairs), sum(values))
-            else:
-                metric.add_sample(metric.name, dict(pairs), values[-1])
+            _add_sample(metrics[name], dict(pairs), values)
         histograms: defaultdict[tuple[str, frozenset[tuple[str, str]]], list[Histogram]] = defaultdict(list)
         for processor in latest.values():
             for name, labels, histogram in _histograms(processor):
@@ -107,10 +100,45 @@ class PrometheusCollector:
             _add_histogram(metrics[name], dict(pairs), parts)
         return list(metrics.values())
 
-    def _families(self) -> "dict[str, Metric]":
-        return {
-            name: self._new_metric(f"eventproc_{name}", text, kind) for name, (kind, text) in _METRICS.items()
-        }
+
+def exposition(
+    prefix: str,
+    declared: Mapping[str, tuple[str, str]],
+    samples: Samples,
+    histograms: Iterable[tuple[str, dict[str, str], Histogram]],
+) -> bytes:
+    """The text of one scrape. `declared` has each metric's kind and help."""
+    _require_client()
+    from prometheus_client import generate_latest
+
+    metrics = _families(prefix, declared)
+    for name, labels, value in samples:
+        if value is not None:
+            _add_sample(metrics[name], labels, [float(value)])
+    for name, labels, histogram in histograms:
+        _add_histogram(metrics[name], labels, [histogram])
+    registry: Any = SimpleNamespace(collect=metrics.values)
+    return generate_latest(registry)
+
+
+def _require_client() -> None:
+    try:
+        import prometheus_client  # noqa: F401
+    except ImportError:
+        raise ConfigurationError("metrics need the metrics extra, as in pip install '.[metrics]'") from None
+
+
+def _families(prefix: str, declared: Mapping[str, tuple[str, str]]) -> "dict[str, Metric]":
+    from prometheus_client import Metric
+
+    return {name: Metric(f"{prefix}_{name}", text, kind) for name, (kind, text) in declared.items()}
+
+
+def _add_sample(metric: "Metric", labels: dict[str, str], values: list[float]) -> None:
+    if metric.type == "counter":
+        metric.add_sample(f"{metric.name}_total", labels, sum(values))
+    else:
+        metric.add_sample(metric.name, labels, values[-1])
 
 
 def _registered_by_caller() -> dict[PrometheusCollector, list[str]]:
@@ -125,7 +153,7 @@ def _registered_by_caller() -> dict[PrometheusCollector, list[str]]:
     return {each: names for each, names in registered.items() if isinstance(each, PrometheusCollector)}
 
 
-def _samples(processor: Monitored) -> _Samples:
+def _samples(processor: Monitored) -> Samples:
     status = processor.status()
     yield "alive", {}, status.alive
     yield "healthy", {}, status.healthy
@@ -178,7 +206,7 @@ def _add_histogram(metric: "Metric", labels: dict[str, str], parts: list[Histogr
     metric.add_sample(f"{metric.name}_sum", labels, sum(seconds for _, seconds in totals))
 
 
-def _partition_samples(status: ProcessorStatus) -> _Samples:
+def _partition_samples(status: ProcessorStatus) -> Samples:
     yield "owned_partitions", {}, len(status.partitions)
     for key, each in (*status.partitions.items(), *status.retries.items()):
         topic, _, partition = key.rpartition("/")
@@ -194,7 +222,7 @@ def _partition_samples(status: ProcessorStatus) -> _Samples:
         yield "load", where, each.load
 
 
-def _app_samples(status: StreamsStatus) -> _Samples:
+def _app_samples(status: StreamsStatus) -> Samples:
     """Tasks use the partitions' metric names, so that one alert covers processors and apps."""
     yield "owned_partitions", {}, len(status.tasks)
     for partition, task in status.tasks.items():

@@ -15,7 +15,13 @@ from eventproc.core.worker.service import settings_of
 from eventproc.model import forks
 from eventproc.model.checks import whole_number
 from eventproc.model.errors import ConfigurationError
-from eventproc.monitoring.metrics import Monitored, PrometheusCollector, check_processors, labels_of
+from eventproc.monitoring.metrics import (
+    CONTENT_TYPE,
+    Monitored,
+    PrometheusCollector,
+    check_processors,
+    labels_of,
+)
 from eventproc.streams.runtime.status import StreamsStatus, TaskStatus
 
 _TEXT = "text/plain; charset=utf-8"
@@ -121,7 +127,7 @@ def _metrics(processors: tuple[Monitored, ...]) -> tuple[int, str, bytes]:
     # Add the default registry's metrics, except ours: the user may have registered a collector there.
     others = [metric for metric in REGISTRY.collect() if not metric.name.startswith("eventproc_")]
     both = SimpleNamespace(collect=lambda: [*collector.collect(), *others])
-    return 200, "text/plain; version=0.0.4; charset=utf-8", generate_latest(both)
+    return 200, CONTENT_TYPE, generate_latest(both)
 
 
 def _report(processor: Monitored) -> dict[str, object]:

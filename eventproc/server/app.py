@@ -14,7 +14,7 @@ from eventproc.query.common.encoding import finite_json
 from eventproc.server.engine.node import ServerNode
 from eventproc.server.errors import as_request_error
 from eventproc.server.http.streaming import JSON, ClientGoneError, ResponseWriter
-from eventproc.server.routes import admin, dashboard, epl
+from eventproc.server.routes import admin, dashboard, epl, metrics
 from eventproc.server.routes.ksql import info, inserts, queries, statements
 from eventproc.server.settings import ServerSettings
 
@@ -25,6 +25,7 @@ _ROUTES: dict[str, Callable[[ServerNode, Request], Awaitable[Any]]] = {
     "POST /close-query": queries.close_query,
     "GET /info": info.info,
     "GET /healthcheck": info.healthcheck,
+    "GET /metrics": metrics.metrics,
     "GET /status": info.statuses,
     "GET /status/{command:path}": info.status,
     "POST /epl/open_target": epl.open_target,
@@ -65,7 +66,7 @@ class _Endpoint:
     route: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, send = Request(scope, receive), scope[metrics.COUNTS_KEY].counting(self.route, send)
         try:
             if self.route in _STREAMING_ROUTES:
                 writer = ResponseWriter(request, send, self.node.settings.write_timeout)
@@ -87,6 +88,11 @@ class App(Router):
         listed = [(name, *name.split()) for name in (*_ROUTES, *_STREAMING_ROUTES)]
         routes = [Route(path, _Endpoint(node, name), methods=[method]) for name, method, path in listed]
         super().__init__(routes, redirect_slashes=False)
+        self._counts = metrics.RequestCounts()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[metrics.COUNTS_KEY] = self._counts
+        await super().__call__(scope, receive, send)
 
     @property
     def address(self) -> str:
