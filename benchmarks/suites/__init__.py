@@ -46,5 +46,6 @@ SUITES: dict[str, Callable[[Testbed], Suite]] = {
     "watermarks": event_time.watermarks,
     "query": queries.query,
     "push": queries.push,
+    "idle-queries": queries.idle,
     "imports": scalability.imports,
 }

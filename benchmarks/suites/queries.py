@@ -1,4 +1,6 @@
-"""The suites for queries: EPL in process, and push queries on the server."""
+"""The suites for queries: EPL in process, and push and idle queries on the server."""
+
+import itertools
 
 from benchmarks.plan import Comparison, Contender, Suite
 from benchmarks.testbed import Testbed
@@ -59,3 +61,22 @@ def push(testbed: Testbed) -> Suite:
         Comparison("open push queries that got every row", many_open.name, None, "queries", unit=""),
     ]
     return Suite([inside, ours, plain, many_open], comparisons, str(content), rounds=5)
+
+
+def idle(testbed: Testbed) -> Suite:
+    """A server's threads, connections, CPU and store requests with 5 and 100 idle persistent queries"""
+    logs = {"Kafka": testbed.address, "the embedded log": "local://log"}
+    # The server first looks at all groups after 30 s, and then every 30 s.
+    times = {"settle": testbed.scaled(45), "seconds": testbed.scaled(30)}
+    contenders, comparisons = [], []
+    for (log, address), dialect, count in itertools.product(logs.items(), ("SQL", "EPL"), (5, 100)):
+        case = f"{count} idle {dialect} queries on {log}"
+        given = {"address": address, "dialect": dialect, "queries": count, **times}
+        contenders.append(Contender(name := f"eventproc, {case}", "idle_queries:idle", given))
+        comparisons += [
+            Comparison(f"threads, {case}", name, None, "threads", unit=""),
+            Comparison(f"connections, {case}", name, None, "connections", unit=""),
+            Comparison(f"CPU, {case}", name, None, "cores", unit="%", factor=100),
+            Comparison(f"store requests, {case}", name, None, "store_requests_per_second", unit="/s"),
+        ]
+    return Suite(contenders, comparisons, "queries on one topic of 4 partitions, with a file store", rounds=1)
