@@ -47,7 +47,9 @@ async def in_process(source: dict[str, Any]) -> Figures:
     began, select = time.perf_counter(), parse(_SELECT.format(count))
     query = LogQuery(backend, plan := analyse(select, lambda _: orders), OpenQuery(""))
     await query.open(latest=False, bounded=False)
-    async with aclosing(query.batches(Pipeline(backend, plan, deletions=False))) as batches:
+    async with aclosing(
+        query.batches(Pipeline(backend, plan, backend.turns.share(), deletions=False))
+    ) as batches:
         while left:
             for row in (rows := await anext(batches)):
                 total += row[0]

@@ -132,6 +132,8 @@ def _serve(args: Args) -> None:
             output.note(f"eventproc: warning: other accounts have access to {users}: chmod 600 it")
         output.log_to_stderr(logging.INFO)
         _allow_many_sockets()
+        # The event loop waits this long for the GIL after each system call, while a query computes.
+        sys.setswitchinterval(0.0005)
         runner, stop = asyncio.Runner(), asyncio.Event()
         stack.enter_context(_signals(runner.get_loop(), stop.set))
         url, hosts = address.url(listener, bool(tls)), [address.host, *args.allow_host]

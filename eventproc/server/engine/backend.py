@@ -27,8 +27,8 @@ from eventproc.query.catalog.store import CatalogStore
 from eventproc.query.sql.syntax import Name
 from eventproc.server.engine.command_log import CatalogState, CommandLog
 from eventproc.server.engine.topic_partitioners import TopicPartitioners
+from eventproc.server.engine.turns import Share, Turns
 from eventproc.server.settings import ServerSettings
-from eventproc.streams.runtime.run_context import WorkThread
 from eventproc.streams.state.store import CacheBudget
 
 _T = TypeVar("_T")
@@ -49,8 +49,9 @@ class Backend:
         self.store = CatalogStore(settings.manager)
         self.commands = CommandLog(self.store)
         self.logger = Logger({})
-        #: The thread and the cache budget that all push and pull queries share.
-        self.work_thread, self.budget = WorkThread(), CacheBudget(stores=0)
+        self.turns = Turns()
+        #: The cache budget that all push and pull queries share, and the bytes of their unsent rows.
+        self.budget, self.unsent = CacheBudget(stores=0), 0
         self._threads = DaemonThreads("eventproc-server", 32, keep_idle=False)
         self._partitioners = TopicPartitioners(self.log)
         self._cache: dict[Relation, tuple[Relation, float]] = {}
@@ -63,6 +64,17 @@ class Backend:
             if not timeout.expired():
                 raise
             raise StoreError(f"the store did not answer in {_STORE_TIMEOUT:g} s") from None
+
+    async def compute(self, call: Callable[..., _T], *args: Any, share: Share | None = None) -> _T:
+        """Like `blocking`, for work whose cost a user decides, such as planning. It takes turns."""
+        try:
+            async with asyncio.timeout(_STORE_TIMEOUT) as timeout:
+                return await (share or self.turns.share()).run(call, *args)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            message = f"the store did not answer in {_STORE_TIMEOUT:g} s, or the server is overloaded"
+            raise StoreError(message) from None
 
     async def state(self) -> CatalogState:
         """Return the catalog, with every command that any server has acknowledged."""
@@ -141,6 +153,5 @@ class Backend:
                 await self.log.create_topic(topic, partitions, retention)
 
     async def close(self) -> None:
-        self.work_thread.close()
         await self.producer.close()
         await self.log.close()

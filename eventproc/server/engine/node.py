@@ -51,7 +51,7 @@ class ServerNode:
             intervals = {
                 self.open_queries.sync_with_store: 0.25,
                 self.executor.clean_up: 1.0,
-                self.tables.evict: 5.0,
+                self.tables.keep_up: 2.0,
                 WindowExpiry(backend).run_due: 1.0,
                 self.groups.keep_history: IDLE_POLL_INTERVAL,
             }
@@ -65,7 +65,7 @@ class ServerNode:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
-                await self.tables.evict(everything=True)
+                await self.tables.close()
                 with suppress(EventProcError, TimeoutError):  # the others forget it in time
                     async with asyncio.timeout(_DEREGISTER_TIMEOUT):
                         await backend.blocking(self.registry.forget, self.id)

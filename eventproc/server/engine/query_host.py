@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 from eventproc.coordination.lease_thread import LeaseThread
 from eventproc.coordination.records import Keys
@@ -24,7 +23,7 @@ async def hosting(backend: Backend, interval: float) -> AsyncIterator[WorkerHost
     leases = LeaseThread.for_host(backend.settings.manager, backend.server_id, groups, interval)
     log = open_log(backend.log.settings, _BUFFER_BYTES)
     try:
-        yield WorkerHost(backend.server_id, log, leases, partial(WorkThread, keep_idle=False))
+        yield WorkerHost(backend.server_id, log, leases, lambda: WorkThread(backend.turns.share()))
     finally:
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT):

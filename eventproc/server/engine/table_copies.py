@@ -1,152 +1,197 @@
 """Answers pull queries on tables.
 
-A server copies a table's topic when it is first asked, and catches up before each answer. So any server gives
-all that was committed before the request, and none needs another to be alive.
+A server keeps a copy of a table's topic in its state directory, and reads what the copy lacks before each
+answer. So any server gives all that was committed before the request, and none needs another to be alive.
+
+A scan waits until the copy has caught up. A look-up never does: it takes its keys' rows from the copy, and
+searches the rest of the topic for those keys alone, which is many times faster than copying it.
 """
 
 import asyncio
-import itertools
-import math
-from collections.abc import Sequence
-from contextlib import aclosing, suppress
+import hashlib
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager, closing, suppress
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
-from eventproc.model.errors import PositionError
-from eventproc.model.events import EventData, Origin, make_event
+import msgspec
+
+from eventproc.model.errors import EventProcError, PositionError
 from eventproc.model.timing import clock, wall_ms
 from eventproc.query.catalog.relations import Relation
-from eventproc.query.catalog.types import TypeMismatchError
-from eventproc.query.common.terms import Term, conjuncts
-from eventproc.query.sql.coercion import coercer
-from eventproc.query.sql.formats import UNREADABLE, codec_of
-from eventproc.query.sql.names import FromItem
-from eventproc.query.sql.plan import SelectPlan
-from eventproc.query.sql.steps import RecordReader, UnreadableRecord
 from eventproc.server.engine.backend import Backend
+from eventproc.server.engine.lookup_keys import sieve
 from eventproc.server.engine.open_queries import OpenQuery
+from eventproc.server.engine.table_file import FORMAT, Row, TableFile
 from eventproc.server.engine.transient import Batches, Pipeline
-from eventproc.streams.records import MAX_AHEAD_MS
-from eventproc.streams.state.file import StateFile
+from eventproc.server.engine.turns import Share
+from eventproc.streams.errors import LocalStateError
+from eventproc.streams.state.file import SUFFIX, StateFile
 
-#: An unused copy is dropped well within the day for which a compacted topic keeps a tombstone.
-_MAX_IDLE_SECONDS = 3600.0
-_PAGE_ROWS, _MAX_LOOKUPS = 500, 10_000
-#: Producers with different partitioners put a key in two partitions, between which only the time can decide.
-_UPSERT = """INSERT INTO rows VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT (key, start, end)
-    DO UPDATE SET body = ?4, raw_key = ?5, offset = ?6, timestamp = ?7, partition = ?8
-    WHERE partition = ?8 OR (timestamp, partition) < (?7, ?8)"""
+#: In seconds. A copy that has lagged for longer is built again, well within the day for which a compacted
+#: topic keeps a tombstone. The copy of a small table is closed after as long without use.
+_MAX_AGE, _REFRESH = 3600.0, 600.0
+#: A table is copied before anyone asks once its topic has this many offsets. A look-up searches fewer itself.
+_LARGE = 50_000
+#: The lag, in offsets, at which a copy catches up: after a look-up, and with none.
+_LAG_IN_USE, _LAG = 200, 20_000
+_WRITE_ROWS, _WRITE_BYTES = 10_000, 4 << 20
+#: For how many seconds in all one catch-up stands back for look-ups that search the same records.
+_COURTESY = 3.0
 
 
 class TableCopy:
-    """The last record of each key and window of a table, in a temporary SQLite file."""
-
     def __init__(self, backend: Backend, relation: Relation, identity: str | None) -> None:
-        self.identity, self.used_at, self.users = identity, clock(), 0
-        self._backend, self._relation = backend, relation
-        self._reader, self._write_key = RecordReader(FromItem(relation, "")), codec_of(relation).writer()
-        self._positions: list[int] = []
-        self._newest = 0
-        self._lock = asyncio.Lock()
-        self._file = StateFile(spills=True)
-        self._file.rows(
-            "CREATE TABLE rows (key, start, end, body, raw_key, offset, timestamp, partition, "
-            "PRIMARY KEY (key, start, end)) WITHOUT ROWID"
+        self.relation, self.identity, self.users, self.used_at = relation, identity, 0, -_MAX_AGE
+        self.opened_at, self.is_lost, self.is_large = clock(), False, False
+        self.name = f"{_digest(relation.name)}-{_digest((FORMAT, relation, identity))}"
+        self._backend, self._share = backend, backend.turns.share(can_abandon=False)
+        #: Rows before these offsets had been deleted from the topic when it came into use.
+        self._floors: Sequence[int] = ()
+        self._dropped: Sequence[int] = ()
+        self._lock, self._opening = asyncio.Lock(), asyncio.Lock()
+        self._searches = 0
+        self._file: TableFile | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def file(self) -> TableFile:
+        assert self._file
+        return self._file
+
+    async def check(self, ends: Sequence[int]) -> None:
+        """Open it, and raise PositionError if it cannot be brought up to these ends."""
+        async with self._opening:
+            if not self._file:
+                await self._share.run(self._open)
+        positions, age = self.file.progress.positions, (wall_ms() - self.file.progress.current_at) / 1000
+        if self._lock.locked():
+            return
+        if any(at > end for at, end in zip(positions, ends, strict=False)):
+            # Either it has caught up since `ends` were read, or the log has been restored from a backup.
+            ends = await self._backend.offsets(self.relation.topic, latest=True)
+            if any(at > end for at, end in zip(positions, ends, strict=False)):
+                raise PositionError("the copy of the table is ahead of its topic")
+        if positions and self.lag(ends) and not 0 <= age + _REFRESH <= _MAX_AGE + _REFRESH:
+            raise PositionError("the copy of the table may lack a deletion")
+
+    def lag(self, ends: Sequence[int]) -> int:
+        positions = self.file.progress.positions
+        return sum(max(0, end - at) for at, end in zip(positions, ends, strict=False)) + sum(
+            ends[len(positions) :]
         )
-        if relation.window and relation.window.retention:
-            self._file.rows("CREATE INDEX ends ON rows (end)")
 
-    async def catch_up(self) -> None:
-        backend, topic = self._backend, self._relation.topic
-        ends = await backend.offsets(topic, latest=True)
-        async with self._lock:
-            if len(self._positions) < len(ends):
-                firsts = await backend.offsets(topic, latest=False)
-                self._positions += firsts[len(self._positions) :]
-            async with aclosing(backend.read_range(topic, self._positions[: len(ends)], ends)) as batches:
-                async for partition, events, position in batches:
-                    await backend.work_thread.run(self._apply, partition, events, position)
+    async def prepare(self, keys: list[bytes] | None, share: Share) -> TableFile:
+        """Return a file that has caught up, at least for `keys`. Close it unless it is `self.file`."""
+        backend, topic = self._backend, self.relation.topic
+        await self.check(ends := await backend.offsets(topic, latest=True))
+        if clock() > self.used_at + _MAX_AGE or self.used_at < self.opened_at:
+            self._floors = await backend.offsets(topic, latest=False)
+        self.used_at = clock()
+        if not (lag := self.lag(ends)):
+            return self.file
+        if keys is None:
+            await self.catch_up(ends)
+            return self.file
+        excerpt = await share.run(self.file.excerpt, keys)
+        self._searches += lag > _LARGE
+        try:
+            await self._read(excerpt, ends, share, keys)
+        except BaseException:
+            share.submit(excerpt.close)
+            raise
+        finally:
+            self._searches -= lag > _LARGE
+        if lag > _LAG_IN_USE:
+            self.catch_up_soon()
+        return excerpt
 
-    async def batches(self, select: SelectPlan, pipeline: Pipeline, query: OpenQuery) -> Batches:
-        work, keys = self._backend.work_thread, self._lookup_keys(select)
-        await pipeline.assign({self._relation.topic: [0]})
+    async def batches(
+        self, file: TableFile, keys: list[bytes] | None, pipeline: Pipeline, query: OpenQuery
+    ) -> Batches:
+        await pipeline.assign({self.relation.topic: [0]})
         for key in [None] if keys is None else keys:
             after: Sequence[Any] = (key or b"", -1, -1)
             while after and not query.ended:
-                pipeline.engine.inputs[0].events, after = await work.run(self._page, key, after)
+                pipeline.engine.inputs[0].events, after = await pipeline.share.run(
+                    file.page, key, after, self._floors
+                )
                 while pipeline.ready:
                     if rows := await pipeline.process():
                         yield rows
 
-    def close(self) -> None:
-        self._file.close()
+    async def catch_up(self, ends: Sequence[int]) -> None:
+        async with self._lock:
+            await self._read(self.file, ends, self._share)
 
-    def _apply(self, partition: int, events: list[EventData], position: int) -> None:
-        """What a push query would skip is skipped here too."""
-        rows, window, horizon = {}, self._relation.window, wall_ms() + MAX_AHEAD_MS
-        for event in events:
-            values = None if event.body is None else self._reader.decode(event.body)
-            if event.key is None or type(values) is UnreadableRecord:
-                continue
-            with suppress(*UNREADABLE):
-                keys, bounds = self._reader.key_of(event.key)
-                primary_key = self._write_key(keys) or b"", *(bounds or (0, 0))
-                body = None if values is None else event.body
-                rows[primary_key] = body, event.key, event.offset, event.timestamp, partition
-                # A row from a wrong clock must not expire all the others.
-                if max(event.timestamp, bounds[0] if bounds else 0) <= horizon:
-                    self._newest = max(self._newest, event.timestamp)
-        with self._file.transaction() as db:
-            db.executemany(_UPSERT, [(*primary_key, *row) for primary_key, row in rows.items()])
-            # A deletion has to outlast a row in another partition. Only queries write windows, and alike.
-            if window or len(self._positions) == 1:
-                deleted = [key for key, row in rows.items() if row[0] is None]
-                db.executemany("DELETE FROM rows WHERE key = ? AND start = ? AND end = ?", deleted)
-            if window and window.retention:
-                db.execute("DELETE FROM rows WHERE end < ?", (self._newest - window.retention,))
-        self._positions[partition] = position
+    def catch_up_soon(self) -> None:
+        if not (self._task and not self._task.done()) and not self.is_lost:
+            self._task = asyncio.create_task(self._keep_up(), name="eventproc-table")
 
-    def _page(self, key: bytes | None, after: Sequence[Any]) -> tuple[list[EventData], Sequence[Any]]:
-        only, values = ("", ()) if key is None else ("AND key <= ?", (key,))
-        rows = self._file.rows(
-            f"SELECT * FROM rows WHERE (key, start, end) > (?, ?, ?) {only} AND body IS NOT NULL "
-            "ORDER BY 1, 2, 3 LIMIT ?",
-            (*after, *values, _PAGE_ROWS),
-        )
-        topic = self._relation.topic
-        events = [make_event(it[3], it[4], it[5], it[6], (), Origin(topic, str(it[7]))) for it in rows]
-        return events, rows[-1][:3] if len(rows) == _PAGE_ROWS else ()
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        await self._share.run(self._close)
 
-    def _lookup_keys(self, select: SelectPlan) -> list[bytes] | None:
-        """Return the keys that WHERE allows, or None for a full scan. WHERE still filters the rows."""
-        choices = []
-        for column in self._relation.keys:
-            term = select.inputs[0].column(column.name).term
-            found = (_allowed_values(term, each) for each in conjuncts(select.where))
-            if (values := next((each for each in found if each is not None), None)) is None:
-                return None
-            choices.append(coerced := list[Any]())
-            for value in values:
-                with suppress(TypeMismatchError):
-                    coerced.append(coercer(column.type)(value))
-        if math.prod(map(len, choices)) > _MAX_LOOKUPS:
-            return None
-        keys = map(self._write_key, itertools.product(*choices))
-        return sorted({key for key in keys if key is not None})
+    def _open(self) -> None:
+        # Without a topic id, a topic that was deleted and made again could not be told from the first.
+        directory = _directory(self._backend) if "/" in (self.identity or "") else None
+        self._file = self._file or TableFile(self.relation, directory, self.name)
 
+    def _close(self) -> None:
+        if self._file:
+            with closing(self._file), suppress(LocalStateError):
+                if self.is_lost:
+                    self._file.clear()
 
-def _allowed_values(column: Term, condition: Term) -> list[Any] | None:
-    """Return the constants to which the condition limits the column, or None if it does not."""
-    if condition.op == "or":
-        parts = [_allowed_values(column, each) for each in condition.args]
-        return None if None in parts else [value for part in parts for value in part or ()]
-    # The analyser writes a comparison in WHERE as coalesce(comparison, false).
-    if condition.op != "coalesce" or condition.args[-1].value is not False or len(condition.args) != 2:
-        return None
-    test = condition.args[0]
-    for args in {"=": [test.args, test.args[::-1]], "in": [test.args]}.get(test.op, []):
-        if args[0] == column and all(each.op == "literal" for each in args[1:]):
-            return [each.value for each in args[1:]]
-    return None
+    async def _keep_up(self) -> None:
+        backend, topic = self._backend, self.relation.topic
+        try:
+            await self.catch_up(await backend.offsets(topic, latest=True))
+            if clock() > max(self.used_at, self.opened_at) + _MAX_AGE:
+                firsts = await backend.offsets(topic, latest=False)
+                if any(firsts) and firsts != self._dropped:
+                    await self._share.run(self.file.drop_before, firsts)
+                    self._dropped = firsts
+        except (PositionError, LocalStateError):
+            self.is_lost = True
+        except EventProcError:  # it is tried again, and a query on the table says what is wrong
+            pass
+
+    async def _read(
+        self, file: TableFile, ends: Sequence[int], share: Share, keys: list[bytes] | None = None
+    ) -> None:
+        """Bring the file up to `ends`, with all records or with those of `keys`."""
+        backend, relation, began = self._backend, self.relation, wall_ms()
+        # By a call, which comes after any write of a catch-up that was cancelled.
+        progress = await share.run(lambda: file.progress) if keys is None else file.progress
+        positions, rows, size, courtesy = list(progress.positions), list[Row](), 0, _COURTESY
+        if len(positions) < len(ends):
+            positions += (await backend.offsets(relation.topic, latest=False))[len(positions) :]
+        only, sift = (None, None) if keys is None else (set(keys), sieve(relation, keys))
+        expires = relation.window and relation.window.retention
+        async with aclosing(backend.read_range(relation.topic, positions[: len(ends)], ends)) as batches:
+            async for partition, batch, position in batches:
+                events = sift(batch) if sift else batch
+                if sift and expires and batch:  # the latest record of any key decides which windows expire
+                    latest = max(batch, key=attrgetter("timestamp"))
+                    with_latest = sorted([*events, latest], key=attrgetter("offset"))
+                    events = batch if latest.timestamp > began else with_latest
+                if events:
+                    rows += (added := await share.run(file.rows_of, partition, events, only))
+                    size += sum(len(row[3] or b"") for row in added)
+                else:
+                    await asyncio.sleep(0)
+                positions[partition] = position
+                if len(rows) >= _WRITE_ROWS or size > _WRITE_BYTES:
+                    await share.run(file.write, rows, tuple(positions), progress.current_at)
+                    rows, size = [], 0
+                while keys is None and self._searches and (courtesy := courtesy - 0.05) > 0:
+                    await asyncio.sleep(0.05)
+        # A very large table would be too old as soon as it was copied.
+        await share.run(file.write, rows, positions, max(began, wall_ms() - int(_MAX_AGE * 500)))
 
 
 class TableCopies:
@@ -154,39 +199,118 @@ class TableCopies:
         self._backend = backend
         self._copies: dict[Relation, TableCopy] = {}
         self._outdated: list[TableCopy] = []
+        #: The names of the tables and the copies for which old files were last emptied.
+        self._swept: object = None
 
-    async def acquire(self, relation: Relation) -> TableCopy:
-        """Return a copy that has caught up with the topic. Call `release` after using it."""
-        identity = (await self._backend.log.describe(relation.topic)).identity
-        is_retry = False
-        while True:
-            if (old := self._copies.get(relation)) and (old.identity != identity or _is_idle(old)):
-                self._outdated.append(self._copies.pop(relation))
-            if relation not in self._copies:
-                self._copies[relation] = TableCopy(self._backend, relation, identity)
-            copy = self._copies[relation]
+    @asynccontextmanager
+    async def reading(
+        self, relation: Relation, keys: list[bytes] | None, pipeline: Pipeline, query: OpenQuery
+    ) -> AsyncIterator[Batches]:
+        """Give the query's rows, from all that the topic has now."""
+        for is_retry in False, True:
+            copy = await self._copy_of(relation)
             copy.users += 1
             try:
-                await copy.catch_up()
-                return copy
-            except BaseException as error:
-                copy.users -= 1
-                if is_retry or not isinstance(error, PositionError):
+                try:
+                    file = await copy.prepare(keys, pipeline.share)
+                except (PositionError, LocalStateError):  # the log no longer has its offsets, so rebuild it
+                    copy.is_lost = True
+                    if is_retry:
+                        raise
+                    continue
+                try:
+                    yield copy.batches(file, keys, pipeline, query)
+                    return
+                except LocalStateError:
+                    copy.is_lost = True
                     raise
-                copy.identity, is_retry = "lost", True  # the log no longer has its offsets, so rebuild it
+                finally:
+                    if file is not copy.file:
+                        pipeline.share.submit(file.close)
+            finally:
+                copy.users -= 1
 
-    def release(self, copy: TableCopy) -> None:
-        copy.users, copy.used_at = copy.users - 1, clock()
-
-    async def evict(self, *, everything: bool = False) -> None:
-        names = self._backend.commands.state.relations
+    async def keep_up(self) -> None:
+        """Copy the large tables before they are asked for, and drop the copies that are no longer needed."""
+        backend = self._backend
+        relations = backend.commands.state.relations
         for relation, copy in list(self._copies.items()):
-            if everything or relation.name not in names or _is_idle(copy):
+            is_unused = not copy.users and clock() > max(copy.used_at, copy.opened_at) + _MAX_AGE
+            stored = relations.get(relation.name)
+            is_changed = not stored or msgspec.structs.replace(stored, columns=relation.columns) != relation
+            if is_changed or copy.is_lost or (is_unused and not copy.is_large):
                 self._outdated.append(self._copies.pop(relation))
-        for copy in [each for each in self._outdated if everything or not each.users]:
+        await self._close_outdated()
+        await self._sweep({_digest(name) for name in relations})
+        if not (tables := [each for each in relations.values() if each.kind == "TABLE"]):
+            return
+        counts = await backend.log.topics()
+        found = await backend.log.ends(
+            {it.topic: range(counts[it.topic]) for it in tables if it.topic in counts}
+        )
+        copies = {relation.name: copy for relation, copy in self._copies.items()}
+        for table in tables:
+            ends = [end for _, end in sorted(found.get(table.topic, {}).items())]
+            if table.name in copies or sum(ends) >= _LARGE:
+                with suppress(EventProcError):  # a query on it will say what is wrong
+                    await self._keep_one_up(copies.get(table.name), table, ends)
+
+    async def close(self) -> None:
+        copies, self._outdated, self._copies = [*self._outdated, *self._copies.values()], [], {}
+        for copy in copies:
+            await copy.close()
+
+    async def _keep_one_up(self, copy: TableCopy | None, table: Relation, ends: list[int]) -> None:
+        backend = self._backend
+        copy = copy or await self._copy_of(await backend.blocking(backend.with_columns, table))
+        copy.is_large, copy.users = sum(ends) >= _LARGE, copy.users + 1
+        try:
+            await copy.check(ends)
+            is_due = copy.lag(ends) > _LAG or wall_ms() > copy.file.progress.current_at + _REFRESH * 1000
+            if is_due and await self._copy_of(copy.relation) is copy:  # the topic may have been made again
+                copy.catch_up_soon()
+        except PositionError:
+            copy.is_lost = True
+        finally:
+            copy.users -= 1
+
+    async def _copy_of(self, relation: Relation) -> TableCopy:
+        identity = (await self._backend.log.describe(relation.topic)).identity
+        if (old := self._copies.get(relation)) and (old.identity != identity or old.is_lost):
+            old.is_lost = True
+            self._outdated.append(self._copies.pop(relation))
+            await self._close_outdated()  # so that the new copy can have its file
+        if relation not in self._copies:
+            self._copies[relation] = TableCopy(self._backend, relation, identity)
+        return self._copies[relation]
+
+    async def _close_outdated(self) -> None:
+        while copy := next((each for each in self._outdated if not each.users), None):
             self._outdated.remove(copy)
-            await self._backend.work_thread.run(copy.close)
+            await copy.close()
+
+    async def _sweep(self, tables: set[str]) -> None:
+        names = {copy.name for copy in self._copies.values()}
+        wanted = tables, names, len(self._outdated)
+        if (directory := _directory(self._backend)) and wanted != self._swept:
+            await self._backend.blocking(_empty_old_files, directory, tables, names)
+            self._swept = wanted
 
 
-def _is_idle(copy: TableCopy) -> bool:
-    return not copy.users and clock() > copy.used_at + _MAX_IDLE_SECONDS
+def _empty_old_files(directory: Path, tables: set[str], names: set[str]) -> None:
+    """Those of tables that are gone, and those that another copy has replaced. A file in use is locked."""
+    replaced = {name.partition("-")[0] for name in names}
+    for path in directory.glob(f"*{SUFFIX}"):
+        table, name = path.name.partition("-")[0], path.name.partition(".")[0]
+        if table not in tables or (table in replaced and name not in names):
+            with suppress(OSError, LocalStateError), closing(StateFile()) as file:
+                if path.stat().st_size:
+                    file.truncate(path)
+
+
+def _directory(backend: Backend) -> Path | None:
+    return backend.settings.state_dir / "eventproc-tables" if backend.settings.state_dir else None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16]

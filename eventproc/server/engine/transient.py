@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
 from eventproc.coordination.records import Checkpoint
@@ -11,11 +11,13 @@ from eventproc.logs.buffers import wait_for_event
 from eventproc.logs.writer import TopicPartition
 from eventproc.model.errors import LogError, TopicNotFoundError, summary
 from eventproc.model.timing import clock, wall_ms
+from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.sinks import into_list
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.command_log import CatalogState
 from eventproc.server.engine.open_queries import OpenQuery
+from eventproc.server.engine.turns import Share
 from eventproc.streams.engine.engine import Engine
 from eventproc.streams.engine.watermarks import Handled
 from eventproc.streams.planning.ordering import Ordering
@@ -28,10 +30,12 @@ from eventproc.streams.topology import nodes_of
 
 Batches = AsyncGenerator[list[Any], None]
 
-#: In seconds: how long one query may hold the work thread, and how often it checks for new partitions.
+#: In seconds: how long one query may hold its turn, and how often it checks for new partitions.
 _TIME_SLICE, _PARTITION_CHECK_INTERVAL = 0.02, 5.0
 #: In seconds, how often a query that merges other queries' output checks whether one has been terminated.
 _WRITER_CHECK_INTERVAL = 0.5
+#: A push query's state, and one entry of it, such as a group's aggregates.
+MAX_STATE_BYTES, MAX_ENTRY_BYTES = 4 << 30, 16 << 20
 
 
 class Pipeline:
@@ -40,8 +44,10 @@ class Pipeline:
     # With `until`, this is the time slice that the engine is given.
     now = staticmethod(clock)
 
-    def __init__(self, backend: Backend, select: SelectPlan, *, deletions: bool) -> None:
-        self.until = 0.0
+    def __init__(self, backend: Backend, select: SelectPlan, share: Share, *, deletions: bool) -> None:
+        self.until, self.share = 0.0, share
+        #: Applied to each slice's rows in the same turn, so that they never wait in memory for another.
+        self.finish: Callable[[list[Any]], list[Any]] = list
         self._backend, self._select, self._deletions = backend, select, deletions
         self._rows: list[Any] = []
         self._file: StateFile | None = None
@@ -59,7 +65,7 @@ class Pipeline:
 
     async def assign(self, partitions: Mapping[str, list[int]]) -> None:
         """Set the partitions to read, by topic. Call it again if partitions are added."""
-        await self._backend.work_thread.run(self._assign, partitions)
+        await self.share.run(self._assign, partitions)
 
     @property
     def ready(self) -> bool:
@@ -67,10 +73,10 @@ class Pipeline:
 
     async def process(self) -> list[Any]:
         """Process the input for one time slice, and return the new rows."""
-        return await self._backend.work_thread.run(self._process)
+        return await self.share.run(self._process)
 
     async def close(self) -> None:
-        await self._backend.work_thread.run(self._close)
+        await self.share.run(self._close)
 
     def _assign(self, partitions: Mapping[str, list[int]]) -> None:
         budget = self._backend.budget
@@ -85,11 +91,22 @@ class Pipeline:
         engine, self.until = self.engine, clock() + _TIME_SLICE
         if failure := (engine.has_ticks and engine.tick(self)) or engine.run(self):
             raise failure.error
-        for spec in engine.seal().changes:
+        for spec, changes in engine.seal().changes.items():
+            if max(map(len, filter(None, changes.values())), default=0) > MAX_ENTRY_BYTES:
+                raise QueryLimitError(
+                    f"a group or row of the query has grown past {MAX_ENTRY_BYTES >> 20} MiB; collect fewer "
+                    "values, or add a WINDOW"
+                )
             self._stores[spec].committed({})
-        rows = self._rows.copy()
-        self._rows.clear()
-        return rows
+        if self._file and self._file.size > MAX_STATE_BYTES:
+            raise QueryLimitError(
+                f"the query's state has grown past {MAX_STATE_BYTES >> 30} GiB; narrow its windows, or make "
+                "it a persistent query"
+            )
+        try:
+            return self.finish(self._rows) if self._rows else []
+        finally:
+            self._rows.clear()
 
     def _close(self) -> None:
         if self._file:
@@ -130,7 +147,7 @@ class LogQuery:
         try:
             while not query.ended:
                 if self._notice_writers():
-                    await self._backend.work_thread.run(pipeline.compile)
+                    await pipeline.share.run(pipeline.compile)
                     await self._reopen_readers(pipeline, {})
                     continue
                 now = clock()

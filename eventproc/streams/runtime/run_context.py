@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -44,9 +45,10 @@ class WorkThread:
     There is one for all tasks, since threads that compete for the GIL would slow every call into SQLite.
     """
 
-    def __init__(self, *, keep_idle: bool = True) -> None:
+    def __init__(self, thread: Executor | None = None) -> None:
+        """A `thread` that is given has to make its calls one at a time, and in order."""
         self.busy_since: float | None = None
-        self._thread = DaemonThreads("eventproc-streams", keep_idle=keep_idle)
+        self._thread = thread or DaemonThreads("eventproc-streams")
         self._variables: contextvars.Context | None = None
         self._forked = False
         forks.in_child(self._after_fork)

@@ -1,8 +1,7 @@
 """POST /query-stream, /query and /close-query."""
 
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack
 from itertools import islice
-from typing import Any
 
 import msgspec
 from starlette.requests import Request
@@ -16,15 +15,20 @@ from eventproc.query.sql.script import statements_in, substituted
 from eventproc.query.sql.syntax import Print, Select
 from eventproc.server.auth.roles import USER_KEY, require
 from eventproc.server.engine.command_log import CatalogState
+from eventproc.server.engine.lookup_keys import lookup_keys
 from eventproc.server.engine.node import ServerNode
-from eventproc.server.engine.open_queries import OpenQuery
 from eventproc.server.engine.printing import TopicPrinter, result_plan
-from eventproc.server.engine.transient import Batches, LogQuery, Pipeline
-from eventproc.server.errors import BAD_REQUEST, RequestError, as_request_error
-from eventproc.server.http.streaming import ClientGoneError, ResponseWriter, response_type, while_connected
+from eventproc.server.engine.transient import LogQuery, Pipeline
+from eventproc.server.engine.turns import QUICK
+from eventproc.server.errors import BAD_REQUEST, RequestError
+from eventproc.server.http.streaming import ResponseWriter, response_type, while_connected
 from eventproc.server.routes.ksql import printing
-from eventproc.server.routes.ksql.result_formats import DelimitedFormat, format_for
+from eventproc.server.routes.ksql.result_formats import format_for
+from eventproc.server.routes.ksql.result_stream import ResultStream
 from eventproc.server.routes.requests import SqlRequest, read_body, starts_at_latest, statement_errors
+
+#: About what it takes to plan one character of a query.
+_PLANNING_SECONDS = 5e-6
 
 
 class _CloseRequest(msgspec.Struct, rename="camel"):
@@ -54,31 +58,41 @@ async def close_push_query(node: ServerNode, request: Request, query_id: str) ->
 async def _run_query(node: ServerNode, request: Request, body: SqlRequest, writer: ResponseWriter) -> None:
     backend, accept = node.backend, response_type(request)
     state = await node.state(body.command_sequence_number)
-    text, statement = await backend.blocking(_parse, state, body)
+    # A long text does not queue among the quick requests.
+    (share := backend.turns.share()).bill(len(body.text) * _PLANNING_SECONDS)
+    text, statement = await backend.compute(_parse, state, body, share=share)
     if isinstance(statement, Print):
         await _print(node, request, text, statement, writer)
         return
-    plan, push = await backend.blocking(_plan, node, state, text, statement), statement.emit is not None
-    result_format = format_for(accept, request.url.path == "/query")(plan, push)
+    format_type, push = format_for(accept, request.url.path == "/query"), statement.emit is not None
+
+    def prepare(select: Select) -> tuple[SelectPlan, Pipeline, list[bytes] | None]:
+        plan = _plan(node, state, text, select)
+        with statement_errors(text):
+            pipeline = Pipeline(backend, plan, share, deletions=push and format_type.has_deletions)
+        return plan, pipeline, lookup_keys(plan) if plan.reads_table and not push else None
+
+    plan, pipeline, keys = await backend.compute(prepare, statement, share=share)
+    share.bill(QUICK if keys is None else 0)
+    result_format = format_type(plan, push)
+    stream = ResultStream(backend, result_format, writer)
+    pipeline.finish = stream.encode
     async with AsyncExitStack() as stack:
         with statement_errors(text):
             latest = starts_at_latest(body.settings) and push
             opened = node.open_queries.open(text if push else None, request.scope.get(USER_KEY))
             query = await stack.enter_async_context(opened)
-            deletions = push and result_format.has_deletions
-            pipeline = await backend.blocking(lambda: Pipeline(backend, plan, deletions=deletions))
             stack.push_async_callback(pipeline.close)
             if plan.reads_table and not push:
-                copy = await node.tables.acquire(plan.inputs[0].relation)
-                stack.callback(node.tables.release, copy)
-                batches = copy.batches(plan, pipeline, query)
+                reading = node.tables.reading(plan.inputs[0].relation, keys, pipeline, query)
+                batches = await stack.enter_async_context(reading)
             else:
                 source = LogQuery(backend, plan, query)
                 await source.open(latest=latest, bounded=not push)
                 batches = source.batches(pipeline)
         await writer.start(accept)
         await writer.write([result_format.header(query.id)])
-        footer = await _stream_rows(batches, result_format, writer, query)
+        footer = await stream.write(batches, query, are_encoded=True)
     await writer.end(footer)  # last, so that a client that has seen the end finds the query closed
 
 
@@ -97,28 +111,9 @@ async def _print(
             result_format, accept = printing.TextFormat(plan, printer.relation), "text/plain; charset=utf-8"
         await writer.start(accept)
         await writer.write([result_format.header(query.id)])
-        footer = await _stream_rows(printer.batches(query), result_format, writer, query)
+        stream = ResultStream(node.backend, result_format, writer)
+        footer = await stream.write(printer.batches(query), query, are_encoded=False)
     await writer.end(footer)
-
-
-async def _stream_rows(
-    batches: Batches, result_format: DelimitedFormat, writer: ResponseWriter, query: OpenQuery
-) -> bytes:
-    """Write the rows up to the LIMIT, and return the footer."""
-    left = result_format.plan.limit
-    try:
-        async with aclosing(batches):
-            rows: list[Any] | None
-            while left != 0 and (rows := await anext(batches, None)):
-                if left is not None:
-                    rows = rows[:left]
-                    left -= len(rows)
-                await writer.write(result_format.rows(rows, writer.batching))
-    except ClientGoneError:
-        raise
-    except Exception as error:
-        return result_format.footer(as_request_error(error), False)
-    return result_format.footer(None if left == 0 else query.error, left == 0)
 
 
 def _parse(state: CatalogState, body: SqlRequest) -> tuple[str, Select | Print]:

@@ -52,11 +52,11 @@ class _Parsed:
 async def ksql(node: ServerNode, request: Request) -> list[Json]:
     body, backend = await read_body(request, SqlRequest), node.backend
     state = await node.state(body.command_sequence_number)
-    script = await backend.blocking(_parse, request, body, state)
+    script = await backend.compute(_parse, request, body, state)
     if len(script) > 1:
         topics = await backend.log.topics()
         filled = await filled_topics(backend, topics, (each.statement for each in script))
-        await backend.blocking(_dry_run, node, state, topics, filled, script)
+        await backend.compute(_dry_run, node, state, topics, filled, script)
     entities: list[Json] = []
     inserts = [number for number, it in enumerate(script) if isinstance(it.statement, syntax.InsertSelect)]
     for number, parsed in enumerate(script):
@@ -151,7 +151,7 @@ def _records(
 async def _execute(node: ServerNode, request: Request, parsed: _Parsed, continued: bool) -> Json | None:
     backend, statement = node.backend, parsed.statement
     if isinstance(statement, syntax.InsertValues):
-        topic, records = await backend.blocking(_records, node, backend.commands.state, statement)
+        topic, records = await backend.compute(_records, node, backend.commands.state, statement)
         await backend.append(topic, records)
     elif isinstance(statement, listings.Listing):
         return await listings.execute(node, statement, parsed.properties, parsed.variables)
@@ -173,7 +173,7 @@ async def _execute_command(
         _authorize_replacement(request, state, statement)
         topics = await backend.log.topics()
         planner = CommandPlanner(backend, state, topics, await filled_topics(backend, topics, [statement]))
-        planned = await backend.blocking(planner.plan, statement, parsed.text)
+        planned = await backend.compute(planner.plan, statement, parsed.text)
         warnings.clear()
         if isinstance(planned, Command) and (made := planned.created) and made.topic in topics:
             warnings.extend(await sample_warnings(backend, made))

@@ -1,0 +1,211 @@
+"""Shares a server's processor time among its queries and requests.
+
+Threads that compute at once only fight over the GIL, and each one slows the event loop and every call into
+SQLite. So calls take turns, and whoever has used the least time lately goes next. There are two lanes, each
+with one call at a time: one for those who have used next to nothing, and one for the rest.
+
+A long call gives up its turn wherever it charges its budget, and waits on its own thread for the next one.
+"""
+
+import asyncio
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from eventproc.model.threads import DaemonThreads
+from eventproc.model.timing import clock
+from eventproc.query.common.budget import meter
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+#: In seconds: the length of a turn, the most that the quick lane's users have used, and how fast use fades.
+_TURN, QUICK, _HALF_LIFE = 0.01, 0.015, 2.0
+#: Only a few calls at a time may be past this many units of a row's budget, which bounds their memory.
+_LARGE, _MAX_LARGE = 4_000_000, 2
+#: A step of more units than this is no quick one.
+_COSTLY = 1_000_000
+#: After this many seconds, a call that has not given up its turn is waiting for a store or a registry.
+_STUCK = 5.0
+_MAX_THREADS = 100_000
+
+
+class Abandoned(BaseException):
+    """Unwinds a call whose result nobody waits for. Steps catch Exception, and would go on."""
+
+
+@dataclass(eq=False)
+class _Call:
+    share: "Share"
+    function: Callable[[], Any]
+    future: Future[Any] = field(default_factory=Future)
+    #: Set while it waits on its own thread.
+    resume: threading.Event | None = None
+    wants_room: bool = False
+    #: Settled when it begins to wait, or a long wait would make a costly query look like a quick one.
+    is_quick: bool = False
+    #: When its turn began, by the clock and by its thread's processor time.
+    began: float = 0.0
+    billed: float = 0.0
+
+
+@dataclass(eq=False)
+class _Lane:
+    #: After this many seconds a call is taken to be blocked, and the next one starts beside it.
+    patience: float
+    max_running: int
+    running: list[_Call] = field(default_factory=list)
+
+    def is_free(self, now: float) -> bool:
+        ages = [now - it.began for it in self.running if now < it.began + _STUCK]
+        return len(ages) < self.max_running and all(age > self.patience for age in ages)
+
+
+class Share(Executor):
+    """One query's or request's claim to time. Its calls run in order. Use it on the event loop."""
+
+    def __init__(self, turns: "Turns", can_abandon: bool) -> None:
+        self.calls: deque[_Call] = deque()
+        self.abandoned, self._can_abandon = False, can_abandon
+        self._turns, self._used, self._used_at = turns, 0.0, clock()
+
+    def used(self, now: float) -> float:
+        return self._used * math.exp2((self._used_at - now) / _HALF_LIFE)
+
+    def bill(self, seconds: float) -> None:
+        """Also for work that is known to lie ahead, so that it does not queue among the quick calls."""
+        now = clock()
+        self._used, self._used_at = self.used(now) + seconds, now
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        self._turns.add(call := _Call(self, partial(fn, *args, **kwargs)))
+        return call.future
+
+    async def run(self, function: Callable[..., _T], *args: Any) -> _T:
+        """If this is cancelled the call still starts, so that what was opened is closed, but is cut short."""
+        done = asyncio.wrap_future(self.submit(function, *args))
+        done.add_done_callback(lambda it: it.cancelled() or it.exception())  # marks it as retrieved
+        try:
+            await asyncio.wait([done])
+        except asyncio.CancelledError:
+            if self._can_abandon:
+                self._turns.abandon(self)
+            raise
+        return done.result()
+
+
+class Turns:
+    """It has no thread or timer while there is no call."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads = DaemonThreads("eventproc-queries", _MAX_THREADS, keep_idle=False)
+        self._quick, self._slow = _Lane(0.05, 8), _Lane(0.25, 3)
+        #: The first call of each share that has one, unless it is running.
+        self._waiting: list[_Call] = []
+        self._large: set[_Call] = set()
+        self._watching = False
+
+    def share(self, *, can_abandon: bool = True) -> Share:
+        """Without `can_abandon`, its calls run to their end even if a caller is cancelled."""
+        return Share(self, can_abandon)
+
+    def add(self, call: _Call) -> None:
+        with self._lock:
+            call.share.calls.append(call)
+            if len(call.share.calls) == 1:
+                self._enqueue(call)
+                self._dispatch()
+        if not self._watching:
+            self._watch()
+
+    def abandon(self, share: Share) -> None:
+        with self._lock:
+            share.abandoned = True
+            self._dispatch()
+
+    def _enqueue(self, call: _Call) -> None:
+        call.is_quick = call.share.used(clock()) < QUICK
+        self._waiting.append(call)
+
+    def _watch(self) -> None:
+        with self._lock:
+            self._dispatch()
+            self._watching = bool(self._waiting or self._quick.running or self._slow.running)
+        if self._watching:
+            asyncio.get_running_loop().call_later(self._quick.patience, self._watch)
+
+    def _dispatch(self, *, has_thread: bool = False) -> _Call | None:
+        """Start the calls whose turn it is. With `has_thread`, return one for the caller to make."""
+        now, kept = clock(), None
+        for lane in self._quick, self._slow:
+            if not (self._waiting and lane.is_free(now)):
+                continue
+            has_room = len(self._large) < _MAX_LARGE
+            ready = [
+                (0.0 if it.share.abandoned else it.share.used(now), number)
+                for number, it in enumerate(self._waiting)
+                if it.is_quick == (lane is self._quick)
+                and (has_room or not it.wants_room or it.share.abandoned)
+            ]
+            if not ready:
+                continue
+            # Waiting lowers a share's use, so nobody starves.
+            call = self._waiting.pop(min(ready)[1])
+            call.began = now
+            lane.running.append(call)
+            if call.wants_room:
+                call.wants_room = False
+                self._large.add(call)
+            if call.resume:
+                call.resume.set()
+            elif has_thread and not kept:
+                kept = call
+            else:
+                self._threads.submit(self._work, call)
+        return kept
+
+    def _work(self, first: _Call) -> None:
+        call: _Call | None = first
+        while call:
+            call.billed, meter.on_charge = time.thread_time(), partial(self._on_charge, call)
+            meter.spent = meter.earlier = 0
+            try:
+                settle = partial(call.future.set_result, call.function())
+            except BaseException as error:
+                settle = partial(call.future.set_exception, error)
+            meter.on_charge = None
+            with self._lock:
+                self._end_turn(call)
+                self._large.discard(call)
+                call.share.calls.popleft()
+                if call.share.calls:
+                    self._enqueue(call.share.calls[0])
+                settle()
+                call = self._dispatch(has_thread=True)
+
+    def _end_turn(self, call: _Call) -> None:
+        call.share.bill(time.thread_time() - call.billed)
+        (self._quick if call in self._quick.running else self._slow).running.remove(call)
+
+    def _on_charge(self, call: _Call, units: int) -> None:
+        wants_room = units > _LARGE and call not in self._large
+        outgrown = units > _COSTLY and call.is_quick
+        if not call.share.abandoned and (wants_room or outgrown or clock() > call.began + _TURN):
+            with self._lock:
+                call.share.bill(2 * QUICK * outgrown)
+                self._end_turn(call)
+                call.wants_room = wants_room
+                call.resume = resume = threading.Event()
+                self._enqueue(call)
+                self._dispatch()
+            resume.wait()
+            call.billed = time.thread_time()
+        if call.share.abandoned:
+            raise Abandoned
