@@ -23,7 +23,7 @@ _READ_AS = {
 
 def check_readers(columns: Sequence[ColumnDef], readers: Iterable[Relation]) -> None:
     """Each reader must be able to read what would be written under these columns."""
-    written = {each.name: each.type for each in columns if not each.key}
+    written = {each.name: each.type for each in columns if not each.key and each.header is None}
     for reader in readers:
         for column in reader.values:
             if column.name in written and (
@@ -39,7 +39,7 @@ def check_readers(columns: Sequence[ColumnDef], readers: Iterable[Relation]) -> 
 def check_fields(columns: Sequence[ColumnDef], fields: Mapping[str, SchemaField]) -> None:
     """EPL must be able to read these columns as the field types that were declared for it."""
     for column in columns:
-        field = None if column.key else fields.get(column.name)
+        field = None if column.key or column.header is not None else fields.get(column.name)
         if field and field.declared and column.type.base not in _READ_AS[field.type]:
             raise ConfigurationError(
                 f"the field {column.name} cannot be both {column.type} and, for EPL, {field.type}; give it "
@@ -55,6 +55,8 @@ def check_successor(columns: Sequence[ColumnDef], former: Sequence[ColumnDef]) -
             raise ConfigurationError(f"the field {old.name} is left out, and readers rely on it; keep it")
         if (new.key or old.key) and new != old:
             raise ConfigurationError(f"the field {old.name} would change the key, which cannot be; keep it")
+        if new.header != old.header:
+            raise ConfigurationError(f"the field {old.name} would change its header; keep it as it is")
         if found := _mismatch(old.name, old.type, new.type, whole=True):
             raise ConfigurationError(
                 f"the field {found[0]} is {found[1]}, and the records so far could not be read as "

@@ -25,6 +25,8 @@ class ColumnDef(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     type: DataType
     key: bool = False
+    #: The key of the header that it is read from, or "" if it has all of a record's headers.
+    header: str | None = None
 
 
 #: In a row, these follow the columns. Only a windowed stream or table has the last two.
@@ -75,12 +77,28 @@ class Relation(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def values(self) -> tuple[ColumnDef, ...]:
-        return tuple(each for each in self.columns if not each.key)
+        return tuple(each for each in self.columns if not each.key and each.header is None)
+
+    @property
+    def headers(self) -> tuple[ColumnDef, ...]:
+        return tuple(each for each in self.columns if each.header is not None)
 
     @property
     def has_foreign_json_keys(self) -> bool:
         """Whether other producers write its keys as text, so equal keys may differ in bytes and partition."""
         return self.key_format in ("JSON", "DELIMITED") and self.query is None
+
+    @property
+    def fits_format_1(self) -> bool:
+        """Whether a server that knows only the command log's first format would read it as it is meant."""
+        kinds = [each.type for each in self.columns]
+        return (
+            (self.value_format, self.value_options) == ("JSON", NO_OPTIONS)
+            and self.key_format in ("KAFKA", "JSON", "NONE")
+            and not self.headers
+            and not any(each.holds(base) for each in kinds for base in ("TIMESTAMP", "DATE", "TIME", "BYTES"))
+            and all(each.name != self.timestamp for each in self.keys)
+        )
 
     @property
     def row(self) -> tuple[ColumnDef, ...]:

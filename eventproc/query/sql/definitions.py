@@ -8,11 +8,12 @@ from eventproc.logs.base import MAX_PARTITIONS
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError
 from eventproc.query.catalog.relations import BOUNDS, PSEUDO, ColumnDef, FormatName, Relation, Window
-from eventproc.query.catalog.types import BIGINT, INTEGER, STRING, TypeMismatchError
+from eventproc.query.catalog.types import BIGINT, INTEGER, STRING, TIMESTAMP, TypeMismatchError
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.limits import MAX_FIELDS
 from eventproc.query.sql.formats import time_reader
 from eventproc.query.sql.formats.choosing import FORMAT_PROPERTIES, format_property, with_formats
+from eventproc.query.sql.headers import check_headers
 from eventproc.query.sql.names import TypedTerm
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.syntax import Create, Name
@@ -58,6 +59,11 @@ def declared(
 ) -> Relation:
     if create.kind == "TABLE" and not any(each.key for each in columns):
         raise TextError(create.name.at, "a table needs a key: write PRIMARY KEY after a column's type")
+    named = given.get("VALUE_FORMAT") or given.get("FORMAT")
+    if named in ("KAFKA", "DELIMITED") and not create.columns:
+        raise TextError(
+            create.name.at, f"{named} records do not name their columns; list them after the name"
+        )
     try:
         window = declared_window(given, any(each.key for each in columns))
     except TypeMismatchError as error:
@@ -91,6 +97,7 @@ def check_columns(columns: Sequence[ColumnDef]) -> None:
         raise TypeMismatchError(f"no column can be called {reserved}; give it another name, as with AS")
     if any(each.key and each.type.holds("MAP") for each in columns):
         raise TypeMismatchError("a MAP cannot be a key, as its entries have no order; use a STRUCT")
+    check_headers(columns)
 
 
 def check_persistent(plan: SelectPlan, at: int) -> None:
@@ -101,6 +108,10 @@ def check_persistent(plan: SelectPlan, at: int) -> None:
 def check_insert(plan: SelectPlan, sink: Relation, name: Name) -> None:
     if sink.kind == "TABLE" or plan.gives_table:
         raise TextError(name.at, "INSERT INTO ... SELECT is for streams; use CREATE TABLE ... AS SELECT")
+    if sink.headers:
+        raise TextError(
+            name.at, f"{sink} has header columns; insert into a stream on its topic that has none"
+        )
     check_persistent(plan, name.at)
     if sink.read_only:
         raise TextError(name.at, f"{sink} was created as a SOURCE, so it is read-only")
@@ -149,12 +160,14 @@ def _relation(
     if (timestamp := given.get("TIMESTAMP")) is not None:
         timestamp = timestamp[1:-1] if timestamp.startswith("`") else timestamp.upper()
     pattern = given.get("TIMESTAMP_FORMAT")
-    suitable = {ColumnDef(timestamp or "", kind) for kind in (STRING, BIGINT if pattern is None else STRING)}
-    if (timestamp, pattern) != (None, None) and suitable.isdisjoint(columns):
+    suitable = (STRING, BIGINT, TIMESTAMP) if pattern is None else (STRING,)
+    if (timestamp, pattern) != (None, None) and not any(
+        each.name == timestamp and each.type in suitable for each in columns
+    ):
         raise TextError(
             at,
-            "TIMESTAMP names a BIGINT column of epoch milliseconds, or a STRING one in ISO 8601 or the "
-            "TIMESTAMP_FORMAT, outside the key",
+            "TIMESTAMP names a TIMESTAMP column, a BIGINT one of epoch milliseconds, or a STRING one in ISO "
+            "8601 or the TIMESTAMP_FORMAT",
         )
     try:
         time_reader(pattern)

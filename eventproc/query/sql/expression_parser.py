@@ -61,6 +61,12 @@ class ExpressionBuilder(Transformer_NonRecursive[Token, Any]):
         hint = suggestion(name, TYPE_NAMES, f"use {', '.join(TYPE_NAMES)}, or one from SHOW TYPES")
         raise TextError(at, f"there is no type {name}; {hint}")
 
+    def varchar_type(self, token: Token, inner: Token) -> DataType:
+        """The spelling in ksqlDB's descriptions."""
+        if (token.upper(), inner.upper()) != ("VARCHAR", "STRING"):
+            raise TextError(pos(inner), "only DECIMAL takes arguments, as in DECIMAL(10, 2)")
+        return types.STRING
+
     def member_type(self, token: Token, first: DataType, second: DataType | None) -> DataType:
         name, at = name_of(token)
         if name == "ARRAY" and not second:

@@ -30,7 +30,6 @@ _REFUSED = {
     r"\b(CROSS|NATURAL)( JOIN( \S+)*)?": ("CROSS JOIN, or NATURAL JOIN,", "use JOIN ... ON"),
     r"\bUSING( \()?": ("USING", "use JOIN ... ON"),
     r"\bOFFSET": ("OFFSET", "skip the rows in the client"),
-    r"\bHEADERS?": ("a HEADERS column", "put the data into the value"),
     r"\bNOT": ("NOT here, as in NOT NULL,", "any column can be null"),
     r"\bINTERVAL \S+|\b(SECOND|MINUTE|HOUR|DAY)S?( \W)?": ("an INTERVAL", "write TIMESTAMPADD(DAYS, 1, t)"),
     r"-> \*": ("->*", "name each field"),

@@ -18,6 +18,8 @@ from eventproc.query.sql.resolver import SqlResolver
 from eventproc.query.sql.syntax import InsertValues
 from eventproc.query.sql.temporal import text_writer
 
+_FROM_HEADERS = "it is read from the headers, which an insert cannot set; leave it out"
+
 
 class Inserter:
     def __init__(self, relation: Relation) -> None:
@@ -42,6 +44,10 @@ class Inserter:
         if type(row) is not dict:
             raise TypeMismatchError("a row is a JSON object, with a member for each column")
         if (shape := tuple(row)) != self._shape[0]:
+            headers = [each.name for each in self.relation.headers]
+            for name, spelled in zip(headers, matched(headers, row, quotes=True), strict=True):
+                if spelled in row:
+                    raise ColumnTypeError(name, _FROM_HEADERS)
             names = matched(self._names, row, quotes=True)
             check_all_used(self._names, names, row, "column")
             self._shape = shape, names
@@ -52,10 +58,14 @@ class Inserter:
 
     def from_values(self, insert: InsertValues) -> list[EventData]:
         for name, at in insert.columns or ():
+            if any(name == each.name for each in self.relation.headers):
+                raise TextError(at, f"column {name}: {_FROM_HEADERS}")
             if name not in self._names:
                 hint = suggestion(name, self._names, "DESCRIBE lists them")
                 raise TextError(at, f"there is no column {name} in {self.relation}; {hint}")
-        names = [each.text for each in insert.columns or ()] or [each.name for each in self.relation.columns]
+        names = [each.text for each in insert.columns or ()] or [
+            each.name for each in self.relation.columns if each.header is None
+        ]
         records = []
         for terms in insert.rows:
             if len(terms) != len(names):

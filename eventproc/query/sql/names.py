@@ -28,6 +28,8 @@ class FromItem:
     upstream: Mapping[str, Writers] = field(default_factory=dict)
     #: For a stream whose topic is read from the start for a table's sake, its own first offsets.
     starts: Sequence[int] = ()
+    #: Whether a stream's records with a null value go on, as None.
+    keeps_nulls: bool = False
     #: Whether the query's repartition topics may hold rows from before the relation gained columns.
     may_have_grown: bool = False
 

@@ -72,7 +72,9 @@ class _StatementBuilder(ExpressionBuilder):
             if key and key != (wanted := "KEY" if kind == "STREAM" else "PRIMARY KEY"):
                 raise TextError(column[0].at, f"write {wanted} for the key of a {kind.lower()}")
         distinct_names([column[0] for column, _ in listed or ()])
-        columns = listed and [ColumnDef(each.text, of_type, bool(key)) for (each, of_type), key in listed]
+        columns = listed and [
+            ColumnDef(each.text, of_type, bool(key), header) for (each, of_type, header), key in listed
+        ]
         return syntax.Create(
             kind,
             bool(if_absent),
@@ -153,7 +155,12 @@ class _StatementBuilder(ExpressionBuilder):
     columns = joins = spans = definitions = ExpressionBuilder.expressions
 
     def definition(self, name: Token, of_type: DataType, key: str | None) -> Any:
-        return (name_of(name), of_type), key
+        return (name_of(name), of_type, None), key
+
+    def header_definition(self, name: Token, of_type: DataType, header: Term | None = None) -> Any:
+        if header and not header.value:
+            raise TextError(header.at, "give the header's key, or write HEADERS for all of them")
+        return (name_of(name), of_type, header.value if header else ""), None
 
     def properties(self, *pairs: tuple[Name, Term]) -> Any:
         distinct_names([name for name, _ in pairs])

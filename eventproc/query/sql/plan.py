@@ -12,6 +12,8 @@ from eventproc.query.sql.names import FromItem, TypedTerm
 from eventproc.query.sql.syntax import JoinKind, Within
 from eventproc.streams.planning.graph import Writers
 
+#: For new queries. From 3 on, a projection passes on null values, and a table gets its TIMESTAMP's time.
+QUERY_VERSION = 3
 #: The part of a group's row that has its window.
 WINDOW_PART = Part(BOUNDS)
 
@@ -71,8 +73,8 @@ class SelectPlan:
     limit: int | None
     #: The window's bounds, if only a star selects them. A sink has them in its key, and not as columns.
     starred_bounds: frozenset[str] = frozenset()
-    #: Whether the first release started the query, whose steps then have to stay as they were.
-    is_released: bool = False
+    #: That of the stored query, whose steps have to stay as they were.
+    version: int = QUERY_VERSION
 
     @property
     def topics(self) -> set[str]:

@@ -11,8 +11,9 @@ from eventproc.query.common.budget import ROW_BUDGET, pause, size_of
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.status import ROWS_OUT
 from eventproc.query.sql.formats import codec_of, time_reader, value_writer, window_serde
+from eventproc.query.sql.null_values import key_evaluator, passes_nulls
 from eventproc.query.sql.plan import WINDOW_PART, SelectPlan
-from eventproc.query.sql.steps import Causes
+from eventproc.query.sql.steps import Causes, skipper
 from eventproc.query.sql.topology import result_of
 from eventproc.query.sql.windowed import keeping_window, rekeyer
 from eventproc.streams.dsl.flow import Flow
@@ -31,7 +32,11 @@ def into_topic(plan: SelectPlan, sink: Relation, causes: Causes) -> Topology:
     """Build a persistent query's topology. The result's columns are matched to the sink's by name."""
     indexes = {name: index for index, (name, _) in enumerate(plan.columns)}
     keys, values = ([indexes[each.name] for each in columns] for columns in (sink.keys, sink.values))
-    write_key, write = codec_of(sink).writer(), value_writer(sink)
+    write_key, write = (
+        codec_of(sink).writer(spells_nulls=plan.rekeyed and plan.version >= 3),
+        value_writer(sink),
+    )
+    plan.inputs[0].keeps_nulls, from_key = passes_nulls(plan, sink), None
     key_of: Callable[[Any, Any], bytes | None]
     keeps_key = keys == plan.key_places and codec_of(sink).types == plan.partitioning.codec.types
     if sink.kind == "TABLE" or (keys and keeps_key and not plan.rekeyed):
@@ -39,44 +44,58 @@ def into_topic(plan: SelectPlan, sink: Relation, causes: Causes) -> Topology:
         key_of = lambda key, _: None if key is None else recoded(key)  # noqa: E731
     elif keys or plan.rekeyed or sink.key_format == "NONE":
         key_of = rekeyer(sink.window, lambda row: write_key([row[index] for index in keys]))
+        from_key = key_evaluator(plan, keys) if plan.inputs[0].keeps_nulls else None
     else:  # no column is in the key, which still keeps related records in order
         key_of = lambda key, _: key  # noqa: E731
 
     def encode(step: Step, forward: Forward) -> Forward:
+        without_row = from_key and from_key(skipper(step, causes))
+
         def process(key: Any, row: Any, timestamp: int) -> None:
             step.context.counted[ROWS_OUT] += 1
+            if row is None and without_row:
+                return forward(key_of(key, without_row(key)), None, timestamp)
             body = None if row is None else write([row[index] for index in values])
-            forward(key_of(key, row), body, timestamp)
+            return forward(key_of(key, row), body, timestamp)
 
         return process
 
     flow = result_of(plan, causes)
-    if sink.timestamp and sink.kind == "STREAM":
-        flow = _dated(flow, indexes[sink.timestamp], sink.timestamp_format)
+    if sink.timestamp and (sink.kind == "STREAM" or plan.version >= 3):
+        flow = _dated(flow, indexes[sink.timestamp], sink, causes if plan.version >= 3 else None)
     flow = flow.then("write", encode)
     node = sink_node(None, sink.topic, (flow.node,), Serdes.bytes, Serdes.bytes)
     flow.at(replace(node, publishes_watermarks=True))
     return flow.topology
 
 
-def _dated(flow: Flow, index: int, pattern: str | None) -> Flow:
-    """Give each record the time in its TIMESTAMP column, so that the stream's readers merge by that time."""
-    read_time = time_reader(pattern)
+def _dated(flow: Flow, index: int, sink: Relation, causes: Causes | None) -> Flow:
+    """Give each record the time in its TIMESTAMP column, so that the sink's readers merge by that time.
+
+    No query can read a row that has no time. It is skipped here or, without `causes`, left for them to skip.
+    """
+    read_time = time_reader(sink.timestamp_format)
 
     def date(step: Step, forward: Forward) -> Forward:
         context, ahead, stream_time = step.context, DatedAhead(), 0
+        skip = None if causes is None else skipper(step, causes)
 
-        def process(key: Any, row: Any, _: int) -> None:
+        def process(key: Any, row: Any, timestamp: int) -> None:
             nonlocal stream_time
-            try:
-                timestamp = read_time(row[index])
-            except TypeMismatchError:  # readers skip and count it, and it must not advance their time
-                timestamp = 0
-            limit, latest = context.limit, context.latest_plausible(context.event)
-            context.limit = stream_time = ahead.advance(stream_time, timestamp, latest)
-            # Readers know a column that is dated ahead by the record's earlier timestamp.
-            forward(key, row, min(timestamp, stream_time))
+            if row is not None:  # a deletion keeps its timestamp, which is on another clock and moves no time
+                try:
+                    timestamp = read_time(row[index])
+                except TypeMismatchError as error:
+                    if skip:
+                        return skip(f"{sink.name}.{sink.timestamp}", "no timestamp", error)
+                    timestamp = 0
+                stream_time = ahead.advance(stream_time, timestamp, context.latest_plausible(context.event))
+                # Readers know a column that is dated ahead by the record's earlier timestamp.
+                timestamp = min(timestamp, stream_time)
+            limit, context.limit = context.limit, stream_time
+            forward(key, row, timestamp)
             context.limit = limit
+            return None
 
         return process
 

@@ -1,6 +1,7 @@
 """The steps that decode, filter and project rows. None raises for a bad record: it is skipped and counted."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from eventproc.query.catalog.types import TypeMismatchError
@@ -10,6 +11,7 @@ from eventproc.query.common.producers import EnvelopeError
 from eventproc.query.common.status import EVENTS_IN
 from eventproc.query.common.terms import Term
 from eventproc.query.sql import formats
+from eventproc.query.sql.headers import header_reader
 from eventproc.query.sql.keys import respeller
 from eventproc.query.sql.names import FromItem
 from eventproc.streams.engine.step import Step
@@ -42,18 +44,20 @@ class RecordReader:
 
     def __init__(self, source: FromItem) -> None:
         relation = self._relation = source.relation
-        self._used = source.used
+        self._used, self._keeps_nulls = source.used, source.keeps_nulls
         self._read_values = formats.value_reader(relation)
         self._respell = respeller(relation)
         self._read_key, self._windows = formats.codec_of(relation).reader(), formats.window_serde(relation)
-        names = [each.name for each in relation.values]
-        self._time = names.index(relation.timestamp) if relation.timestamp else None
+        self._time, self._key_time = (
+            next((index for index, each in enumerate(part) if each.name == relation.timestamp), None)
+            for part in (relation.values, relation.keys)
+        )
         self._read_time = formats.time_reader(relation.timestamp_format)
 
     def decode(self, body: bytes) -> Any:
         """Return a tuple of the values, an UnreadableRecord, or None for a tombstone in an envelope.
 
-        The row's time follows the values if it has a TIMESTAMP column.
+        The row's time follows the values if one of them is the TIMESTAMP column.
         """
         name = self._relation.name
         try:
@@ -76,18 +80,27 @@ class RecordReader:
     @property
     def timestamp_of(self) -> Callable[[Any, Any], Any] | None:
         """The timestamp extractor, which decides the order in which partitions are merged."""
-        if self._time is None:
+        if not self._relation.timestamp:
             return None
         # A tombstone has no column to tell its time. What cannot be read must not hold up what follows it.
         of_null = LOG_TIME if self._relation.kind == "TABLE" else 0
-        return lambda _, values: values[-1] if type(values) is tuple else of_null if values is None else 0
+        if (index := self._key_time) is None:
+            return lambda _, values: values[-1] if type(values) is tuple else of_null if values is None else 0
+
+        def of_key(key: Any, values: Any) -> Any:
+            if type(values) is tuple and key is not None:
+                with suppress(*formats.UNREADABLE):
+                    return self._read_time(self.key_of(key)[0][index])
+            return of_null if values is None else 0
+
+        return of_key
 
     def key_of(self, key: bytes) -> tuple[Sequence[Any], Sequence[int]]:
         """The key's columns, and its window. Raises one of UNREADABLE."""
         own = self._respell(key) if self._respell else key
-        return ((None,) * len(self._relation.keys), ()) if own is None else self._own_key_of(own)
+        return ((None,) * len(self._relation.keys), ()) if own is None else self.own_key_of(own)
 
-    def _own_key_of(self, key: bytes) -> tuple[Sequence[Any], Sequence[int]]:
+    def own_key_of(self, key: bytes) -> tuple[Sequence[Any], Sequence[int]]:
         if self._windows is None:
             return self._read_key(key), ()
         inner, *bounds = self._windows.deserialize(key)
@@ -95,11 +108,13 @@ class RecordReader:
 
     def step(self, causes: Causes, step: Step, forward: Forward) -> Forward:
         relation, context, skip = self._relation, step.context, skipper(step, causes)
-        is_table, key_of, timed = relation.kind == "TABLE", self._own_key_of, self._time is not None
+        is_table, key_of, timed = relation.kind == "TABLE", self.own_key_of, self._time is not None
         no_key, no_bounds = (None,) * len(relation.keys), (None, None) if relation.window else ()
         placed = not self._used.isdisjoint({"ROWPARTITION", "ROWOFFSET"})
         respell = self._respell
-        stored = [*relation.keys, *relation.values]
+        stored = [*relation.keys, *relation.values, *relation.headers]
+        headers_of = header_reader(relation.headers) if relation.headers else None
+        key_time, keeps_nulls = self._key_time, is_table or self._keeps_nulls
         order = None if tuple(stored) == relation.columns else list(map(stored.index, relation.columns))
 
         def read(key: bytes | None, values: Any, timestamp: int) -> None:
@@ -107,7 +122,7 @@ class RecordReader:
             if type(values) is not tuple:
                 if values is not None:
                     return skip(*values)
-                if not is_table:
+                if not keeps_nulls:
                     return skip(relation.name, "null value", "a stream's record has no value")
             try:
                 if respell and key is not None:  # one key has many spellings, and stores go by the bytes
@@ -122,7 +137,14 @@ class RecordReader:
             event: Any = context.event
             if values is None:
                 return forward(key, None, timestamp)
+            if key_time is not None:
+                try:
+                    self._read_time(keys[key_time])
+                except TypeMismatchError as error:
+                    return skip(f"{relation.name}.{relation.timestamp}", "no timestamp", error)
             row = [*keys, *(values[:-1] if timed else values)]
+            if headers_of:
+                row += headers_of(event)
             if order:
                 row = [row[index] for index in order]
             row += (timestamp, int(event.partition_id), event.offset) if placed else (timestamp, None, None)

@@ -55,10 +55,11 @@ def result_of(plan: SelectPlan, causes: Causes) -> Flow:
     compiler = code.over(row=[each.part for each in plan.inputs])
     columns = [(name, value.term) for name, value in plan.columns]
     if not plan.grouping:
-        if plan.reads_table and not plan.joins and not (plan.is_released or plan.inputs[0].relation.query):
+        if plan.reads_table and not plan.joins and not (plan.version == 1 or plan.inputs[0].relation.query):
             # Producers may spell or place a key in several ways, and its latest row has to be written last.
             flow = flow.repartitioned("keys")
-        return _selected(flow, Selection(compiler, "WHERE", plan.where, columns), plan.reads_table, causes)
+        keeps_nulls = plan.reads_table or plan.inputs[0].keeps_nulls
+        return _selected(flow, Selection(compiler, "WHERE", plan.where, columns), keeps_nulls, causes)
     if plan.where:
         flow = _selected(flow, Selection(compiler, "WHERE", plan.where, None), plan.reads_table, causes)
     grouper = _GroupBy(plan, plan.grouping, compiler, causes)

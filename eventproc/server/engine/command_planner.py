@@ -26,7 +26,7 @@ from eventproc.query.sql import definitions, syntax
 from eventproc.query.sql.analyser import analyse
 from eventproc.query.sql.formats import UNREADABLE
 from eventproc.query.sql.names import FromItem
-from eventproc.query.sql.plan import SelectPlan
+from eventproc.query.sql.plan import QUERY_VERSION, SelectPlan
 from eventproc.query.sql.sinks import into_topic
 from eventproc.query.sql.steps import RecordReader, UnreadableRecord
 from eventproc.query.sql.syntax import Name
@@ -61,7 +61,7 @@ def _new_query(state: CatalogState, query_id: str, **fields: Any) -> StoredQuery
     # Random, so that two stores on one log never share a query's topics.
     application_id = f"{INTERNAL_PREFIX}{query_id[:50]}-{secrets.token_hex(4)}"
     fields.setdefault("topic", f"{application_id}-output")
-    return StoredQuery(id=query_id, application_id=application_id, version=2, **fields)
+    return StoredQuery(id=query_id, application_id=application_id, version=QUERY_VERSION, **fields)
 
 
 @dataclass(frozen=True)

@@ -155,8 +155,8 @@ def select_plan(backend: Backend, state: CatalogState, query: StoredQuery) -> tu
         statement = parse(query.text)
         assert isinstance(statement, syntax.Create | syntax.InsertSelect) and statement.select
         plan = analyse(statement.select, find)
+        plan.version = query.version
         if query.version == 1:
-            plan.is_released = True
             plan.set_final_grace(0)
         plan.set_upstream(state.upstream(plan.topics))
         plan.start_streams_at(query.starts)

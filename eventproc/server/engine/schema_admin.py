@@ -35,6 +35,7 @@ class _UploadedColumn(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     type: str
     key: bool = False
+    header: str | None = None
 
 
 class Upload(msgspec.Struct, forbid_unknown_fields=True):
@@ -137,7 +138,8 @@ class SchemaAdmin:
                     raise schemas.lacks(each)
         except StoreError as error:
             summary |= {"status": "broken", "error": str(error)}
-        return {**summary, "readers": [each.name for each in readers]}
+        formats = {it.name: {"key": it.key_format, "value": it.value_format} for it in readers}
+        return {**summary, "readers": [each.name for each in readers], "formats": formats}
 
     def _topic_of(self, segment: str, keys: list[str]) -> str:
         """Return the topic for a segment of a key. Keys shorten a long name, but records have all of it."""
@@ -163,7 +165,11 @@ def _as_json(schema: Schema) -> Json:
         "topic": schema.topic,
         "version": schema.version,
         "origin": schema.origin,
-        "columns": [{"name": spelled(it.name), "type": str(it.type), "key": it.key} for it in schema.columns],
+        "columns": [
+            {"name": spelled(it.name), "type": str(it.type), "key": it.key}
+            | ({} if it.header is None else {"header": it.header})
+            for it in schema.columns
+        ],
         "fields": {name: each.type for name, each in schema.fields.items() if each.declared},
         "inferred_fields": {name: each.type for name, each in schema.fields.items() if not each.declared},
     }
@@ -180,7 +186,7 @@ def _columns(given: list[_UploadedColumn]) -> tuple[ColumnDef, ...]:
             raise ConfigurationError(f"the column {name!r:.80} has spaces around it, or a control character")
         try:
             with located(each.type):
-                columns[name] = ColumnDef(name, parse_type(each.type), each.key)
+                columns[name] = ColumnDef(name, parse_type(each.type), each.key, each.header)
         except QueryError as error:
             raise ConfigurationError(f"the type of column {name}: {str(error).splitlines()[0]}") from None
     try:

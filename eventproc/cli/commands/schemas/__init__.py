@@ -1,7 +1,7 @@
 """`eventproc schemas`: look at a topic's schemas, add one, and mend them."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from eventproc.cli.arguments import Args, Commands, Parser, add_actions, add_command, number, opened_input
 from eventproc.cli.output import note, show, show_json, table
@@ -46,10 +46,15 @@ def _list(args: Args) -> None:
     if args.json:
         return show_json({"schemas": schemas})
     rows = [
-        (each["topic"], each["version"], each["status"], ", ".join(each["readers"]) or None)
+        (each["topic"], each["version"], each["status"], ", ".join(each["readers"]) or None, _formats(each))
         for each in schemas
     ]
-    return show(*table(["TOPIC", "VERSION", "STATUS", "READ BY"], rows))
+    return show(*table(["TOPIC", "VERSION", "STATUS", "READ BY", "KEY/VALUE FORMAT"], rows))
+
+
+def _formats(schema: dict[str, Any]) -> str | None:
+    pairs = (f"{each['key']}/{each['value']}" for each in schema.get("formats", {}).values())
+    return ", ".join(dict.fromkeys(pairs)) or None
 
 
 def _metadata(args: Args) -> None:

@@ -55,6 +55,9 @@ def _source(entity: _Entity) -> list[str]:
     facts = {
         "Topic": source.get("topic"),
         "Partitions": source.get("partitions"),
+        "Key format": source.get("keyFormat"),
+        "Value format": source.get("valueFormat"),
+        "Format properties": [f"{name} = {it}" for name, it in source.get("formatProperties", {}).items()],
         "Window": source.get("windowType"),
         "Timestamp": source.get("timestamp"),
         "Written by": [query["id"] for query in source.get("writeQueries") or ()],
@@ -80,8 +83,14 @@ def _explanation(entity: _Entity) -> list[str]:
 
 
 def _fields(fields: Iterable[_Entity]) -> list[str]:
-    rows = ([field["name"], _type(field["schema"]), field.get("type") or ""] for field in fields)
+    rows = ([field["name"], _type(field["schema"]), _role(field)] for field in fields)
     return output.table(["COLUMN", "TYPE", ""], rows)
+
+
+def _role(field: _Entity) -> str:
+    if field.get("type") == "HEADER":
+        return f"HEADER('{field['headerKey']}')" if field.get("headerKey") else "HEADERS"
+    return field.get("type") or ""
 
 
 def _type(schema: _Entity) -> str:

@@ -40,9 +40,11 @@ def with_formats(relation: Relation, given: dict[str, Any], source: Relation | N
         if given[name] != given["FORMAT"]:
             raise TypeMismatchError(f"FORMAT sets the {name} too; write KEY_FORMAT and VALUE_FORMAT instead")
     keys, values = ([each.type for each in part] for part in (relation.keys, relation.values))
-    key_format = given.get("KEY_FORMAT") or given.get("FORMAT") or key_format_for(keys, relation.key_format)
     usual: FormatName = source.value_format if source else "JSON"
     value_format = given.get("VALUE_FORMAT") or given.get("FORMAT") or usual
+    key_format = (
+        given.get("KEY_FORMAT") or given.get("FORMAT") or _usual_key_format(relation, value_format, source)
+    )
     _check_holds("KEY", key_format, keys)
     _check_holds("VALUE", value_format, values)
     key_options = _options("KEY", key_format, given, source.key_options if source else NO_OPTIONS)
@@ -62,6 +64,33 @@ def with_formats(relation: Relation, given: dict[str, Any], source: Relation | N
         value_format=value_format,
         value_options=value_options,
     )
+
+
+def format_properties(relation: Relation) -> dict[str, str]:
+    """The properties that its formats' names leave open, each as a WITH clause would give it."""
+    found = {}
+    for part, name, options in (
+        ("KEY", relation.key_format, relation.key_options),
+        ("VALUE", relation.value_format, relation.value_options),
+    ):
+        if name == "DELIMITED":
+            spelled = {"\t": "TAB", " ": "SPACE", "'": "''"}.get(options.delimiter, options.delimiter)
+            found[f"{part}_DELIMITER"] = f"'{spelled}'"
+    if (wrapped := relation.value_options.wrapped) is not None:
+        found["WRAP_SINGLE_VALUE"] = str(wrapped).lower()
+    return found
+
+
+def _usual_key_format(relation: Relation, value_format: FormatName, source: Relation | None) -> FormatName:
+    usual = relation.key_format
+    # A join has the key format of either side. The result's is that of the first, as for its values.
+    if source and "DELIMITED" in (usual, source.key_format):
+        usual = source.key_format
+    if usual == "NONE" and relation.keys:
+        usual = "KAFKA"
+    if source and value_format in ("KAFKA", "DELIMITED") and source.key_format == value_format:
+        return value_format  # its readers would not expect JSON
+    return key_format_for([each.type for each in relation.keys], usual)
 
 
 def _check_holds(part: str, name: str, kinds: Sequence[DataType]) -> None:

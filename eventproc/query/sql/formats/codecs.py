@@ -52,11 +52,13 @@ class KeyCodec:
         columns = tuple(map(ColumnDef, self.names or ("ROWKEY",), self.types))
         return Layout(columns, self.options, True, self.topic)
 
-    def writer(self) -> Writer:
-        """If all the key's columns are null, the record has no key."""
+    def writer(self, *, spells_nulls: bool = False) -> Writer:
+        """A key whose columns are all null is no key, unless it has several and `spells_nulls` is set."""
         if not self.types:
             return lambda _: None
         write = FORMATS[self.format].writer(self.layout)
+        if self.names and spells_nulls:
+            return lambda it: write(list(map(one_zero, it)))
         if self.names:
             return lambda it: None if all(each is None for each in it) else write(list(map(one_zero, it)))
         return lambda values: None if values[0] is None else write((one_zero(values[0]),))

@@ -53,13 +53,14 @@ class Delimited(Format):
         delimiter, is_key = layout.options.delimiter, layout.is_key
         texts = [_TEXT.get(each.base, as_text) for each in layout.types]
         # The fields that Apache Commons CSV quotes, so that a key has the bytes that ksqlDB gives it.
-        needs_quotes = re.compile(rf'\A[\0-#\ufeff]|["\r\n{re.escape(delimiter)}]|[\0- ]\Z').search
+        unsafe = rf'["\r\n{re.escape(delimiter)}]|[\0- ]\Z'
+        first, later = (re.compile(rf"\A{start}|{unsafe}").search for start in ("[^0-9A-Za-z]", r"[\0-#]"))
 
         def field(index: int, value: Any) -> str:
             if value is None:
                 return ""
             text = texts[index](value)
-            if needs_quotes(text) if text else is_key or not index:
+            if (later if index else first)(text) if text else is_key or not index:
                 return '"' + text.replace('"', '""') + '"'
             return text
 

@@ -9,6 +9,7 @@ from eventproc.query.catalog.types import DataType
 from eventproc.query.common.errors import TextError
 from eventproc.query.sql import syntax
 from eventproc.query.sql.analyser import analyse
+from eventproc.query.sql.formats.choosing import format_properties
 from eventproc.query.sql.functions.aggregates import AGGREGATES
 from eventproc.query.sql.resolver import function_names
 from eventproc.query.sql.sinks import into_list
@@ -148,6 +149,7 @@ async def _describe(node: ServerNode, state: CatalogState, relation: Relation, e
         "windowType": relation.window and relation.window.kind,
         "fields": _fields(relation.columns),
         "timestamp": relation.timestamp or "",
+        "formatProperties": format_properties(relation),
         "readQueries": _queries(node, readers),
         "writeQueries": _queries(node, writers),
         "statement": relation.statement,
@@ -189,9 +191,13 @@ def _explain(node: ServerNode, subject: Any) -> Json:
 
 
 def _fields(columns: Iterable[ColumnDef]) -> list[Json]:
-    return [
-        {"name": it.name, "schema": _schema(it.type)} | ({"type": "KEY"} if it.key else {}) for it in columns
-    ]
+    return [{"name": it.name, "schema": _schema(it.type)} | _role(it) for it in columns]
+
+
+def _role(column: ColumnDef) -> Json:
+    if column.header is None:
+        return {"type": "KEY"} if column.key else {}
+    return {"type": "HEADER", "headerKey": column.header or None}
 
 
 def _schema(kind: DataType) -> Json:
