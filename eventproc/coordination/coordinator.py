@@ -228,7 +228,9 @@ class Coordinator:
 
     def _check_timers(self, now: float) -> None:
         if now >= self._checkpoint_at:
-            self._checkpoint_at = now + self._checkpoint_period()
+            period = self._checkpoint_period()
+            # On a shared thread all at the same moment, so that it wakes less often.
+            self._checkpoint_at = now + period - (0 if self._alone else now % period)
             for claim in self._claims.values():
                 claim.report_to(self._worker, claim.work.marks())
         if now >= self._seal_at:

@@ -16,6 +16,8 @@ class Slowdown:
 
     def read(self, thread: int | None) -> float:
         """Return the factor since the last call. `thread` is the system's id."""
+        if thread is None:
+            return 1.0
         with suppress(OSError, ValueError, ZeroDivisionError):
             ran, waited = map(int, Path(f"/proc/self/task/{thread}/schedstat").read_text().split()[:2])
             last, self._last = self._last, (thread, ran, waited)

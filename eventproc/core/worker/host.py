@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from eventproc.coordination.hosts import hosted_worker_id
 from eventproc.coordination.lease_thread import LeaseThread
 from eventproc.logs.base import Log
+from eventproc.logs.known_topics import KnownTopics
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class WorkerHost:
     leases: LeaseThread
     #: Makes a streams app's `WorkThread`.
     work_thread: Callable[[], Any]
+
+    @cached_property
+    def topics(self) -> KnownTopics:
+        return KnownTopics(self.log)
 
     def worker_id(self, own: str) -> str:
         return hosted_worker_id(self.id, own)

@@ -297,7 +297,8 @@ class Run(ABC, Generic[_T]):
     async def _start_and_watch(self) -> None:
         await self._open()
         meter, cpu, slowdown = LoadMeter(self._settings.interval), CpuDemand(), Slowdown()
-        slowdown.read(thread := threading.get_native_id())
+        # A host's loop runs no handlers.
+        slowdown.read(thread := None if self._settings.host else threading.get_native_id())
         while coordinator := self._coordinator:
             await asyncio.sleep(self._settings.interval)
             for task, running in self._tasks.values():

@@ -178,11 +178,13 @@ class StreamsRun(Run[StreamTask]):
         }
 
     async def _watch(self, coordinator: Coordinator) -> None:
+        counts = None
         for turn in itertools.count(1):
             await asyncio.sleep(self._settings.interval)
             try:
-                await self.context.topics.refresh()
-                coordinator.set_topics(self._task_counts())
+                await self.context.topics.watch()
+                if counts != (counts := self._task_counts()):
+                    coordinator.set_topics(counts)
                 for task in self._owned():
                     task.notice_new_partitions()
                 readers = self._log.readers

@@ -298,6 +298,8 @@ class TaskLoop:
 
     def _tick_due_at(self, now: float) -> float:
         quiet = (self._engine.quiet_until - wall_ms()) / 1000
+        if quiet == math.inf:  # so a jump of the wall clock changes nothing
+            return quiet
         return max(self._tick_at, now + min(quiet, _MAX_QUIET)) if quiet > 0 else self._tick_at
 
     def _time_to_wait(self) -> float:

@@ -34,6 +34,8 @@ class Topics:
         self.counts: dict[str, int] = {}
         self.keys = CANONICAL
         self._log = log
+        #: Whether the last `watch` found nothing wrong.
+        self._fits = False
         self._settings = settings
         #: The topology's own plan, and the one to run, in which topics may have been moved.
         self._given = self.plan = plan
@@ -56,6 +58,14 @@ class Topics:
         if self.ordering.topic:
             counts.setdefault(self.ordering.topic, 1)
         self.counts = counts if self.plan.transient else partition_counts(self.plan, counts)
+
+    async def watch(self) -> None:
+        """Like `refresh`, for each interval. A host asks once for all its workers."""
+        host, known = self._settings.host, {topic: self.info[topic] for topic in self._user_topics}
+        if not (host and self._fits and await host.topics.are(known, self._settings.interval)):
+            self._fits = False
+            await self.refresh()
+            self._fits = True
 
     async def prepare(self, records: AppRecords) -> Manifest:
         """Check and create the internal topics, and store the manifest. Workers may do this concurrently."""
