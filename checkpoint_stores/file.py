@@ -52,9 +52,12 @@ class FilePartitionManager(PartitionManager):
         parent = prefix.rpartition("/")[0]
         versions = {}
         top = self._root.joinpath(*key_segments(parent)) if parent else self._root
+        depth = len(str(self._root).split(os.sep))  # noqa: PTH206
         for folder, names, _ in os.walk(top, onerror=self._check_missing):
-            for record in (Path(folder, name) for name in names if name.endswith(_SUFFIX)):
-                key = record.relative_to(self._root).as_posix().removesuffix(_SUFFIX)
+            # Plain strings, since a Path for each record would cost more than all the system calls.
+            segments = folder.split(os.sep)[depth:]  # noqa: PTH206
+            for name in (name for name in names if name.endswith(_SUFFIX)):
+                key, record = "/".join([*segments, name.removesuffix(_SUFFIX)]), folder + os.sep + name
                 try:
                     if key.startswith(prefix) and (version := next(self._heads(record), None)):
                         versions[key] = version
@@ -123,7 +126,7 @@ class FilePartitionManager(PartitionManager):
             return False
         return True
 
-    def _heads(self, record: Path) -> Iterator[str]:
+    def _heads(self, record: Path | str) -> Iterator[str]:
         """Yield the current version, afresh each time. Ends if the record is absent."""
         for attempt in range(_MAX_LISTINGS):
             try:
@@ -132,7 +135,7 @@ class FilePartitionManager(PartitionManager):
                 self._check_missing(error)
                 return
             except NotADirectoryError:
-                if not record.is_file():
+                if not Path(record).is_file():
                     raise
                 break
             if len(heads) == 1:  # a listing during a rename can show none, or two
