@@ -52,10 +52,10 @@ class FilePartitionManager(PartitionManager):
         parent = prefix.rpartition("/")[0]
         versions = {}
         top = self._root.joinpath(*key_segments(parent)) if parent else self._root
-        depth = len(str(self._root).split(os.sep))  # noqa: PTH206
+        depth = len(str(self._root).split(os.sep))
         for folder, names, _ in os.walk(top, onerror=self._check_missing):
             # Plain strings, since a Path for each record would cost more than all the system calls.
-            segments = folder.split(os.sep)[depth:]  # noqa: PTH206
+            segments = folder.split(os.sep)[depth:]
             for name in (name for name in names if name.endswith(_SUFFIX)):
                 key, record = "/".join([*segments, name.removesuffix(_SUFFIX)]), folder + os.sep + name
                 try:

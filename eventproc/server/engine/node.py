@@ -101,7 +101,7 @@ class ServerNode:
         record = ServerRecord(
             address=self.address,
             lease_duration=self.settings.lease_duration,
-            queries=self.persistent.reports(),
+            queries=self.persistent.reports(for_heartbeat=True),
             applied=self.persistent.applied,
         )
         await self.backend.blocking(self.registry.heartbeat, record)

@@ -231,6 +231,8 @@ class _QueryRunner:
         self._error: Exception | None = None
         self._causes: Causes = {}
         self.stopping = False
+        #: What would have shown any work, until when to trust that, and the report.
+        self._idle: tuple[object, float, QueryReport] | None = None
         self._sample, self._rates = (clock(), 0, 0), (0.0, 0.0)
         self.task = asyncio.create_task(self._keep_running(), name="eventproc-query")
 
@@ -244,6 +246,20 @@ class _QueryRunner:
         if not self.stopping:
             self.stopping = True
             self.task.cancel()
+
+    def recent_report(self) -> QueryReport:
+        """For heartbeats. While the query is idle, its last report is good for a lease."""
+        if self._error or not (self.app and isinstance(run := run_of(self.app), StreamsRun)):
+            return self.report()
+        ends = {reader: reader.end for reader in run.context.log.readers}
+        signs = ends, run.context.counted.total(), run.context.reporter.counts.total()
+        if self._idle and self._idle[0] == signs and clock() < self._idle[1]:
+            return self._idle[2]
+        report = self.report()
+        moving = report.lag or report.events_per_second or report.rows_per_second or report.waiting_for
+        until = clock() + self._backend.settings.lease_duration
+        self._idle = None if moving or report.error else (signs, until, report)
+        return report
 
     def report(self) -> QueryReport:
         if self.is_outdated:
@@ -260,9 +276,11 @@ class _QueryRunner:
         if (span := now[0] - self._sample[0]) >= 1:
             events, rows = (max(0, now[n] - self._sample[n]) / span for n in (1, 2))
             self._sample, self._rates = now, (events, rows)
-        others = {it.application_id: it.id for it in self._backend.commands.state.sql_queries}
-        others.pop(self._query.application_id, None)
         slower = {each for task in status.tasks.values() for each in task.waiting_for}
+        others = (
+            {it.application_id: it.id for it in self._backend.commands.state.sql_queries} if slower else {}
+        )
+        others.pop(self._query.application_id, None)
         return QueryReport(
             waiting_for=sorted((others[app], int(number)) for app, number in slower if app in others),
             state="ERROR" if errors else "RUNNING",
@@ -334,9 +352,10 @@ class PersistentQueries:
         running = runner.app if (runner := self._runners.get(query.id)) else None
         return as_text((running or build_app(self._backend, query, {}))._plan)  # noqa: SLF001
 
-    def reports(self) -> dict[str, QueryReport]:
+    def reports(self, *, for_heartbeat: bool = False) -> dict[str, QueryReport]:
         runners, queries = self._runners, self._backend.commands.state.queries
-        return {name: runners[name].report() if name in runners else QueryReport() for name in queries}
+        report = _QueryRunner.recent_report if for_heartbeat else _QueryRunner.report
+        return {name: report(runners[name]) if name in runners else QueryReport() for name in queries}
 
     async def run(self) -> None:
         async with hosting(self._backend, app_options(self._backend)["load_balancing"]["interval"]) as host:
