@@ -156,6 +156,19 @@ def test_listings_and_descriptions_are_tables(sql, stream):
     assert sql("-e", "SHOW TABLES;", "--json").values[0]["@type"] == "tables"
 
 
+def test_functions_are_listed_and_described(sql):
+    assert ["EXPLODE", "TABLE", "TABLE"] in sql("-e", "SHOW FUNCTIONS;").rows
+    assert sql("-e", "DESCRIBE FUNCTION elt;").out.splitlines() == [
+        "SCALAR FUNCTION ELT",
+        "The choice at a position, from 1.",
+        "  ELT(position INTEGER, choices STRING...) -> STRING",
+    ]
+    reply = sql("-e", "DESCRIBE FUNCTION count;", "--json").values[0]
+    assert (reply["@type"], reply["type"]) == ("describe_function", "AGGREGATE")
+    assert [form["argumentTypes"] for form in reply["functions"]] == [[], ["T"]]
+    assert "did you mean EXPLODE" in sql("-e", "DESCRIBE FUNCTION explod;", status=1).err
+
+
 def test_variables_hold_across_statements(sql, stream):
     script = f"DEFINE a = 'it''s'; define b='${{a}}!'; UNDEFINE A; DEFINE s = '{stream}'; SHOW VARIABLES;"
     assert sql("-e", script).rows == [["B", "it's!"], ["S", stream]]

@@ -229,6 +229,10 @@ class Compiler:
                 return in_tuple(map(self.value, args))
             case "key":
                 return self.key(args[0])
+            case "lambda":
+                return f"(lambda {', '.join(f'p{each:d}' for each in term.value)}: {self.value(args[0])})"
+            case "parameter":
+                return f"p{term.value:d}"
             case "now":
                 return self.code.now
             case "subquery":

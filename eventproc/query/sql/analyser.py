@@ -10,6 +10,7 @@ from eventproc.query.catalog.types import INTEGER, NULL
 from eventproc.query.common.errors import TextError
 from eventproc.query.common.limits import MAX_FIELDS, MAX_PARTS, MAX_SOURCES
 from eventproc.query.common.terms import Column, Term, aggregates_in, literal, parts_in, ungrouped
+from eventproc.query.sql.exploding import check_table_functions
 from eventproc.query.sql.expression_parser import distinct_names
 from eventproc.query.sql.formats import KeyCodec, codec_of, key_format_for
 from eventproc.query.sql.names import FromItem, SqlScope, TypedTerm
@@ -29,6 +30,7 @@ _NOT_COPARTITIONED = (
 
 def analyse(select: Select, find: Finder) -> SelectPlan:
     inputs = _inputs(select, find)
+    check_table_functions(select, inputs[0].relation.kind == "TABLE")
     resolver = SqlResolver(scope := SqlScope(inputs[:1]))
     partitioning, joins = _partitioning_of(inputs[0]), []
     for written, new in zip(select.sources[1:], inputs[1:], strict=True):
@@ -118,10 +120,10 @@ def _columns(resolver: SqlResolver, select: Select) -> list[tuple[str, TypedTerm
     for term, alias in select.columns:
         if term.op == "all":
             found += [(Name(name, term.at), value) for name, value in scope.starred(term.value, term.at)]
+        elif term.op == "all fields":
+            found += [(Name(name, term.at), _known(value, term)) for name, value in resolver.fields(term)]
         else:
-            value = resolver.value(term)
-            if not value.type.is_known:
-                raise TextError(term.at, "the type of this is not known; write CAST(NULL AS STRING), say")
+            value = _known(resolver.value(term), term)
             if term.op == "name":
                 alias = alias or Name(scope.output_name(term.value[0], term.value[1], term.at), term.at)
             elif term.op == "field" and all(term.value != name.text for name, _ in found):
@@ -131,6 +133,12 @@ def _columns(resolver: SqlResolver, select: Select) -> list[tuple[str, TypedTerm
             raise TextError(term.at, f"a result has at most {MAX_FIELDS:,} columns; select fewer")
     distinct_names([name for name, _ in found])
     return [(name.text, value) for name, value in found]
+
+
+def _known(value: TypedTerm, written: Term) -> TypedTerm:
+    if not value.type.is_known:
+        raise TextError(written.at, "the type of this is not known; write CAST(NULL AS STRING), say")
+    return value
 
 
 def _check_clauses(select: Select, inputs: list[FromItem], aggregates: list[Term]) -> None:

@@ -12,6 +12,7 @@ from eventproc.query.catalog.types import MAX_DIGITS, RANGES, DataType, TypeMism
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.parsing import negated_if, pos
 from eventproc.query.common.terms import Term, literal
+from eventproc.query.sql.functions.aggregates import AGGREGATES
 from eventproc.query.sql.syntax import Name
 from eventproc.query.sql.temporal import UNITS
 
@@ -84,7 +85,7 @@ class ExpressionBuilder(Transformer_NonRecursive[Token, Any]):
     def expressions(self, *children: Any) -> list[Any]:
         return list(children)
 
-    when = expressions
+    when = arguments = parameters = expressions
 
     def expr(self, *terms: Term) -> Term:
         return Term("or", terms, at=terms[0].at)
@@ -152,12 +153,19 @@ class ExpressionBuilder(Transformer_NonRecursive[Token, Any]):
     def call(self, token: Token, args: list[Term] | Token | None) -> Term:
         name, at = name_of(token)
         if isinstance(args, Token):
-            if name != "COUNT":
-                raise TextError(at, "only COUNT takes *; name a column")
+            if name.upper() not in AGGREGATES:
+                raise TextError(at, "only an aggregate takes *; name a column")
             args = None
         if args and name.upper() in _SHIFTS:
             args = [_unit(args[0]), *args[1:]]
         return Term("call", tuple(args or ()), name.upper(), at=at)
+
+    def lambda_function(self, parameters: list[Term], body: Term) -> Term:
+        for each in parameters:
+            if each.op != "name" or each.value[0]:
+                raise TextError(each.at, "a lambda's parameters are names, as in (k, v) => v > 0")
+        names = distinct_names([Name(each.value[1], each.at) for each in parameters])
+        return Term("lambda", (body,), tuple(names), at=parameters[0].at)
 
     def cast(self, token: Token, term: Term, kind: DataType) -> Term:
         return Term("cast", (term,), kind, at=pos(token))

@@ -21,7 +21,6 @@ _REFUSED = {
     r"^(UPDATE|DELETE)": ("UPDATE, or DELETE,", "INSERT the row's key again, with the new values"),
     r"^RUN": ("RUN SCRIPT", "use `eventproc sql -f FILE`"),
     r"^ASSERT": ("ASSERT", "use SHOW TOPICS"),
-    r"^DESCRIBE FUNCTION \S+": ("DESCRIBE FUNCTION", "the reference lists the functions"),
     r"^DESCRIBE EXTENDED \S+": ("EXTENDED before the name", "write DESCRIBE name EXTENDED"),
     r"^INSERT INTO \S+ WITH": ("INSERT INTO ... WITH", "leave out the WITH"),
     r"\bORDER( BY)?": ("ORDER BY", "sort in the client, or use TOPK"),
@@ -32,8 +31,7 @@ _REFUSED = {
     r"\bOFFSET": ("OFFSET", "skip the rows in the client"),
     r"\bNOT": ("NOT here, as in NOT NULL,", "any column can be null"),
     r"\bINTERVAL \S+|\b(SECOND|MINUTE|HOUR|DAY)S?( \W)?": ("an INTERVAL", "write TIMESTAMPADD(DAYS, 1, t)"),
-    r"-> \*": ("->*", "name each field"),
-    r"= >": ("a lambda function (=>)", "use the array and map functions"),
+    r"-> \*": ("->* here", "it stands alone in SELECT, for a column for each field"),
 }
 _SIGNS = {
     "'": "this string has no closing '",
@@ -83,6 +81,8 @@ def explain_failure(failure: SyntaxFailure) -> TextError:
     for pattern, (name, fix) in _REFUSED.items():
         if re.search(f"(?:{pattern})$", "... " * (len(before) > 8) + words):
             return TextError(at, f"{name} is not supported; {fix}")
+    if text.startswith("=>", at):
+        return TextError(at, "=> is for a lambda in TRANSFORM, FILTER or REDUCE; write >= to compare")
     if word == "=" and before and before[-1] == "=":
         return TextError(at - 1, "write = to compare")
     keywords = sorted(name for name in accepts if name.isalpha() and name not in {*_SPELLED, *_SYMBOLS})

@@ -130,6 +130,9 @@ class _StatementBuilder(ExpressionBuilder):
     def describe(self, name: Token, extended: Token | None) -> Any:
         return syntax.Describe(name_of(name), bool(extended))
 
+    def describe_function(self, name: Token) -> Any:
+        return syntax.DescribeFunction(name_of(name))
+
     def explain(self, query: Token | Select) -> Any:
         return syntax.Explain(name_of(query) if isinstance(query, Token) else query)
 
@@ -183,6 +186,9 @@ class _StatementBuilder(ExpressionBuilder):
     def all_columns(self, alias: Token | None, star: Token) -> Any:
         return Term("all", value=alias and name_of(alias).text, at=pos(alias or star)), None
 
+    def all_fields(self, struct: Term, star: Token) -> Any:
+        return Term("all fields", (struct,), at=pos(star)), None
+
     def alias(self, name: Token) -> Name:
         return name_of(name)
 
@@ -198,7 +204,8 @@ class _StatementBuilder(ExpressionBuilder):
     def within(self, spans: list[int], grace: int | None) -> Within:
         return Within(spans[0], spans[-1], grace)
 
-    def window(self, token: Token, *settings: tuple[str, int]) -> Window:
+    def window(self, _: Token | None, token: Token, *settings: tuple[str, int]) -> Window:
+        """A window may be given a name, which nothing uses."""
         (kind, at), given = name_of(token), dict(settings)
         needed = _WINDOWS.get(kind, [])
         if not needed or len(given) < len(settings) or given.keys() - _OPTIONAL != set(needed):

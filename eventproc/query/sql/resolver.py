@@ -11,14 +11,16 @@ from eventproc.query.catalog import types
 from eventproc.query.catalog.types import BOOLEAN, DOUBLE, NULL, RANGES, STRING, DataType, TypeMismatchError
 from eventproc.query.common.budget import begin_record, metered, pause
 from eventproc.query.common.errors import TextError, suggestion
-from eventproc.query.common.limits import MAX_PARTS
+from eventproc.query.common.limits import MAX_PARTS, MAX_TERMS
 from eventproc.query.common.terms import Function, Term, literal
 from eventproc.query.sql.expression_parser import checked_type
 from eventproc.query.sql.functions import operators
 from eventproc.query.sql.functions.aggregates import AGGREGATES, SqlAggregate
-from eventproc.query.sql.functions.binding import Argument, Binder, Bound
+from eventproc.query.sql.functions.binding import Argument, Binder, Bound, member
 from eventproc.query.sql.functions.casts import caster, meeting
-from eventproc.query.sql.functions.registry import SCALARS, UNSUPPORTED
+from eventproc.query.sql.functions.registry import SCALARS
+from eventproc.query.sql.functions.table_functions import TABLE_FUNCTIONS
+from eventproc.query.sql.lambdas import FORMS, Lambdas
 from eventproc.query.sql.literals import Constructor, coerced, typed_literal
 from eventproc.query.sql.names import SqlScope, TypedTerm
 from eventproc.query.sql.temporal import parse_timestamp
@@ -37,6 +39,7 @@ class SqlResolver:
         #: The clause being resolved, if aggregates are not allowed in it.
         self._clause: str | None = None
         self._cache: dict[Hashable, Any] = {}
+        self._lambdas = Lambdas(self.value, self.widened)
 
     def value(self, term: Term, without_aggregates: str | None = None) -> TypedTerm:
         former, self._clause = self._clause, without_aggregates or self._clause
@@ -55,6 +58,16 @@ class SqlResolver:
             )
         return found.term
 
+    def fields(self, term: Term) -> list[tuple[str, TypedTerm]]:
+        """Expand `struct->*`."""
+        struct, at = self.value(term.args[0]), term.at
+        if struct.type.base != "STRUCT":
+            raise TextError(at, f"->* needs a STRUCT, and this is {struct.type}")
+        if struct.term.size * len(struct.type.fields) > MAX_TERMS:
+            raise TextError(at, f"these fields have more than {MAX_TERMS:,} terms together; select fewer")
+        names = [name for name, _ in struct.type.fields]
+        return [(name, self._applied(("->", name), partial(_field, name), [struct], at)) for name in names]
+
     def widened(self, value: TypedTerm, to: DataType) -> TypedTerm:
         if value.type in (to, NULL) or (value.type.base, to.base) == ("INTEGER", "BIGINT"):
             return TypedTerm(value.term, to)
@@ -67,6 +80,10 @@ class SqlResolver:
         pause()
         if op == "literal":
             return typed_literal(term.value, at)
+        if op == "lambda":
+            raise TextError(at, f"a lambda is an argument of {', '.join(FORMS)} only, after the others")
+        if op == "name" and not term.value[0] and term.value[1] in self._lambdas.parameters:
+            return self._lambdas.parameters[term.value[1]]
         if op == "name":
             return self.scope.find(term.value[0], term.value[1], at)
         if op in ("and", "or", "not"):
@@ -89,10 +106,10 @@ class SqlResolver:
                     terms, kind = coerced(args, self.widened)
                 return _or_false(Term("in", terms, "any" if kind.nested else "plain", at=at))
             case "arithmetic":
-                return self._arithmetic(term.value, args, at)
+                return self._lambdas.calculated(self._arithmetic(term.value, args, at))
             case "sign":
                 negated = self._applied("-", lambda _: operators.negation(args[0].type), args, at)
-                return negated if term.value == "-" else args[0]
+                return self._lambdas.calculated(negated) if term.value == "-" else args[0]
             case "like":
                 return self._applied(op, operators.bind_like, args, at)
             case "subscript":
@@ -106,16 +123,14 @@ class SqlResolver:
     def _call(self, term: Term) -> TypedTerm:
         name, at = term.value, term.at
         if name in AGGREGATES:
+            return self._aggregate(term)
+        if name in FORMS:
+            return self._lambdas.call(term)
+        if name in TABLE_FUNCTIONS:
             if self._clause:
-                raise TextError(
-                    at, f"an aggregate cannot stand in {self._clause}; use it in SELECT or HAVING"
-                )
-            args = [self.value(each, "another aggregate") for each in term.args]
-            aggregate: SqlAggregate = self._bound(name, partial(AGGREGATES[name], name), args)
-            counted = args[0].term if args else literal(True, at)
-            return TypedTerm(Term("aggregate", (counted,), aggregate, at=at), aggregate.gives)
-        if name in UNSUPPORTED:
-            raise TextError(at, f"the function {name} is not supported; SHOW FUNCTIONS lists those that are")
+                raise TextError(at, f"{name} cannot stand in {self._clause}; SELECT it, and query the result")
+            array = self._applied(name, TABLE_FUNCTIONS[name], [*map(self.value, term.args)], at)
+            return TypedTerm(Term("explode", (array.term,), at=at), member(array.type))
         if name not in SCALARS and name not in _SPECIAL_FORMS:
             hint = suggestion(name, function_names(), "SHOW FUNCTIONS lists them")
             raise TextError(at, f"there is no function {name}; {hint}")
@@ -131,6 +146,21 @@ class SqlResolver:
             return TypedTerm(Term("case", (equal, literal(None), args[0].term), at=at), args[0].type)
         terms, kind = self._unified(args, at)
         return TypedTerm(Term("coalesce", terms, at=at), kind)
+
+    def _aggregate(self, term: Term) -> TypedTerm:
+        name, at = term.value, term.at
+        if self._clause:
+            raise TextError(at, f"an aggregate cannot stand in {self._clause}; use it in SELECT or HAVING")
+        # As in ksqlDB, MAX(*) and MAX() are of the rows' times.
+        written = term.args or [Term("name", value=(None, "ROWTIME"), at=at)] * (name != "COUNT")
+        args = [self.value(each, "another aggregate") for each in written]
+        self._lambdas.check_unused(args)
+        aggregate: SqlAggregate = self._bound(name, partial(AGGREGATES[name], name), args)
+        counted = args[0].term if args else literal(True, at)
+        if combine := aggregate.combine:
+            bound = Bound(combine, NULL, sees_null=True, deterministic=False)  # it has no SQL type to fold to
+            counted = self._applied(aggregate, lambda _: bound, args[: aggregate.takes], at).term
+        return TypedTerm(Term("aggregate", (counted,), aggregate, at=at), checked_type(aggregate.gives, at))
 
     def _case(self, term: Term) -> TypedTerm:
         tests = [self.condition(each) for each in term.args[:-1:2]]
@@ -210,21 +240,24 @@ class SqlResolver:
             except Exception as error:
                 raise TextError(at, f"this cannot be worked out: {error}") from None
             return TypedTerm(literal(value, at), bound.gives)
-        function = self._cache.setdefault(
-            bound, Function(bound.call, (), "any", sees_null=bound.sees_null, metered=is_costly)
+        function = Function(
+            bound.call, (), "any", sees_null=bound.sees_null, foldable=bound.deterministic, metered=is_costly
         )
+        function = self._cache.setdefault(bound, function)
         return TypedTerm(Term("apply", terms, function, at=at), checked_type(bound.gives, at))
 
 
 def _is_costly(label: Hashable, kinds: list[DataType]) -> bool:
     """Whether a call's time can depend on the size of its values."""
-    if label in ("subscript", "LEN", "ARRAY_LENGTH") or (isinstance(label, tuple) and label[0] == "->"):
+    if label in ("subscript", "LEN", "ARRAY_LENGTH", "EXPLODE") or (
+        isinstance(label, tuple) and label[0] == "->"
+    ):
         return False
     return any(each.base not in ("INTEGER", "BIGINT", "DOUBLE", "BOOLEAN") for each in kinds)
 
 
 def function_names() -> list[str]:
-    return sorted({*SCALARS, *AGGREGATES, *_SPECIAL_FORMS})
+    return sorted({*SCALARS, *AGGREGATES, *TABLE_FUNCTIONS, *FORMS, *_SPECIAL_FORMS})
 
 
 def _are_exact(args: list[TypedTerm]) -> bool:

@@ -136,6 +136,11 @@ class Describe:
 
 
 @dataclass(frozen=True)
+class DescribeFunction:
+    name: Name
+
+
+@dataclass(frozen=True)
 class Explain:
     query: Name | Select
 
@@ -162,6 +167,7 @@ Statement = (
     | Print
     | Show
     | Describe
+    | DescribeFunction
     | Explain
     | Assign
 )

@@ -15,6 +15,8 @@ from eventproc.query.common.encoding import pack, unpack
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.expressions import Code, Compiler, width_of
 from eventproc.query.common.terms import Term
+from eventproc.query.sql.arrivals import numbered
+from eventproc.query.sql.exploding import Explosion, explodes
 from eventproc.query.sql.functions.aggregates import SqlAggregate
 from eventproc.query.sql.keys import state_key
 from eventproc.query.sql.names import FromItem
@@ -54,6 +56,9 @@ def result_of(plan: SelectPlan, causes: Causes) -> Flow:
         flow = _joined(flow, plan.inputs[:number], join, code, causes)
     compiler = code.over(row=[each.part for each in plan.inputs])
     columns = [(name, value.term) for name, value in plan.columns]
+    if any(explodes(term) for _, term in columns):
+        flow = _selected(flow, Selection(compiler, "WHERE", plan.where, None), False, causes)
+        return flow.then("explode", partial(Explosion(compiler, columns).step, causes))
     if not plan.grouping:
         if plan.reads_table and not plan.joins and not (plan.version == 1 or plan.inputs[0].relation.query):
             # Producers may spell or place a key in several ways, and its latest row has to be written last.
@@ -219,7 +224,11 @@ class _GroupBy:
                 .aggregate(self._new, self._add, self._remove, **options)
             )
         else:
-            groups = KGroupedStream[Any, Any](flow if grouping.in_place else flow.repartitioned("groups"))
+            flow = flow if grouping.in_place else flow.repartitioned("groups")
+            places = [index for index, each in enumerate(self._aggregates) if each.numbered]
+            if places and grouping.window and grouping.window.kind == "SESSION":
+                flow = numbered(flow, places)
+            groups = KGroupedStream[Any, Any](flow)
             if window := grouping.window:
                 merge = _merge if window.kind == "SESSION" else None
                 windowed = groups.windowed_by(_windows(window, grouping.final), grouping.final)

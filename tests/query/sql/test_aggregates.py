@@ -3,10 +3,12 @@
 import math
 import random
 from collections import Counter
+from statistics import correlation, variance
 
 import pytest
 
 from eventproc.query.common.encoding import pack, unpack
+from eventproc.query.common.errors import QueryError
 from eventproc.query.sql.functions.aggregates import Collected
 from tests.query.sql.constants import evaluate
 from tests.support.sql import Desk
@@ -75,3 +77,66 @@ def test_a_nan_is_left_out_of_a_total_and_counted():
     assert desk.skipped == {(it, "not a number"): 1 for it in ("SUM", "AVG", "STDDEV_SAMPLE", "MAX", "TOPK")}
     desk.add("T", id=1, x=6.0)
     assert desk.run("SELECT SUM(x), AVG(x) FROM t")[-1] == [12.0, 3.0]
+
+
+@pytest.mark.parametrize("group", ["who", "LCASE(who)"], ids=["in place", "repartitioned"])
+@pytest.mark.parametrize("window", ["", "WINDOW visit SESSION (1 SECOND)"])
+def test_the_first_and_last_values_are_in_the_order_of_arrival(group, window):
+    desk = Desk("CREATE STREAM s (who STRING KEY, n INT);")
+    # Two sessions that take turns, the later one first, and then a row that joins them.
+    for n, at in (1, 2000), (2, 0), (None, 2000), (4, 2000), (5, 0), (None, 1000):
+        desk.add("S", at, who="ann", n=n)
+    calls = (f"{end}_BY_OFFSET(n, {more})" for end in ("EARLIEST", "LATEST") for more in ("3", "3, FALSE"))
+    rows = desk.run(f"SELECT {', '.join(calls)} FROM s {window} GROUP BY {group}")
+    assert rows[-1] == [[1, 2, 4], [1, 2, None], [2, 4, 5], [4, 5, None]]
+
+
+def test_topk_takes_other_columns_along():
+    desk = Desk("CREATE STREAM s (x DOUBLE, who STRING);")
+    for x, who in (1, "a"), (3, "z"), (None, "c"), (math.nan, "d"), (3, None), (2, "e"):
+        desk.add("S", x=x, who=who)
+    top = desk.run("SELECT TOPK(x, who, ROWOFFSET, 2) FROM s")[-1][0]
+    assert top == [{"sort_col": 3, "col0": "z", "col1": 1}, {"sort_col": 3, "col0": None, "col1": 4}]
+    assert desk.skipped == {("TOPK", "not a number"): 1}
+
+
+def test_statistics_of_a_table_are_those_of_its_present_rows():
+    desk, rng, rows = Desk("CREATE TABLE t (id INT PRIMARY KEY, x DOUBLE, y INT);"), random.Random(2), {}
+    for _ in range(60):
+        rows[n := rng.randrange(12)] = x, y = 1e9 + rng.random(), rng.randrange(-50, 50)
+        desk.add("T", id=n, x=x, y=y)
+    xs, ys = zip(*rows.values(), strict=True)
+    results = desk.run(
+        "SELECT CORRELATION(x, y), CORRELATION(y, -y), STDDEV_SAMP(x), SUM_LIST(ARRAY[y, 1]) FROM t"
+    )
+    assert results[-1] == pytest.approx([correlation(xs, ys), -1, variance(xs), sum(ys) + len(ys)])
+    assert repr(results[0][:3]) == "[nan, nan, 0.0]"
+
+
+def test_statistics_of_sessions_that_merge():
+    desk = Desk("CREATE STREAM s (who STRING KEY, x INT, y DOUBLE);")
+    for x, y, at in (1, 2, 0), (9, None, 0), (2, 1, 2000), (7, math.nan, 2000), (3, 6, 1000):
+        desk.add("S", at, who="ann", x=x, y=y)
+    calls = "CORRELATION(x, y), STDDEV_SAMP(x), ATTR(who), ATTR(x), MAX(*)"
+    last = desk.run(f"SELECT {calls} FROM s WINDOW SESSION (1 SECOND) GROUP BY who")[-1]
+    assert last == [pytest.approx(correlation([1, 2, 3], [2, 1, 6])), 11.8, "ann", None, 2000]
+
+
+def test_attr_is_null_while_a_tables_rows_differ():
+    desk = Desk("CREATE TABLE t (id INT PRIMARY KEY, tags ARRAY<STRING>);")
+    for n, tags in (1, ["a"]), (2, ["a"]), (3, None):
+        desk.add("T", id=n, tags=tags)
+    desk.delete("T", 3)
+    assert desk.run("SELECT ATTR(tags) FROM t") == [[["a"]], [["a"]], [None], [["a"]]]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *("LATEST_BY_OFFSET(n, 0)", "LATEST_BY_OFFSET(n, n)", "EARLIEST_BY_OFFSET(n, TRUE, 2)"),
+        *("TOPK(n, n)", "TOPK(3)", "TOPKDISTINCT(n, n, 2)", "CORRELATION(n)", "SUM_LIST(n)"),
+    ],
+)
+def test_wrong_arguments_are_refused(call):
+    with pytest.raises(QueryError, match=f"{call.partition('(')[0]} takes"):
+        Desk("CREATE STREAM s (n INT);").plan(f"SELECT {call} FROM s")

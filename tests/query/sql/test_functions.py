@@ -27,7 +27,8 @@ from eventproc.query.sql.functions import dates
 from eventproc.query.sql.functions.binding import Argument
 from eventproc.query.sql.functions.casts import caster
 from eventproc.query.sql.functions.operators import arithmetic, bind_like, bind_subscript, negation
-from eventproc.query.sql.functions.registry import SCALARS, UNSUPPORTED
+from eventproc.query.sql.functions.registry import SCALARS
+from eventproc.query.sql.lambdas import FORMS
 from tests import ROOT
 from tests.query.sql.constants import evaluate
 
@@ -43,6 +44,7 @@ VALUES = {
     STRING: [
         *("", "a", ",", "ß😀 İ", "(a)?", "$.a", "$", "yyyy z", "UTC", "desc", "km", "1.5", "-0.001", "NaN"),
         *("\\ud800", '{"a": "\\ud800", "\\udc00": 1}', "[1e999999999]", "%ed%a0%80", "x://h:1/?a=%ff#%80"),
+        *("hex", "utf8", "ascii", "base64"),
         *(SECRET, f"({SECRET}", f"'{SECRET}", f"${SECRET}\"'", f"{SECRET}%"),
     ],
     INTEGER: [0, 1, -1, 2, 0xD800, 2**31 - 1, -(2**31)],
@@ -141,15 +143,10 @@ def test_an_example_in_the_docs_gives_its_result(text, result):
     assert exactly(evaluate(text)) == exactly(json.loads(result, parse_float=Decimal))
 
 
-def test_the_docs_show_every_function_and_name_every_missing_one():
+def test_the_docs_show_every_function():
     shown = {name for text, _ in EXAMPLES for name in re.findall(r"(\w+)\(", text)}
-    assert set(SCALARS) - shown == set()
+    assert {*SCALARS, *FORMS} - shown == set()
     assert len(EXAMPLES) == PAGE.count("\n| `")
-    assert (
-        set(re.findall(r"\b[A-Z][A-Z0-9_]+\b", PAGE.partition("refused by name")[2])) - {"JSON"}
-        == UNSUPPORTED
-    )
-    assert not UNSUPPORTED & set(SCALARS)
 
 
 @pytest.fixture
@@ -367,3 +364,8 @@ def test_bad_constants_and_types_are_refused_as_the_query_is_read(call, cause):
 def test_only_the_clock_and_chance_are_unsteady():
     unsteady = {name for name, binder in SCALARS.items() if not next(bindings(binder))[1].deterministic}
     assert unsteady == {"RANDOM", "UUID", "UNIX_TIMESTAMP", "UNIX_DATE"}
+
+
+def test_a_distance_with_a_null_unit_is_in_kilometres():
+    assert evaluate("GEO_DISTANCE(0, 0, 0, 90, NULL)") == pytest.approx(6371 * math.pi / 2)
+    assert evaluate("GEO_DISTANCE(0, 0, NULL, 90, 'km')") is None

@@ -82,6 +82,14 @@ def _explanation(entity: _Entity) -> list[str]:
     return [*told, *_fields(query.get("fields") or ()), *(query.get("topology") or "").splitlines()]
 
 
+def _function(entity: _Entity) -> list[str]:
+    lines = [f"{entity['type']} FUNCTION {entity['name']}", _brief(entity["description"]) or ""]
+    for form in entity["functions"]:
+        arguments = (f"{it['name']} {it['type']}{'...' * it['isVariadic']}" for it in form["arguments"])
+        lines.append(f"  {entity['name']}({', '.join(arguments)}) -> {form['returnType']}")
+    return lines
+
+
 def _fields(fields: Iterable[_Entity]) -> list[str]:
     rows = ([field["name"], _type(field["schema"]), _role(field)] for field in fields)
     return output.table(["COLUMN", "TYPE", ""], rows)
@@ -129,6 +137,7 @@ _VIEWS: dict[str, Callable[[_Entity], list[str]]] = {
         ["NAME", "TYPE"], ([name, _type(schema)] for name, schema in entity["types"].items())
     ),
     "kafka_topics": _topics,
+    "describe_function": _function,
     "sourceDescription": _source,
     "queryDescription": _explanation,
 }

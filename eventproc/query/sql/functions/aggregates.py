@@ -1,11 +1,13 @@
 """SQL's aggregate functions: their argument and result types, and their accumulators."""
 
 import hashlib
+import math
 import struct
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, Self
 
 from eventproc.model.json_codec import may_hold_non_finite
@@ -15,7 +17,8 @@ from eventproc.query.common.aggregates import ACCUMULATORS, Accumulator
 from eventproc.query.common.encoding import pack, unpack
 from eventproc.query.common.values import key, key_as_written, one_zero, rank
 from eventproc.query.sql.coercion import coercer
-from eventproc.query.sql.functions.binding import Argument
+from eventproc.query.sql.functions.binding import Argument, member
+from eventproc.query.sql.functions.statistics import Correlation, Variance
 
 #: A DECIMAL sum has this many more digits than its values.
 _HEADROOM = 19
@@ -25,6 +28,7 @@ MAX_TOP = 1000
 _ARRAY, _ARRAY_32 = struct.Struct(">BI"), 0xDD
 #: COUNT_DISTINCT is exact below this, and from there on its standard error is about 3%.
 _SKETCH_SIZE = 1024
+_SUMS = "SUM", "SUM_LIST", "AVG", "STDDEV_SAMPLE", "STDDEV_SAMP", "CORRELATION"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,17 +43,21 @@ class SqlAggregate:
     #: Whether each value is wrapped in a list for its accumulator, and whether nulls are then passed too.
     wraps: bool = False
     sees_null: bool = False
+    #: Makes the accumulator's value of the first `takes` arguments. None leaves the row out, as does a NaN.
+    combine: Callable[..., Any] | None = None
+    takes: int = 1
+    #: Whether sessions that merge need each value's number, after it in its wrapping.
+    numbered: bool = False
 
     @property
     def skips_nan(self) -> bool:
         """Whether a NaN is left out, because one would be the result for ever after."""
-        names = "SUM", "AVG", "STDDEV_SAMPLE", "MIN", "MAX", "TOPK", "TOPKDISTINCT"
-        return self.name in names and self.gives.holds("DOUBLE")
+        return self.name in (*_SUMS, "MIN", "MAX", "TOPK", "TOPKDISTINCT") and self.gives.holds("DOUBLE")
 
     @property
     def reversible(self) -> bool:
         """Whether a value can be retracted, as it must be when a table's row changes."""
-        return self.name in ("COUNT", "SUM", "AVG", "STDDEV_SAMPLE", "COLLECT_LIST", "HISTOGRAM")
+        return self.name in (*_SUMS, "COUNT", "COLLECT_LIST", "HISTOGRAM", "ATTR")
 
 
 class _Listed(Accumulator):
@@ -129,13 +137,60 @@ def _index(values: list[Any], sought: Any) -> int | None:
 
 
 class Top(_Listed):
-    def __init__(self, count: int, distinct: bool) -> None:
+    def __init__(self, count: int, distinct: bool, order: Callable[[Any], Any] = rank) -> None:
         super().__init__()
-        self._count, self._distinct = count, distinct
+        self._count, self._distinct, self._order = count, distinct, order
 
     def add(self, value: Any, number: int) -> None:
         if not (self._distinct and value in self.values):
-            self.values = sorted([*self.values, value], key=rank, reverse=True)[: self._count]
+            self.values = sorted([*self.values, value], key=self._order, reverse=True)[: self._count]
+
+
+class Ends(_Listed):
+    """The first or the last few values to arrive. Each comes wrapped, and in a session with its number."""
+
+    def __init__(self, count: int, last: bool) -> None:
+        super().__init__()
+        self._kept = slice(-count, None) if last else slice(count)
+
+    def add(self, value: Any, number: int) -> None:
+        self.values = [*self.values, value][self._kept]
+
+    def merge(self, later: Self) -> None:
+        self.values = sorted(self.values + later.values, key=itemgetter(1))[self._kept]
+
+    def result(self) -> Any:
+        return [each[0] for each in self.values]
+
+
+class Sole(Accumulator):
+    """The value that all the rows have, or null if they differ. Each comes wrapped, as a null counts."""
+
+    def __init__(self) -> None:
+        self._counted: dict[Any, list[Any]] = {}
+
+    def add(self, value: Any, number: int) -> None:
+        self._count(value[0], 1)
+
+    def remove(self, value: Any, number: int) -> None:
+        self._count(value[0], -1)
+
+    def merge(self, later: Self) -> None:
+        self.load(later.dump())
+
+    def result(self) -> Any:
+        return self.dump()[0][0] if len(self._counted) == 1 else None
+
+    def dump(self) -> Any:
+        return [*self._counted.values()]
+
+    def load(self, state: Any) -> None:
+        for value, count in state:
+            self._count(value, count)
+
+    def _count(self, value: Any, more: int) -> None:
+        if (count := self._counted.pop(known := key(value), [value, 0])[1] + more) > 0:
+            self._counted[known] = [value, count]
 
 
 class DistinctCount(_Listed):
@@ -194,10 +249,20 @@ def _shared(name: str) -> Callable[[], Accumulator]:
 
 def _sole_type(name: str, args: Sequence[Argument], takes: str, fits: Callable[[DataType], bool]) -> DataType:
     if len(args) != 1 or not (args[0].type.is_known and fits(args[0].type)):
-        raise types.TypeMismatchError(
-            f"{name} takes {takes}, and has ({', '.join(str(each.type) for each in args)})"
-        )
+        raise _mismatch(name, args, takes)
     return args[0].type
+
+
+def _mismatch(name: str, args: Sequence[Argument], takes: str) -> types.TypeMismatchError:
+    return types.TypeMismatchError(
+        f"{name} takes {takes}, and has ({', '.join(str(it.type) for it in args)})"
+    )
+
+
+def _count_in(args: Sequence[Argument]) -> int | None:
+    """The last argument, if it is a constant that says how many values to keep."""
+    count = args[-1].constant if args[1:] and args[-1].type == INTEGER else None
+    return count if count and 0 < count <= MAX_TOP else None
 
 
 def _count(name: str, args: Sequence[Argument]) -> SqlAggregate:
@@ -206,13 +271,40 @@ def _count(name: str, args: Sequence[Argument]) -> SqlAggregate:
     return SqlAggregate(name, _shared("count") if name == "COUNT" else DistinctCount, BIGINT)
 
 
+def sum_type(kind: DataType) -> DataType:
+    if kind.base == "DECIMAL":
+        return types.decimal(min(kind.precision + _HEADROOM, types.MAX_DIGITS), kind.scale)
+    return BIGINT if kind == INTEGER else kind
+
+
 def _sum(name: str, args: Sequence[Argument]) -> SqlAggregate:
-    kind = _sole_type(name, args, "a number", lambda it: it.numeric)
-    exact = kind.base == "DECIMAL"
-    if exact:
-        kind = types.decimal(min(kind.precision + _HEADROOM, types.MAX_DIGITS), kind.scale)
-    fitted = coercer(gives := BIGINT if kind == INTEGER else kind)
-    return SqlAggregate(name, _shared("decimal sum" if exact else "sum"), gives, lambda it: fitted(it or 0))
+    fitted = coercer(gives := sum_type(_sole_type(name, args, "a number", lambda it: it.numeric)))
+    maker = _shared("decimal sum" if gives.base == "DECIMAL" else "sum")
+    return SqlAggregate(name, maker, gives, lambda it: fitted(it or 0))
+
+
+def _sum_list(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    arrays = [types.array_of(each) for each in (INTEGER, BIGINT, DOUBLE)]
+    kind = member(_sole_type(name, args, "an ARRAY of INTEGER, BIGINT or DOUBLE", arrays.__contains__))
+    total: Callable[[Any], Any] = math.fsum if kind == DOUBLE else sum
+
+    def combine(array: list[Any] | None) -> Any:
+        return total(filter(None, array)) if array else None
+
+    return replace(_sum(name, [Argument(kind)]), combine=combine)
+
+
+def _correlation(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    if len(args) != 2 or not all(each.type.numeric for each in args):
+        raise _mismatch(name, args, "two numbers")
+
+    def pair(*values: Any) -> Any:
+        if None in values:
+            return None
+        x, y = (each if type(each) is int else float(each) for each in values)
+        return [x, y] if x == x and y == y else math.nan
+
+    return SqlAggregate(name, Correlation, DOUBLE, combine=pair, takes=2)
 
 
 def _mean(name: str, args: Sequence[Argument]) -> SqlAggregate:
@@ -220,7 +312,7 @@ def _mean(name: str, args: Sequence[Argument]) -> SqlAggregate:
     if exact and name != "AVG":
         raise types.TypeMismatchError(f"{name} takes no DECIMAL; CAST it to DOUBLE")
     maker = "decimal avg" if exact else "avg" if name == "AVG" else "stddev"
-    return SqlAggregate(name, _shared(maker), DOUBLE, coercer(DOUBLE))
+    return SqlAggregate(name, Variance if name == "STDDEV_SAMP" else _shared(maker), DOUBLE, coercer(DOUBLE))
 
 
 def _min_or_max(name: str, args: Sequence[Argument]) -> SqlAggregate:
@@ -229,14 +321,20 @@ def _min_or_max(name: str, args: Sequence[Argument]) -> SqlAggregate:
 
 
 def _by_offset(name: str, args: Sequence[Argument]) -> SqlAggregate:
-    if len(args) > 1 and args[1].type == INTEGER:
-        raise types.TypeMismatchError(f"{name} of several values is not supported; use COLLECT_LIST")
-    flagged = len(args) == 2 and args[1].type == BOOLEAN and args[1].constant is not None
-    kind = _sole_type(
-        name, args[:1] if flagged else args, "a value, and perhaps TRUE or FALSE", lambda _: True
-    )
-    maker = _shared("first" if name.startswith("EARLIEST") else "last")
-    return SqlAggregate(name, maker, kind, wraps=True, sees_null=flagged and not args[1].constant)
+    flagged = len(args) > 1 and args[-1].type == BOOLEAN and args[-1].constant is not None
+    rest, last = args[: len(args) - flagged], name.startswith("LATEST")
+    count, sees_null = _count_in(rest), flagged and not args[-1].constant
+    if len(rest) != (2 if count else 1) or not (kind := rest[0].type).is_known:
+        raise _mismatch(name, args, f"a value, perhaps a count of 1 to {MAX_TOP}, and perhaps TRUE or FALSE")
+    if not count:
+        return SqlAggregate(name, _shared("last" if last else "first"), kind, wraps=True, sees_null=sees_null)
+    maker = partial(Ends, count, last)
+    return SqlAggregate(name, maker, types.array_of(kind), wraps=True, sees_null=sees_null, numbered=True)
+
+
+def _attr(name: str, args: Sequence[Argument]) -> SqlAggregate:
+    kind = _sole_type(name, args, "one value", lambda _: True)
+    return SqlAggregate(name, Sole, kind, wraps=True, sees_null=True)
 
 
 def _collect(name: str, args: Sequence[Argument]) -> SqlAggregate:
@@ -245,10 +343,20 @@ def _collect(name: str, args: Sequence[Argument]) -> SqlAggregate:
 
 
 def _top(name: str, args: Sequence[Argument]) -> SqlAggregate:
-    count = args[1].constant if len(args) == 2 and args[1].type == INTEGER else None
-    takes = f"a number or a STRING, and a count of 1 to {MAX_TOP}"
-    _sole_type(name, args[:1], takes, lambda it: not it.nested and 0 < (count or 0) <= MAX_TOP)
-    return SqlAggregate(name, partial(Top, count or 0, name != "TOPK"), types.array_of(args[0].type))
+    count, kinds, distinct = _count_in(args), [each.type for each in args[:-1]], name != "TOPK"
+    if not count or kinds[0].nested or (distinct and kinds[1:]) or not all(it.is_known for it in kinds):
+        more = "" if distinct else " perhaps other columns,"
+        raise _mismatch(name, args, f"a number or a STRING,{more} and a count of 1 to {MAX_TOP}")
+    if not kinds[1:]:
+        return SqlAggregate(name, partial(Top, count, distinct), types.array_of(kinds[0]))
+    names = ["sort_col", *(f"col{n}" for n in range(len(kinds) - 1))]
+
+    def row(first: Any, *others: Any) -> Any:
+        return first if first is None or first != first else dict(zip(names, (first, *others), strict=True))
+
+    gives = types.array_of(DataType("STRUCT", fields=tuple(zip(names, kinds, strict=True))))
+    maker = partial(Top, count, False, lambda it: rank(it["sort_col"]))
+    return SqlAggregate(name, maker, gives, combine=row, takes=len(kinds))
 
 
 def _histogram(name: str, args: Sequence[Argument]) -> SqlAggregate:
@@ -262,6 +370,10 @@ AGGREGATES: dict[str, Callable[[str, Sequence[Argument]], SqlAggregate]] = {
     "SUM": _sum,
     "AVG": _mean,
     "STDDEV_SAMPLE": _mean,
+    "STDDEV_SAMP": _mean,
+    "SUM_LIST": _sum_list,
+    "CORRELATION": _correlation,
+    "ATTR": _attr,
     "MIN": _min_or_max,
     "MAX": _min_or_max,
     "EARLIEST_BY_OFFSET": _by_offset,

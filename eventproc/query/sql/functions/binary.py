@@ -1,6 +1,8 @@
 """Functions of BYTES."""
 
+import hashlib
 import struct
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +44,32 @@ def _encoding(name: str) -> tuple[Callable[[str], bytes], Callable[[bytes], str]
     if name.lower() not in _ENCODINGS:
         raise ValueError(f"the encoding is one of {', '.join(_ENCODINGS)}")
     return _ENCODINGS[name.lower()]
+
+
+def _encode(text: str, source: str, target: str) -> str:
+    read, write = _encoding(source)[0], _encoding(target)[1]
+    if source.lower() == "base64":  # also in the alphabet for URLs, and without padding
+        text = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
+        text += "=" * (-len(text) % 4)
+    elif source.lower() == "hex" and text.startswith("0x"):
+        text = "0" * (len(text) % 2) + text[2:]
+    elif source.lower() == "hex" and text.startswith(("x'", "X'")) and text.endswith("'"):
+        text = text[2:-1]
+    return bounded(read(text).hex() if target.lower() == "hex" else write(read(text)))
+
+
+def _md5(text: str) -> str:
+    return hashlib.md5(text.encode("utf-8", "replace"), usedforsecurity=False).hexdigest()
+
+
+def _uuid_text(data: bytes) -> str:
+    if len(data) != 16:
+        raise ValueError("a UUID needs exactly 16 bytes")
+    return str(uuid.UUID(bytes=data))
+
+
+def _uuid(arguments: Sequence[Argument]) -> Bound:
+    return (function(_uuid_text, "BYTES", STRING) if arguments else strings.FUNCTIONS["UUID"])(arguments)
 
 
 def _order(name: str) -> str:
@@ -96,6 +124,9 @@ FUNCTIONS: dict[str, Binder] = {
     "FROM_BYTES": function(
         lambda data, name: bounded(_encoding(name)[1](data)), "BYTES, STRING", STRING, checks={1: _encoding}
     ),
+    "ENCODE": function(_encode, "STRING, STRING, STRING", STRING),
+    "MD5": function(_md5, "STRING", STRING),
+    "UUID": _uuid,
     "INT_FROM_BYTES": _number("i", INTEGER),
     "BIGINT_FROM_BYTES": _number("q", BIGINT),
     "DOUBLE_FROM_BYTES": _number("d", DOUBLE),

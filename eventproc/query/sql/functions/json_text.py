@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NoReturn
 
-from eventproc.query.catalog.types import BOOLEAN, INTEGER, STRING, array_of
+from eventproc.query.catalog.types import BOOLEAN, INTEGER, STRING, array_of, map_of
 from eventproc.query.common.java.numbers import to_decimal
 from eventproc.query.common.java.text import as_text
 from eventproc.query.sql.functions.binding import Argument, Binder, Bound, check, function
@@ -21,7 +21,7 @@ MAX_JSON_DEPTH = 100
 MAX_PATH = 1_000
 
 _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
-_STEP = re.compile(r'\.([^.\[\]*"]+)|\.?\[([0-9]{1,18})\]|\.?\["([^"]*)"\]')
+_STEP = re.compile(r'\.([^.\[\]*"]+)|\.?\[(-?[0-9]{1,18})\]|\.?\["([^"]*)"\]')
 _INVALID = object()
 
 
@@ -96,6 +96,10 @@ def _extract(text: str, path: str) -> str | None:
             value = value[step]
         else:
             return None
+    return _unquoted(value)
+
+
+def _unquoted(value: Any) -> str:
     return str(value) if isinstance(value, str) else _write(value)
 
 
@@ -130,7 +134,31 @@ def _to_json(arguments: Sequence[Argument]) -> Bound:
     return Bound((lambda value: _write(spell(value))) if spell else _write, STRING, True)
 
 
+def _records(text: str) -> dict[str, str] | None:
+    if not isinstance(value := _parse(text), dict):
+        return None
+    check_count(len(value))
+    return {key: _unquoted(each) for key, each in value.items()}
+
+
+def _items(text: str) -> list[str] | None:
+    if not isinstance(value := _parse(text), list):
+        return None
+    check_count(len(value))
+    return [*map(_write, value)]
+
+
+def _concat(*texts: str) -> str:
+    values = [*map(_parse, texts)]
+    if all(isinstance(each, dict) for each in values):
+        return _write({key: inner for each in values for key, inner in each.items()})
+    return _write([inner for each in values for inner in (each if isinstance(each, list) else [each])])
+
+
 FUNCTIONS: dict[str, Binder] = {
+    "JSON_CONCAT": function(_concat, "STRING...", STRING),
+    "JSON_ITEMS": function(_items, "STRING", array_of(STRING)),
+    "JSON_RECORDS": function(_records, "STRING", map_of(STRING)),
     "EXTRACTJSONFIELD": function(_extract, "STRING, STRING", STRING, checks={1: _steps}),
     "IS_JSON_STRING": function(
         lambda text: text is not None and _read(text, _decode_standard) is not _INVALID,

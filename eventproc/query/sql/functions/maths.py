@@ -66,7 +66,7 @@ def _to_places(mode: str, arguments: Sequence[Argument]) -> Bound:
 
 def _log(first: Any, second: Any = None) -> float:
     if second is None:
-        return UNARY["log10"](first)
+        return UNARY["log"](first)
     base = float(first)
     return math.nan if base <= 0 or base == 1 else UNARY["log"](second) / UNARY["log"](base)
 
@@ -94,13 +94,15 @@ def _radius(unit: str) -> int:
     return _RADII[unit.lower()]
 
 
-def _distance(lat1: Any, lon1: Any, lat2: Any, lon2: Any, unit: str = "km") -> float:
+def _distance(lat1: Any, lon1: Any, lat2: Any, lon2: Any, unit: str | None = None) -> float | None:
+    if None in (lat1, lon1, lat2, lon2):
+        return None
     lat1, lon1, lat2, lon2 = map(float, (lat1, lon1, lat2, lon2))
     if not (abs(lat1) <= 90 and abs(lat2) <= 90 and abs(lon1) <= 180 and abs(lon2) <= 180):
         raise ValueError("a latitude is from -90 to 90, and a longitude from -180 to 180")
     north, east = math.sin(math.radians(lat2 - lat1) / 2), math.sin(math.radians(lon2 - lon1) / 2)
     haversine = north**2 + east**2 * math.cos(math.radians(lat1)) * math.cos(math.radians(lat2))
-    return 2 * _radius(unit) * math.asin(min(1, math.sqrt(haversine)))
+    return 2 * _radius("km" if unit is None else unit) * math.asin(min(1, math.sqrt(haversine)))
 
 
 FUNCTIONS: dict[str, Binder] = {
@@ -123,6 +125,6 @@ FUNCTIONS: dict[str, Binder] = {
     "GREATEST": partial(_extreme, max),
     "LEAST": partial(_extreme, min),
     "GEO_DISTANCE": function(
-        _distance, "number, number, number, number, [STRING]", DOUBLE, checks={4: _radius}
+        _distance, "number, number, number, number, [STRING]", DOUBLE, sees_null=True, checks={4: _radius}
     ),
 }

@@ -23,11 +23,3 @@ SCALARS: dict[str, Binder] = {
     # After `strings`, some of whose functions it extends.
     **binary.FUNCTIONS,
 }
-
-#: ksqlDB's scalar and table functions that are not here.
-UNSUPPORTED = frozenset(
-    {
-        *("EXPLODE", "CUBE_EXPLODE", "TRANSFORM", "FILTER", "REDUCE"),
-        *("ENCODE", "MD5", "JSON_CONCAT", "JSON_ITEMS", "JSON_RECORDS"),
-    }
-)

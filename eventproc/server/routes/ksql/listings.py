@@ -10,15 +10,14 @@ from eventproc.query.common.errors import TextError
 from eventproc.query.sql import syntax
 from eventproc.query.sql.analyser import analyse
 from eventproc.query.sql.formats.choosing import format_properties
-from eventproc.query.sql.functions.aggregates import AGGREGATES
-from eventproc.query.sql.resolver import function_names
 from eventproc.query.sql.sinks import into_list
 from eventproc.server.engine.command_log import INTERNAL_PREFIX, CatalogState, Command, StoredQuery
 from eventproc.server.engine.node import ServerNode
 from eventproc.server.engine.persistent import ClusterReport, QueryReport, total_skipped
+from eventproc.server.routes.ksql.functions import describe_function, find_function, list_functions
 from eventproc.server.routes.requests import Json
 
-Listing = syntax.Show | syntax.Describe | syntax.Explain
+Listing = syntax.Show | syntax.Describe | syntax.DescribeFunction | syntax.Explain
 
 SERVICE_ID = "eventproc"
 _SHOWABLE = (
@@ -44,6 +43,8 @@ def resolve(node: ServerNode, state: CatalogState, statement: Listing) -> Any:
         return None
     if isinstance(statement, syntax.Describe):
         return node.backend.finder(state)(statement.name)
+    if isinstance(statement, syntax.DescribeFunction):
+        return find_function(statement.name)
     if isinstance(statement.query, syntax.Select):
         return analyse(statement.query, node.backend.finder(state))
     name, at = statement.query
@@ -60,6 +61,8 @@ async def execute(
     if isinstance(statement, syntax.Describe):
         description = await _describe(node, state, subject, statement.extended)
         return {"@type": "sourceDescription", "sourceDescription": description}
+    if isinstance(statement, syntax.DescribeFunction):
+        return describe_function(subject)
     if isinstance(statement, syntax.Explain):
         description = await backend.blocking(_explain, node, subject)
         return {"@type": "queryDescription", "queryDescription": description}
@@ -72,9 +75,7 @@ async def execute(
             pushes = [_query_entry(each.id, each.text, "PUSH", running) for each in records]
             return {"@type": "queries", "queries": _queries(node, state.sql_queries) + pushes}
         case "FUNCTIONS":
-            kinds = {name: "AGGREGATE" if name in AGGREGATES else "SCALAR" for name in function_names()}
-            functions = [{"name": name, "type": kind} for name, kind in kinds.items()]
-            return {"@type": "function_names", "functions": functions}
+            return list_functions()
         case "TYPES":
             return {"@type": "type_list", "types": {name: _schema(it) for name, it in state.types.items()}}
         case "VARIABLES":
