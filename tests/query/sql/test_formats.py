@@ -177,7 +177,7 @@ def test_a_join_meets_keys_in_other_formats_and_has_the_first_inputs():
     [
         (
             "o (a ARRAY<INT>) WITH (VALUE_FORMAT = 'DELIMITED')",
-            "cannot hold ARRAY; use VALUE_FORMAT = 'JSON'",
+            "cannot hold ARRAY; use JSON",
         ),
         ("o (a INT, b INT) WITH (VALUE_FORMAT = 'KAFKA')", "holds only one column"),
         ("o (a BOOLEAN) WITH (VALUE_FORMAT = 'KAFKA')", "cannot hold BOOLEAN"),
@@ -192,7 +192,7 @@ def test_a_join_meets_keys_in_other_formats_and_has_the_first_inputs():
         ("o (a INT) WITH (FORMAT = 'JSON', VALUE_FORMAT = 'KAFKA')", "FORMAT sets the VALUE_FORMAT too"),
         ("o WITH (VALUE_FORMAT = 'DELIMITED')", "do not name their columns"),
         ("o AS SELECT k, ARRAY[b] FROM s", "cannot hold ARRAY"),
-        ("o AS SELECT ARRAY[b], a FROM s PARTITION BY ARRAY[b]", "use KEY_FORMAT = 'JSON'"),
+        ("o AS SELECT ARRAY[b], a FROM s PARTITION BY ARRAY[b]", "with KEY_FORMAT = 'JSON'"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(text, message):

@@ -95,10 +95,7 @@ def _usual_key_format(relation: Relation, value_format: FormatName, source: Rela
 
 def _check_holds(part: str, name: str, kinds: Sequence[DataType]) -> None:
     if fault := FORMATS[name].fault(kinds):
-        raise TypeMismatchError(
-            f"the {part}_FORMAT {name} cannot hold this {part.lower()}, as it {fault}; use "
-            f"{part}_FORMAT = 'JSON'"
-        )
+        raise TypeMismatchError(f"the {part}_FORMAT {name} {fault}; use JSON, with {part}_FORMAT = 'JSON'")
 
 
 def _options(part: str, name: str, given: dict[str, Any], inherited: FormatOptions) -> FormatOptions:

@@ -5,16 +5,17 @@ An empty field is null. Only in a key is `""` the empty string, so that its grou
 
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from eventproc.model.text import decode_text, encode_text
 from eventproc.query.catalog.relations import ColumnDef
-from eventproc.query.catalog.types import TIME_RANGES, DataType
+from eventproc.query.catalog.types import DataType
 from eventproc.query.common.java.text import as_text
 from eventproc.query.sql.formats.base import Format, Layout, Reader, Writer, column_coercer
 from eventproc.query.sql.temporal import bytes_text
 
-_WHOLE = re.compile("-?[0-9]{1,19}")
+_PLAIN = re.compile(r"-?[0-9]{1,200}(\.[0-9]{1,200})?")
 _TEXT: dict[str, Callable[[Any], str]] = {"DECIMAL": lambda value: format(value, "f"), "BYTES": bytes_text}
 #: The quote and the line's end cannot also separate fields.
 NO_DELIMITERS = '"\r\n'
@@ -70,12 +71,14 @@ class Delimited(Format):
 def _parser(column: ColumnDef) -> Callable[[str], Any]:
     if column.type.base == "STRING":
         return str
-    coerce, is_time = column_coercer(column), column.type.base in TIME_RANGES
+    coerce, is_number = column_coercer(column), column.type.numeric or column.type.temporal
 
     def parse(text: str) -> Any:
         if text and not (text := text.strip()):
             return None
-        return coerce(int(text) if (is_time or column.type.numeric) and _WHOLE.fullmatch(text) else text)
+        if is_number and (found := _PLAIN.fullmatch(text)):
+            return coerce(Decimal(text) if found[1] else int(text))
+        return coerce(text)
 
     return parse
 
