@@ -6,8 +6,10 @@ from decimal import Decimal
 
 import pytest
 
+from eventproc import EventData
 from eventproc.model.keys import CANONICAL
 from eventproc.model.serdes import PLAIN_DATA, Serdes, for_keys
+from eventproc.streams.runtime import key_survey
 from eventproc.streams.runtime.key_survey import KeySurvey
 
 TIMES = [datetime(2026, 1, 1, tzinfo=zone) for zone in (None, UTC, timezone(timedelta(hours=9)))]
@@ -47,3 +49,19 @@ def test_an_app_with_simple_keys_gets_the_canonical_format():
     for key in "a", 1, ("a", 1), {"a": 1, "b": 2}:
         survey.add_stored(PLAIN_DATA, PLAIN_DATA.serialize(key))
     assert survey.result == CANONICAL
+
+
+async def test_a_topic_that_is_trimmed_meanwhile_is_read_from_its_new_start(
+    bench, client, topic, monkeypatch
+):
+    await client.create_topic(1)
+    await client.send(EventData(b"", key=key) for key in "abc")
+    offset_ranges = key_survey.offset_ranges
+
+    async def overtaken(log, topic, partitions):
+        found = await offset_ranges(log, topic, partitions)
+        await log.trim(topic, {0: 2})
+        return found
+
+    monkeypatch.setattr(key_survey, "offset_ranges", overtaken)
+    assert [key async for key in key_survey._keys(bench.log, topic, 1, None)] == [b"c"]

@@ -14,7 +14,7 @@ from typing import Any
 from eventproc.core.worker.start_positions import offset_ranges
 from eventproc.logs.base import Log, TopicMetadata
 from eventproc.logs.buffers import wait_for_event
-from eventproc.model.errors import EventProcError
+from eventproc.model.errors import EventProcError, PositionError
 from eventproc.model.keys import KeyFormat
 from eventproc.model.serde import Serde
 from eventproc.model.serdes import PLAIN_DATA, Serdes, for_keys, format_name
@@ -126,21 +126,34 @@ def _record_key(kind: str, entry: bytes) -> bytes:
 
 
 async def _keys(log: Log, topic: str, partitions: int, last: int | None) -> AsyncIterator[bytes]:
+    for number, whole in (await offset_ranges(log, topic, range(partitions))).items():
+        offsets = whole[-last:] if last else whole
+        while offsets:
+            try:
+                async for key in _keys_at(log, topic, number, offsets):
+                    yield key
+                break
+            except PositionError:
+                # A worker that already runs deletes what it has read of a repartition topic.
+                start = (await offset_ranges(log, topic, [number]))[number].start
+                if start <= offsets.start:
+                    raise
+                offsets = range(start, offsets.stop)
+
+
+async def _keys_at(log: Log, topic: str, partition: int, offsets: range) -> AsyncIterator[bytes]:
     wake = asyncio.Event()
-    for number, offsets in (await offset_ranges(log, topic, range(partitions))).items():
-        if not offsets:
-            continue
-        with closing(log.read(topic, number, (offsets[-last:] if last else offsets).start, wake)) as reader:
-            while (before := reader.position) < offsets.stop:
-                for key in dict.fromkeys(event.key for event in reader.take(_CHUNK)):
-                    if key:
-                        yield key
-                if reader.position > before:
-                    await asyncio.sleep(0)
-                elif reader.failure:
-                    raise reader.failure
-                else:
-                    await wait_for_event(wake, 1)
+    with closing(log.read(topic, partition, offsets.start, wake)) as reader:
+        while (before := reader.position) < offsets.stop:
+            for key in dict.fromkeys(event.key for event in reader.take(_CHUNK)):
+                if key:
+                    yield key
+            if reader.position > before:
+                await asyncio.sleep(0)
+            elif reader.failure:
+                raise reader.failure
+            else:
+                await wait_for_event(wake, 1)
 
 
 def _parts(key: Any) -> Iterator[Any]:
