@@ -58,7 +58,7 @@ def test_the_reference_has_what_public_calls_take_and_return(documented, member)
 
 def test_signatures_show_defaults_and_not_the_checks_of_options(site):
     text = re.sub(r"<[^>]+>", "", (site / "docs/reference/processor.html").read_text())
-    assert "max_size: int = 500" in text and "retry: RetryOptions | None" in text and "Annotated" not in text
+    assert "enabled: bool = True" in text and "retry: RetryOptions | None" in text and "Annotated" not in text
 
 
 def test_search_finds_a_method_and_nothing_comes_from_another_host(site, browser):
