@@ -29,6 +29,7 @@ from eventproc.streams.state.file import StateFile
 from eventproc.streams.state.store import CacheBudget, Store
 from eventproc.streams.state.views import CommittedStores
 from eventproc.streams.topology import Topology, nodes_of
+from eventproc.testing.async_calls import BlockingCalls
 from eventproc.testing.clock import ManualClock
 
 #: If one call leads to this many events, the topology is assumed to feed itself in an endless loop.
@@ -95,6 +96,7 @@ class TopologyTestDriver:
         #: An app learns these again before a restarted task goes on.
         self._holds: dict[tuple[str, int], int] = {}
         self._output: defaultdict[str, list[EventData]] = defaultdict(list)
+        self._calls = BlockingCalls()
         self._file = StateFile()
         self._globals = {spec: self._new_store(spec, 0) for spec in plan.globals}
         self._stores = [
@@ -199,6 +201,7 @@ class TopologyTestDriver:
     def __del__(self) -> None:
         if file := getattr(self, "_file", None):
             file.close()
+            self._calls.close()
 
     def _new_store(self, spec: StoreSpec, partition: int) -> Store:
         return Store(self._file.table(f"{self._plan.store_names[spec]}/{partition}"), CacheBudget())
@@ -263,7 +266,7 @@ class TopologyTestDriver:
                 for each in engine.inputs:
                     if each.topic == event.topic:
                         each.events.append(event)
-                        self._run_to_idle(engine, engine.run(_NoDeadline()))
+                        self._run_to_idle(engine, self._run(engine))
         self._queue.clear()
         raise ConfigurationError(f"one call led to {_MAX_EVENTS:,} records; does the topology feed itself?")
 
@@ -283,7 +286,7 @@ class TopologyTestDriver:
             ran = False
             for engine in self._engines if frontiers else ():
                 if self._release(engine, frontiers):
-                    self._run_to_idle(engine, engine.run(_NoDeadline()) or engine.tick(_NoDeadline()))
+                    self._run_to_idle(engine, self._run(engine) or engine.tick(_NoDeadline()))
                     ran = True
             if ran:
                 return True
@@ -312,6 +315,20 @@ class TopologyTestDriver:
                 self._holds[each.topic, each.partition] = hold
         return any(each.has_work for each in engine.inputs)
 
+    def _run(self, engine: Engine) -> Failure | None:
+        """An engine leaves records in its inputs while too many wait for calls."""
+        while not (failure := engine.run(_NoDeadline())) and engine.in_flight:
+            if failure := self._land(engine):
+                break
+        return failure
+
+    def _land(self, engine: Engine) -> Failure | None:
+        while engine.in_flight:
+            self._calls.make(engine.async_steps)
+            if failure := engine.release(_NoDeadline()):
+                return failure
+        return None
+
     def _run_to_idle(self, engine: Engine, failure: Failure | None) -> None:
         """Commit, and then tick until the engine has no due work left."""
         self._commit(engine, failure)
@@ -321,7 +338,7 @@ class TopologyTestDriver:
             self._commit(engine, engine.tick(_NoDeadline()))
 
     def _commit(self, engine: Engine, failure: Failure | None) -> None:
-        if failure:
+        if failure := failure or self._land(engine):
             self._engines[engine.context.partition] = self._new_engine(engine.context.partition)
             raise failure.error
         commit = engine.seal()

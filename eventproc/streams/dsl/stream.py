@@ -3,7 +3,7 @@
 # The DSL's classes are public, and use each other's private fields by design.
 # ruff: noqa: SLF001
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Literal, final, overload
@@ -18,6 +18,7 @@ from eventproc.streams.dsl.grouped import KGroupedStream
 from eventproc.streams.dsl.joins import join_streams, join_table, late_for_join
 from eventproc.streams.dsl.table import GlobalKTable, KTable, materialized_table
 from eventproc.streams.operators import stateless
+from eventproc.streams.planning.async_levels import async_map
 from eventproc.streams.planning.graph import optional_name
 from eventproc.streams.processor import Supplier, processor_node
 from eventproc.streams.records import K2, V2, K, R, V
@@ -58,6 +59,17 @@ class KStream(Generic[K, V]):
     def map_values(self, mapper: Callable[[V], V2]) -> "KStream[K, V2]":
         """Replace each value with `mapper(value)`, also a null one. Does not mark the stream."""
         return KStream(self._flow.apply("map_values", stateless.map_values, mapper).new_values())
+
+    def map_values_async(
+        self, function: Callable[[V], Awaitable[V2]], concurrency: int = 100
+    ) -> "KStream[K, V2]":
+        """Replace each value with `await function(value)`, as for a look-up over the network.
+
+        Each task has up to `concurrency` calls running on the worker's event loop, and passes their results
+        on in the order of the records. A call may be repeated after a failure, even with `exactly_once`.
+        Does not mark the stream. Example: `orders.map_values_async(add_customer, concurrency=20)`
+        """
+        return KStream(self._flow.at(async_map(self._flow.node, function, concurrency)).new_values())
 
     def flat_map(self, mapper: Callable[[K, V], Iterable[tuple[K2, V2]]]) -> "KStream[K2, V2]":
         """Replace each record with the zero or more `(key, value)` pairs from `mapper(key, value)`.

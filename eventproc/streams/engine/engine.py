@@ -66,6 +66,8 @@ class Engine:
         self.stages = list(self._wiring.stages)
         self.inputs = self.context.inputs = [each for stage in self.stages for each in stage.inputs]
         self.has_ticks = any(stage.ticks for stage in self.stages)
+        self._queues = [queue for stage in self.stages for queue in stage.queues]
+        self.async_steps = [step for queue in self._queues for step in queue.steps]
         #: No step needs a tick before this wall-clock time.
         self.quiet_until = -math.inf
 
@@ -120,6 +122,20 @@ class Engine:
         self.quiet_until = quiet_until
         return None
 
+    def release(self, deadline: Deadline) -> Failure | None:
+        """Pass on the results of the `async_steps`' finished calls. A failure is as one of `run`."""
+        context = self.context
+        context.horizon = self._present_ms() + MAX_AHEAD_MS
+        for stage in self.stages:
+            if stage.can_release:
+                size = self._output_size()
+                failure = stage.release(deadline)
+                self.last_event, self.quiet_until, context.event = context.event, -math.inf, None
+                stage.note_output(self._output_size() - size)
+                if failure:
+                    return failure
+        return None
+
     def times(self) -> Times:
         return self._wiring.times()
 
@@ -142,6 +158,20 @@ class Engine:
     def ready(self) -> bool:
         """Whether `run` has anything to do."""
         return any(stage.ready for stage in self.stages)
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether records wait for calls. They have left the inputs, so nothing may be committed."""
+        return any(queue.entries for queue in self._queues)
+
+    @property
+    def can_release(self) -> bool:
+        return self.in_flight and any(stage.can_release for stage in self.stages)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether so many records wait for calls that no timer should add to them."""
+        return any(queue.full for queue in self._queues)
 
     @property
     def waiting(self) -> int:
@@ -168,6 +198,7 @@ class Engine:
 
     def seal(self) -> Commit:
         """Begin a commit. Call `committed` on each store that has changes before the next `seal`."""
+        assert not self.in_flight
         context = self.context
         for save in context.before_commit:
             save()

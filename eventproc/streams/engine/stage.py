@@ -8,6 +8,7 @@ from typing import Any
 
 from eventproc.model.events import EventData
 from eventproc.model.serdes import fast_path
+from eventproc.streams.engine.call_queue import CallQueue, WhileRoom
 from eventproc.streams.engine.dated_ahead import DATED_AHEAD
 from eventproc.streams.engine.inputs import Deadline, Failure, SourceStep, StageInput
 from eventproc.streams.engine.step import StepContext, Tick
@@ -31,6 +32,8 @@ class RunningStage:
     unfinished: list[Iterator[None]] = field(default_factory=list)
     resumes: bool = False
     held: StageInput | None = None
+    #: Where records wait for the calls of `map_values_async`, upstream first.
+    queues: list[CallQueue] = field(default_factory=list)
     #: Whether its last tick left so much to do that it takes no records.
     busy: bool = False
     #: The views of time of its steps.
@@ -52,7 +55,7 @@ class RunningStage:
     @property
     def ready(self) -> bool:
         """Whether it has work, and none of its inputs is still waiting for records."""
-        if self.busy:
+        if self.busy or self.crowded:
             return False
         active = self._active()
         if self.held:
@@ -64,6 +67,26 @@ class RunningStage:
             if source.expects_more and source.bound == bound and not source.has_work:
                 return False
         return any(each.has_work for each in active) and not any(map(_lacks_records, active))
+
+    @property
+    def crowded(self) -> bool:
+        return any(queue.full for queue in self.queues)
+
+    @property
+    def can_release(self) -> bool:
+        # The last queue with entries always has room behind it, so they cannot all wait for each other.
+        return any(
+            queue.has_result and not any(later.full for later in self.queues[number:])
+            for number, queue in enumerate(self.queues, 1)
+        )
+
+    def release(self, deadline: Deadline) -> Failure | None:
+        """Pass the results of finished calls on, in order."""
+        for number, queue in enumerate(self.queues, 1):
+            if failure := queue.release(WhileRoom(deadline, self.queues[number:])):
+                return failure
+        self._catch_up()
+        return None
 
     def note_output(self, size: int) -> None:
         if self.name and size:
@@ -84,6 +107,8 @@ class RunningStage:
         """Process what can be, and leave the rest in the inputs. An event that fails stays there too."""
         inputs, waiting = self._active(), sum(len(each.events) for each in self.inputs)
         self._blocked_by = None
+        if self.queues:
+            deadline = WhileRoom(deadline, self.queues)
         if self.held and ((failure := self._resume(self.held, deadline)) or self.held):
             return failure
         first = self.inputs[0]
@@ -101,10 +126,8 @@ class RunningStage:
                 for each, count in done.items():
                     del each.events[:count]
         self._processed += waiting - sum(len(each.events) for each in self.inputs)
-        if self._processed >= _CATCH_UP_EVERY and not failure:
-            self._processed = 0
-            for time in self.times:
-                time.catch_up()
+        if not failure:
+            self._catch_up()
         return failure
 
     def flush(self) -> Failure | None:
@@ -120,6 +143,12 @@ class RunningStage:
         for each in self.inputs:
             each.note_complete(now)
         return min(each.complete_until for each in self.inputs)
+
+    def _catch_up(self) -> None:
+        if self._processed >= _CATCH_UP_EVERY and not any(queue.entries for queue in self.queues):
+            self._processed = 0
+            for time in self.times:
+                time.catch_up()
 
     def _active(self) -> list[StageInput]:
         return [each for each in self.inputs if not (each.awaits_table if each.feedback else self.paused)]

@@ -1,12 +1,13 @@
 """Creates the running steps of one task from a plan, and tells each where its time comes from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from eventproc.model.serdes import for_counting
+from eventproc.streams.engine.call_queue import CallQueue
 from eventproc.streams.engine.fan_out import connect
 from eventproc.streams.engine.inputs import SourceStep, StageInput
 from eventproc.streams.engine.payload_time import follow_payload
@@ -16,6 +17,7 @@ from eventproc.streams.engine.stamps import sender_number
 from eventproc.streams.engine.step import Step, StepContext, Tick
 from eventproc.streams.engine.stream_time import Origins, StreamTime, TimeSource
 from eventproc.streams.engine.watermarks import Flow, Times, stage_name
+from eventproc.streams.planning.async_levels import AsyncMap, Levels, async_levels
 from eventproc.streams.planning.graph import Node, Operator, Repartition, Sink, Source
 from eventproc.streams.planning.ordering import AHEAD, Ordering
 from eventproc.streams.planning.plan import Plan, Stage
@@ -71,6 +73,8 @@ class Wiring:
         nodes = [node for node in stage.nodes if plan.input_topics[node] & read]
         for node in nodes:
             self._origins[node] = self._output_origins(node)
+        levels = async_levels(plan, nodes)
+        queues = running.queues = self._queues(levels)
         forwards: dict[Node, Forward] = {}
         for node in reversed(nodes):
             children = {
@@ -79,19 +83,30 @@ class Wiring:
                 else forwards[child]
                 for child in plan.children[node]
             }
+            level = levels.of[node]
+            for child in children:
+                if not plan.topic_read_by(child):
+                    for queue in reversed(queues[level + isinstance(node, AsyncMap) : levels.of[child]]):
+                        children[child] = queue.in_turn(children[child])
             children, forwards[node] = connect(node, children, self._exposed)
             if isinstance(node, Sink):
                 forwards[node] = self._sink(running, node, node.topic)
+            elif isinstance(node, AsyncMap):
+                forwards[node] = queues[level].calling(node, plan.names[node], forwards[node])
             elif isinstance(node, Operator):
-                ticks: list[Tick] = []
+                ticks, flushes = list[Tick](), list[Callable[[], None]]()
                 views = partial(self._stream_time, running, node)
                 time = self._output_times[node]
                 by_name = {plan.names[child]: forward for child, forward in children.items()}
-                of_stage = running.flushes, running.unfinished
+                of_stage = flushes, running.unfinished
                 step = Step(plan.names[node], self._context, by_name, ticks, views, time, *of_stage)
                 running.resumes |= node.resumes
                 forwards[node] = node.make(step, forwards[node])
+                for queue in reversed(queues[:level]):
+                    ticks = [queue.tick_in_turn(each) for each in ticks]
+                    flushes = [queue.flush_in_turn(each) for each in flushes]
                 running.ticks[:0] = ticks
+                running.flushes += flushes
         for topic, readers in stage.inputs.items():
             alone = [it for it in readers if plan.transient and isinstance(it, Source) and it.reads_alone]
             sources = [each for each in readers if each not in alone]
@@ -109,6 +124,16 @@ class Wiring:
         if sends and read.intersection(paced):
             running.name, self._paced[running] = stage_name(paced), paced
         return running
+
+    def _queues(self, levels: Levels) -> list[CallQueue]:
+        """One after each level that has an async step, with the times that the steps up to there follow."""
+        count = max((n + isinstance(node, AsyncMap) for node, n in levels.of.items()), default=0)
+        queues = []
+        for level in range(count):
+            before = Origins.of([self._origins[node] for node, n in levels.of.items() if n <= level])
+            times = list(dict.fromkeys((*before.followed, *before.holds)))
+            queues.append(CallQueue(self._context, times, one_at_a_time=levels.one_at_a_time))
+        return queues
 
     def _input(
         self,

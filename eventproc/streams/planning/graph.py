@@ -171,9 +171,10 @@ def check_functions(kind: str, *functions: object) -> None:
             )
 
 
-def check_arguments(kind: str, function: Any, arguments: str) -> None:
+def check_arguments(kind: str, function: Any, arguments: str, *, may_be_async: bool = False) -> None:
     """Check that `function` can be called with `arguments`, a list of names such as "key, value"."""
-    check_functions(kind, function)
+    if not (may_be_async and iscoroutinefunction(function)):
+        check_functions(kind, function)
     try:
         takes = signature(function, follow_wrapped=False)  # a decorator may supply arguments
     except (TypeError, ValueError):  # many built-ins have no signature

@@ -160,7 +160,13 @@ class TaskMonitor:
     def stall(self) -> StallError | None:
         limit, since = self._run.settings.stall_limit, self._run.thread.busy_since
         if since is None or self._guard.now() - since <= limit:
-            return None
+            call = task_loop.calls.oldest() if (task_loop := self.task_loop) else None
+            if call is None or self._guard.now() - call[1] <= limit:
+                return None
+            return StallError(
+                f"a call of step {call[0]!r} has been running for over {limit:g} s, and holds up its task; "
+                "give it a time-out, as with asyncio.timeout"
+            )
         return StallError(
             f"a function of the topology has been running for over {limit:g} s, and holds up all of this "
             "worker's tasks; give the calls in it a time-out"

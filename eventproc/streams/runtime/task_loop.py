@@ -8,6 +8,8 @@ import asyncio
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from eventproc.streams.engine.engine import Commit, Engine
 from eventproc.streams.engine.inputs import Failure, StageInput
 from eventproc.streams.engine.trace import Trace
 from eventproc.streams.errors import LocalStateError
+from eventproc.streams.runtime.async_calls import AsyncCalls
 from eventproc.streams.runtime.committer import Committer, HandledAhead
 from eventproc.streams.runtime.input_reader import InputReader
 from eventproc.streams.runtime.refusals import Refusals, RollBackError
@@ -37,6 +40,8 @@ _MAX_QUIET = 5.0
 _PUBLISH_EVERY = 1.0
 #: The least output that a task may have past the slowest one, in bytes.
 _MIN_LEAD = 256 << 10
+#: In seconds: how long a task that has to close waits for its calls, before it leaves them to the next owner.
+_CALLS_GRACE = 1.0
 
 
 class _Written(NamedTuple):
@@ -44,6 +49,12 @@ class _Written(NamedTuple):
     ends: dict[TopicPartition, int]
     #: By the wall clock, when the task last knew that it owned the changelogs.
     began: float
+
+
+@dataclass
+class _Until:
+    until: float
+    now: Callable[[], float]
 
 
 class TaskLoop:
@@ -71,6 +82,11 @@ class TaskLoop:
         #: The committed positions whose changes the stores already show.
         self.applied = committer.positions
         self._ending = False
+        self.calls = AsyncCalls((), guard)
+        #: While records are in flight, more are taken until this time. Then they have to land, for a commit.
+        self._intake_until = -math.inf
+        #: Whether a tick has run whose results may still be in flight.
+        self._ticked = False
         #: The names of the stages that wait for a slower task. Replaced whole, for other threads.
         self._paused: list[str] = []
         self._reported: dict[InputReader, Exception | None] = {}
@@ -87,6 +103,7 @@ class TaskLoop:
         """
         try:
             self._engine = await self._run.thread.run(self._new_engine)
+            self.calls = AsyncCalls(self._engine.async_steps, self._guard)
             # Tick at once, since due work may have been pending before a rollback.
             self._engine.context.behind = self._engine.has_ticks
             self._engine.context.partition_counts = lambda: self._run.topics.counts
@@ -104,6 +121,7 @@ class TaskLoop:
             if self._writing:
                 self._writing.cancel()
                 await asyncio.gather(self._writing, return_exceptions=True)
+            await self.calls.cancel()
 
     def end(self) -> None:
         """Ask the loop to commit and return, so that a new one starts."""
@@ -144,6 +162,15 @@ class TaskLoop:
         while guard.allows(Gate.WORK):
             if self._writing and self._writing.done():
                 await self._finish_commit()
+            if engine.in_flight:
+                await self._release()
+                self._commit_if_due()
+                if engine.in_flight and not self._takes_more():
+                    if not engine.can_release:
+                        await guard.wait()
+                    continue
+            if not engine.in_flight:
+                self._intake_until = guard.now() + self._run.settings.commit_interval
             self._fill()
             await self._check_placement()
             if await self.inputs.confirm_idleness():
@@ -154,7 +181,9 @@ class TaskLoop:
                 engine.context.behind, told_of_stop = engine.has_ticks, True
             behind = engine.context.behind and not self._retries.ticks
             if self._at_stop() and not engine.context.behind:
-                break
+                await self._land()
+                if not engine.context.behind:
+                    break
             if (lost := next((each.failure for each in self.inputs if each.failure), None)) or self._ending:
                 await self._commit_all()
                 if lost:
@@ -173,10 +202,37 @@ class TaskLoop:
                 self._commit_if_due()
             else:
                 self._commit_if_due()
-                if not engine.ready or engine.full:
+                if (not engine.ready or engine.full) and not engine.can_release:
                     await guard.wait(self._time_to_wait())
         await self._commit_all()
         return True
+
+    def _takes_more(self) -> bool:
+        """The first commit comes at once here too, so that a failure further on does not repeat its calls."""
+        engine, is_first = self._engine, self._commit_at == -math.inf
+        return not (is_first or engine.full or engine.crowded) and self._guard.now() < self._intake_until
+
+    async def _release(self) -> None:
+        """Start calls, and pass on the results of those that have ended. Raises RollBackError."""
+        self.calls.start()
+        if self._engine.can_release:
+            if failure := await self._run.thread.run(self._release_slice):
+                await self._recover(failure)
+                await self._finish_commit()
+                raise RollBackError
+            self.calls.start()
+
+    async def _land(self) -> None:
+        """Return once no record is in flight. Raises HaltedError if the task cannot wait for that."""
+        guard, engine, give_up_at = self._guard, self._engine, math.inf
+        while engine.in_flight:
+            if guard.halted:
+                give_up_at = min(give_up_at, guard.now() + _CALLS_GRACE)
+            if guard.now() >= give_up_at or not guard.allows(Gate.CLOSE):
+                raise HaltedError
+            await self._release()
+            if engine.in_flight and not engine.can_release:
+                await guard.wait(min(_CALLS_GRACE, give_up_at - guard.now()))
 
     def _fill(self) -> None:
         now = self._guard.now()
@@ -222,7 +278,7 @@ class TaskLoop:
         await self._commit_all()
         return None
 
-    # These four run on the work thread.
+    # These run on the work thread.
 
     def _process_slice(self, ticking: bool) -> Failure | None:
         began, cpu = self._guard.now(), time.thread_time()
@@ -235,7 +291,24 @@ class TaskLoop:
         self._refusals.work.trace = None
         self._guard.allow_for(math.inf)
         if not (failure := self._engine.tick(self._guard)):
-            self._tick_at, self._retries.ticks = self._guard.now() + _TICK, None
+            self._tick_at, self._ticked = self._guard.now() + _TICK, True
+            self._note_landed()
+        return failure
+
+    def _note_landed(self) -> None:
+        """A tick has worked only once the calls for its results have."""
+        if self._ticked and not self._engine.in_flight:
+            self._ticked, self._retries.ticks = False, None
+
+    def _release_slice(self) -> Failure | None:
+        guard, began, cpu = self._guard, self._guard.now(), time.thread_time()
+        guard.allow_for(_SLICE)
+        closing = guard.halted and not guard.sealed
+        deadline = _Until(min(began + _SLICE, guard.lease.until), guard.now) if closing else guard
+        if not (failure := self._engine.release(deadline)):
+            self._note_landed()
+            self._state.work_seconds += guard.now() - began
+        self._note_overrun(failure, began, cpu)
         return failure
 
     def _process_records(self, limit: int) -> Failure | None:
@@ -249,12 +322,15 @@ class TaskLoop:
         if before and (not failure or failure.undecodable):  # or else the slice is rolled back
             self._note_delays(before)
         work.records += waiting - engine.waiting
-        if not guard.leased and (event := (failure and failure.event) or self._engine.last_event):
+        self._note_overrun(failure, began, cpu)
+        return failure
+
+    def _note_overrun(self, failure: Failure | None, began: float, cpu: float) -> None:
+        if not self._guard.leased and (event := (failure and failure.event) or self._engine.last_event):
             # From here, because the loss of the lease cancels whoever awaits this slice.
             run, cpu = self._run, time.thread_time() - cpu
             context = run.partition_context(int(event.partition_id), self._committer.claim.epoch, event.topic)
             run.on_loop(partial(run.overruns.record, context, [event], began, cpu))
-        return failure
 
     def _note_delays(self, before: list[tuple[StageInput, list[EventData]]]) -> None:
         now = time.time()
@@ -320,6 +396,8 @@ class TaskLoop:
     def _commit_due_at(self) -> float:
         """When the next commit is due, or infinity if there is nothing to commit."""
         engine, committer = self._engine, self._committer
+        if engine.in_flight:
+            return math.inf
         if self._uncommitted():
             # A paused stage goes on only once the others can see how far it has come.
             return -math.inf if engine.full or engine.paused else self._commit_at
@@ -344,6 +422,7 @@ class TaskLoop:
 
     async def _commit_all(self) -> None:
         await self._finish_commit()
+        await self._land()
         if self._uncommitted():
             self._begin_commit()
             await self._finish_commit()
