@@ -15,7 +15,7 @@ from eventproc.coordination import messages as m
 from eventproc.coordination.claim import Claim, Task
 from eventproc.coordination.hosts import Heartbeats
 from eventproc.coordination.lease_thread import LeaseThread
-from eventproc.coordination.records import Skip, TaskId, WorkerLoad
+from eventproc.coordination.records import Assignment, Skip, TaskId, WorkerLoad
 from eventproc.coordination.shared_heartbeat import Reply
 from eventproc.coordination.state import STALL_LEASES
 from eventproc.coordination.store import PartitionManager
@@ -131,6 +131,10 @@ class Coordinator:
     def replaced(self) -> dict[int, m.Checkpoints]:
         """The checkpoints that the resets replaced."""
         return self._worker.replaced
+
+    def assignment(self) -> tuple[str, Assignment | None]:
+        """What this worker's member ids start with, and the plan as it last saw it."""
+        return f"{self._config.worker_id}-", self._worker.member.plan
 
     def last_stall(self) -> Stall | None:
         """The latest stall, including one that the coordinator's thread has not yet woken from."""

@@ -1,5 +1,7 @@
 """One membership of a group: renews the lease and maintains the plan, until it leaves or the lease lapses."""
 
+from msgspec import UNSET
+
 from eventproc.coordination.closed_members import ClosedMembers
 from eventproc.coordination.failure_detector import FailureDetector
 from eventproc.coordination.load_balancer import LoadBalancer
@@ -75,6 +77,7 @@ class Member(MemberState):
             lease_duration=self.config.lease_duration,
             closed=False,
             address=self.config.address,
+            advertised=self.config.advertised or UNSET,
             healthy=self.worker.healthy,
             marks=marks,
             load=self._balancer.load(),

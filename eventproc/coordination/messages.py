@@ -22,6 +22,8 @@ class WorkerConfig:
     #: Unique to this run, and usable in a key.
     worker_id: str
     address: str
+    #: Where the user's clients reach it. The protocol only stores that.
+    advertised: str | None = None
     interval: float
     lease_duration: float
     handoff_timeout: float

@@ -270,6 +270,8 @@ class MemberRecord(Record, frozen=True, kw_only=True):
     lease_duration: _Seconds
     closed: bool
     address: str = ""
+    #: A streams app's `advertised_address`.
+    advertised: str | msgspec.UnsetType = msgspec.UNSET
     healthy: bool = False
     #: One for each of its claims, by topic and partition.
     marks: dict[str, dict[int, Mark]] = {}

@@ -66,7 +66,8 @@ class StreamsApp(Service[StreamsRun]):
         """Return a read-only view of the state that this worker's tasks have committed, for any thread.
 
         It has `items()`, and `get(key)` or, for windows, `fetch(key, start, end)`. Reading a key raises
-        `StateUnavailableError` while its partition is on another worker or is being restored.
+        `StateUnavailableError` while its partition is on another worker or is being restored. The error
+        names that worker, with its `advertised_address`.
         """
         spec = self._plan.store_named(name)
         assert spec.view is not None
@@ -82,6 +83,7 @@ class StreamsApp(Service[StreamsRun]):
                 lambda: self._run.tables(spec) if self._run else (1, {}),
                 partitioner,
                 lambda: self._run.context.topics.keys if self._run else CANONICAL,
+                lambda task: self._run.owner_of(task) if self._run and not spec.global_topic else None,
             )
         )
 
@@ -114,8 +116,4 @@ class StreamsApp(Service[StreamsRun]):
                     "run(FilePartitionManager('checkpoints')), or leave out exactly_once and state_dir"
                 )
             return Plan(self._plan.nodes, settings.consumer_group, transient=True)
-        if settings.stop_at:
-            raise ConfigurationError(
-                "stop_at is for a transient run: leave it out, or pass no partition manager"
-            )
         return self._plan

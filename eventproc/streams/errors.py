@@ -6,7 +6,25 @@ START_AGAIN = "To start again from nothing, use a new application id, or call St
 
 
 class StateUnavailableError(EventProcError):
-    """The store partition that was asked for is on another worker, or is still being restored."""
+    """The store partition that was asked for is on another worker, or is still being restored.
+
+    Attributes:
+        partition_id: The key's partition, or None if that is not known.
+        worker: The host and process id of the other worker that has it. None if you have to try again, as
+            while it is restored here, or has no owner.
+        address: That worker's `advertised_address`, or None.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        setting: str | None = None,
+        partition_id: str | None = None,
+        worker: str | None = None,
+        address: str | None = None,
+    ) -> None:
+        super().__init__(*args, setting=setting)
+        self.partition_id, self.worker, self.address = partition_id, worker, address
 
 
 class PartitionCountError(ConfigurationError):

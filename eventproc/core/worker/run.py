@@ -324,6 +324,7 @@ class Run(ABC, Generic[_T]):
         stop_offsets: Mapping[TaskId, m.Offsets] | None = None,
         first_topics: Collection[str] | None = None,
         choice: str | None = None,
+        advertised: str | None = None,
     ) -> Coordinator:
         settings = self._settings
         config = m.WorkerConfig(
@@ -332,6 +333,7 @@ class Run(ABC, Generic[_T]):
             inputs=inputs,
             worker_id=self._worker_id,
             address=own_address(),
+            advertised=advertised,
             interval=settings.interval,
             lease_duration=_ENDLESS_LEASE if self._manager is None else settings.lease_duration,
             handoff_timeout=settings.handoff_timeout,

@@ -59,7 +59,7 @@ class Ordering:
             if isinstance(node, Source) and node.topic in node.upstream and node in self._sensitive:
                 self.writers |= node.upstream
         edges = [(each, topic) for node, topic in self._written.items() for each in self._from(node)]
-        feeds, loops = _reachable(edges), self._written_loops(edges)
+        feeds, loops = reachable(edges), self._written_loops(edges)
         own = {
             topic
             for topic in self._readers.keys() & self._written.values()
@@ -140,7 +140,7 @@ class Ordering:
                 self.loaded_tables.setdefault(source, set()).update(self.fed_by[table])
             streams, tables = group[min(self.fed_by[join])], group[min(self.fed_by[table])]
             needs.append((streams, tables, DEFAULT_GRACE_MS + AHEAD * is_unlimited))
-        behind, leads = _reachable(need[:2] for need in needs), defaultdict[str, int](int)
+        behind, leads = reachable(need[:2] for need in needs), defaultdict[str, int](int)
         for _ in needs:
             for streams, tables, lead in needs:
                 if streams not in behind[tables]:  # two that look each other up stay in step
@@ -155,7 +155,7 @@ class Ordering:
         used: dict[Node, set[str]] = {}
         for node in self._plan.nodes:
             used[node] = tables[node].union(*(used[parent] for parent in node.parents))
-        feeds = _reachable(
+        feeds = reachable(
             [*edges, *((it, topic) for node, topic in self._written.items() for it in used[node])]
         )
         return {topic for topic in self._plan.sinks if topic in feeds[topic]}
@@ -168,7 +168,7 @@ class Ordering:
             if topic in self.inputs
             for source in self._from(node)
         ]
-        reaches = _reachable((writer, reader) for writer, reader, _ in edges)
+        reaches = reachable((writer, reader) for writer, reader, _ in edges)
         stages = self._plan.stages
         #: The ordered inputs that depend on their own stage. Its other inputs must not wait for them.
         self.feedback = {
@@ -180,7 +180,7 @@ class Ordering:
         self.stages_upstream_first = [stages[number] for number in numbers]
 
 
-def _reachable(edges: Iterable[tuple[object, object]]) -> Mapping[object, set[object]]:
+def reachable(edges: Iterable[tuple[object, object]]) -> Mapping[object, set[object]]:
     found: defaultdict[object, set[object]] = defaultdict(set)
     for start, end in edges:
         added = {end} | found[end]

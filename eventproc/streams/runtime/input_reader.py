@@ -13,6 +13,7 @@ from eventproc.model.timing import wall_ms
 from eventproc.streams.engine.inputs import StageInput
 from eventproc.streams.engine.watermarks import Handled
 from eventproc.streams.planning.ordering import AHEAD
+from eventproc.streams.records import NEVER
 
 OFFSET_OF = attrgetter("offset")
 
@@ -35,6 +36,8 @@ class InputReader:
         """`retries` has the events that have failed, by offset. `stop_at` is the first offset to leave."""
         self.input, self.retries, self.stop_at = source, retries, stop_at
         self.reader, self.readers = readers[0], readers
+        #: Whether a later run goes on from `stop_at`, which is then neither the input's end nor idleness.
+        self.resumes = False
         self.topic_partition = source.topic, source.partition
         for reader in readers:
             reader.wants_details = True
@@ -134,6 +137,8 @@ class InputReader:
         source.expects_more = bool(self._backlog or (unread and reader.position < self.stop_at))
         source.ended = reader.position >= self.stop_at and not self._backlog
         source.idle_until = wall_ms() - (now - reader.known_at) * 1000
+        if source.ended and self.resumes:
+            source.ended, source.idle_until = False, NEVER
 
     def _describe_gaps(self) -> None:
         source, gap_before = self.input, max(reader.gap_before for reader in self.readers)

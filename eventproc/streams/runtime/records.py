@@ -10,6 +10,7 @@ from eventproc.coordination.store import PartitionManager
 from eventproc.core.worker.group_records import GroupRecords
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.keys import KeyFormat
+from eventproc.streams.runtime.restart import Restart, restart_key
 from eventproc.streams.runtime.settings import GROUP_TOPIC, StreamsSettings
 
 
@@ -59,10 +60,21 @@ def manifest_key(keys: Keys) -> str:
 class AppRecords(GroupRecords):
     def __init__(self, manager: PartitionManager, settings: StreamsSettings) -> None:
         super().__init__(manager, GROUP_TOPIC, settings)
+        self.group = settings.consumer_group
         self.manifest_key = manifest_key(self.keys)
 
     async def manifest(self) -> tuple[Manifest | None, str | None]:
         return await self.read(Manifest, self.manifest_key)
+
+    async def restart(self) -> Restart | None:
+        """What the last reset has left. Raises if that has not finished."""
+        restart, _ = await self.read(Restart, restart_key(self.keys))
+        if restart and not restart.complete:
+            raise ConfigurationError(
+                f"app {self.group!r} is being reset, or its reset was interrupted: wait for it, or repeat "
+                f"`eventproc streams reset {self.group}`"
+            )
+        return restart
 
     async def offsets(self, topic: str) -> dict[int, int]:
         """The checkpoints that a topic's partitions have."""

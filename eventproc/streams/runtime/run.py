@@ -15,18 +15,23 @@ from eventproc.coordination.store import PartitionManager
 from eventproc.core.worker.error_reporting import ErrorHandler
 from eventproc.core.worker.run import Run
 from eventproc.core.worker.start_positions import StartPositions
+from eventproc.logs.base import same_topic
 from eventproc.logs.errors import MissingApiError
 from eventproc.model.errors import EventProcError
 from eventproc.model.positions import EventPosition
 from eventproc.streams.errors import LocalStateError, PartitionCountError
 from eventproc.streams.planning.graph import Source, StoreSpec
+from eventproc.streams.planning.input_levels import input_levels
 from eventproc.streams.planning.plan import Plan
 from eventproc.streams.runtime.committer import logged_positions
 from eventproc.streams.runtime.counts import skipped_in
 from eventproc.streams.runtime.guarantee import needs_exactly_once, require_transactions, transactions_refused
+from eventproc.streams.runtime.job import Job
+from eventproc.streams.runtime.owners import Owners
 from eventproc.streams.runtime.placement import groups_of
 from eventproc.streams.runtime.placement_check import PlacementCheck
 from eventproc.streams.runtime.records import AppRecords
+from eventproc.streams.runtime.restart import Restart
 from eventproc.streams.runtime.restorer import GlobalTables, free_expired_copies
 from eventproc.streams.runtime.run_context import StreamsRunContext, WorkThread
 from eventproc.streams.runtime.settings import END_PREFIX, GROUP_TOPIC, StreamsSettings
@@ -37,6 +42,7 @@ from eventproc.streams.runtime.topics import Topics
 from eventproc.streams.runtime.watermarks import Watermarks
 from eventproc.streams.state.file import Table, check_directory
 from eventproc.streams.state.store import CacheBudget
+from eventproc.streams.state.views import Owner
 
 #: Repartition topics are trimmed after this many intervals.
 _TRIM_EVERY = 10
@@ -75,6 +81,8 @@ class StreamsRun(Run[StreamTask]):
         self._starts: dict[str, StartPositions] = {}
         self._trimmed: dict[str, dict[int, int]] = {}
         self._can_trim = True
+        self._restart: Restart | None = None
+        self._owners: Owners | None = None
 
     def status(self) -> StreamsStatus:
         skipped = skipped_in(self.counts())
@@ -103,6 +111,9 @@ class StreamsRun(Run[StreamTask]):
         }
         return run.topics.counts.get(run.plan.changelogs.get(spec, ""), 1), found
 
+    def owner_of(self, task: int) -> Owner | None:
+        return self._owners.of(task) if self._owners and not self.outcome.done() else None
+
     async def _open(self) -> None:
         run, plan = self.context, self.context.plan
         if run.records:
@@ -116,6 +127,9 @@ class StreamsRun(Run[StreamTask]):
         for topic in run.inputs:
             streamed = topic in plan.sources and topic not in tables
             initial = run.settings.initial_position if streamed else EventPosition.earliest()
+            if streamed and (offsets := self._offsets_after_reset(topic)) is not None:
+                run.starts |= {(topic, number): offset for number, offset in enumerate(offsets)}
+                initial = EventPosition.earliest()  # for partitions that have been added since
             partitions = range(run.topics.counts[topic])
             self._starts[topic] = await StartPositions.load(
                 self._log, topic, partitions, initial, mirroring=False
@@ -135,14 +149,43 @@ class StreamsRun(Run[StreamTask]):
         what = "cannot tell how far the other tasks have come"
         self._spawn(run.watermarks.run(lambda error: self._reporter.report(error, None, what)))
         checkpoints = () if plan.transient else tuple(self._zero_checkpoints())
-        self._spawn(self._watch(self._join(checkpoints, self._task_counts())))
+        if run.records and run.settings.stop_at:
+            run.job = Job(self._log, run.records, run.topics, run.watermarks, run.settings)
+            await run.job.begin(self._worker_id)
+            if self._stopping.is_set():
+                return
+            self._spawn(self._stop_after(run.job))
+        coordinator = self._join(checkpoints, self._task_counts(), advertised=run.settings.advertised_address)
+        self._spawn(self._watch(coordinator))
+        if run.records and any(store.view for store in plan.local_stores):
+            self._owners = Owners(coordinator, run.records, self._on_loop)
+            self._spawn(self._owners.follow(self._settings.interval))
+
+    async def _stop_after(self, job: Job) -> None:
+        def tell_tasks(stops_changed: bool) -> None:
+            for task in self._owned():
+                task.notice_goal(stops_changed=stops_changed)
+
+        what = "cannot tell whether the app has reached its stop position"
+        await job.finish(tell_tasks, lambda error: self._reporter.report(error, None, what))
+        self._logger.info("the app has reached its stop position")
+        self.request_stop()
+
+    def _offsets_after_reset(self, topic: str) -> list[int] | None:
+        """What the app has itself written to a stream is left out, since it will write that again."""
+        run, start = self.context, self._restart.starts.get(topic) if self._restart else None
+        if start is None or not same_topic(start.identity, run.topics.info[topic].identity):
+            return None
+        return start.offsets if topic in input_levels(run.plan, run.topics.ordering)[0] else start.ends
 
     async def _prepare(self, records: AppRecords) -> None:
         run = self.context
         if run.settings.exactly_once:  # before anything is stored, so that a refused start leaves nothing
             await self._log.describe(run.plan.sources[0])  # a wrong address or password has its own error
             await require_transactions(self._log, run.settings, self._without_transactions)
+        await records.restart()
         run.manifest = await run.topics.prepare(records)
+        self._restart = await records.restart()  # again, since a reset may have begun meanwhile
         run.plan, own = run.topics.plan, run.settings.connection.partitioner
         groups = groups_of(run.plan, run.topics.counts, run.topics.keys)
         run.placement = PlacementCheck(self._log, records, run.manifest, groups, own)
@@ -240,6 +283,8 @@ class StreamsRun(Run[StreamTask]):
         for topic, number in tps:
             if (topic, number) in logged:
                 first[topic] = logged[topic, number].checkpoint
+            elif (topic, number) in run.starts:
+                first[topic] = Checkpoint(run.starts[topic, number], first[topic].identity)
             else:
                 offset = await self._starts[topic].offset(
                     run.partition_context(number, need.epoch, topic), added=need.added

@@ -26,6 +26,7 @@ from eventproc.streams.engine.inputs import Failure
 from eventproc.streams.planning.graph import Source, StoreSpec
 from eventproc.streams.planning.plan import Plan
 from eventproc.streams.runtime.head_reader import HeadReader
+from eventproc.streams.runtime.job import Job
 from eventproc.streams.runtime.placement_check import PlacementCheck
 from eventproc.streams.runtime.records import AppRecords, Manifest
 from eventproc.streams.runtime.settings import StreamsSettings
@@ -101,10 +102,13 @@ class StreamsRunContext(RunContext):
     records: AppRecords | None
     manifest: Manifest | None = None
     placement: PlacementCheck | None = None
+    #: For a run with `stop_at` and a manager.
+    job: Job | None = None
     #: False if it is at-least-once, and cannot reach the positions that its earlier transactions stored.
     has_transactions: bool = True
-    #: In a transient run, where each partition starts and, if it does, ends.
+    #: In a transient run, or after a reset, where each partition starts.
     starts: dict[TopicPartition, int] = field(default_factory=dict)
+    #: In a transient run with `stop_at`, where each ends.
     stops: dict[TopicPartition, int] | None = None
     thread: WorkThread = field(default_factory=WorkThread)
     global_stores: dict[StoreSpec, Store] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """A StreamsApp's settings, and the checks that turn its arguments into them."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +28,27 @@ GROUP_TOPIC = "@streams"
 #: This plus a changelog's name is the checkpoint that holds its end. No input can have such a name.
 END_PREFIX = "@end:"
 
+_MAX_ADDRESS = 500
+
+
+def check_address(name: str, value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(rf"[!-?A-~]{{1,{_MAX_ADDRESS}}}", value):
+        raise ConfigurationError(
+            f"{name} must be text such as 'http://10.0.0.7:8000', of up to {_MAX_ADDRESS} ASCII characters. "
+            "It may have no space, and no @, since it is stored and shown in errors with any password in it"
+        )
+    return value
+
+
+def transactional_id(app: str, task: int) -> str:
+    """The id does not depend on the topology, so a worker also fences one that runs an older one."""
+    return f"{app}-{task}"
+
+
+def positions_group(app: str) -> str:
+    """The Kafka group of the transactions' positions, which nothing else writes."""
+    return f"{app}-positions"
+
 
 class AppOptions(WorkerOptions, total=False):
     """The options that a StreamsApp and a QueryApp share."""
@@ -38,8 +60,10 @@ class AppOptions(WorkerOptions, total=False):
 
 
 class StreamsOptions(AppOptions, total=False):
-    """The `**options` of StreamsApp. `stop_at` is only for a run without a partition manager."""
+    """The `**options` of StreamsApp."""
 
+    advertised_address: Annotated[str | None, check_address]
+    """Where your clients reach this worker, such as its URL. Others put it in `StateUnavailableError`."""
     on_failure: Annotated[PolicyChoice | None, check_policies]
     """A `FailurePolicy` or a list, as for a processor, but with no `timeout` and no `then="defer"`."""
 
@@ -50,19 +74,18 @@ class StreamsSettings(WorkerSettings):
     exactly_once: bool | None = None
     #: This app's own directory within the one that was given.
     state_dir: Path | None = None
+    advertised_address: str | None = None
     commit_interval: float = 0.1
     cache_bytes: int = 64 << 20
     #: Set for an EPL query, which skips what the log refuses. It gets the first cause of each such count.
     refusal_causes: dict[tuple[str, str], str] | None = None
 
     def transactional_id(self, task: int) -> str:
-        """The id does not depend on the topology, so a worker also fences one that runs an older one."""
-        return f"{self.consumer_group}-{task}"
+        return transactional_id(self.consumer_group, task)
 
     @property
     def positions_group(self) -> str:
-        """The Kafka group of the transactions' positions, which nothing else writes."""
-        return f"{self.consumer_group}-positions"
+        return positions_group(self.consumer_group)
 
 
 def streams_settings(

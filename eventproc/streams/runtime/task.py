@@ -82,6 +82,11 @@ class StreamTask:
         if self.monitor.task_loop and self._has_new_partitions():
             self.monitor.task_loop.end()
 
+    def notice_goal(self, *, stops_changed: bool) -> None:
+        if self.monitor.task_loop and stops_changed:
+            self.monitor.task_loop.end()
+        self._guard.wake.set()
+
     async def run(self, former: asyncio.Task[None] | None) -> None:
         self._serving = asyncio.create_task(self._serve(former), name="eventproc")
         try:

@@ -54,8 +54,11 @@ class TaskInputs:
         starts: Mapping[TopicPartition, Checkpoint],
         handled: Mapping[TopicPartition, Sequence[Handled]],
         retries: Mapping[TopicPartition, dict[int, RetryState]],
-        stops: Mapping[TopicPartition, int] | None,
+        stops: Mapping[TopicPartition, float] | None,
+        *,
+        resumes: bool = False,
     ) -> None:
+        """With `resumes`, a later run goes on from the `stops`."""
         self._context, stages = engine.context, list[list[InputReader]]()
         self._context.table_heads = {
             source: self._heads[source].heads if self._heads else TableHeads(source)
@@ -77,6 +80,7 @@ class TaskInputs:
                     if writers
                     else InputReader(*common)
                 )
+                stages[-1][-1].resumes = resumes
         self._stages = stages
 
     def close(self) -> None:
@@ -116,6 +120,17 @@ class TaskInputs:
         if unconfirmed:
             await self._ask_for_ends(unconfirmed)
         return bool(unconfirmed) or await self._read_heads()
+
+    def have_read(self, ends: Mapping[TopicPartition, int], since: float) -> bool:
+        """Whether the inputs in `ends` are processed to there, with what their senders told by `since`."""
+        wanted = [each for each in self if each.topic_partition in ends]
+        if any(each.position < ends[each.topic_partition] for each in wanted):
+            return False
+        ordered = [each for each in wanted if isinstance(each, OrderedReader)]
+        if any(each.complete_at < since for each in ordered):
+            self._watermarks.confirm_since(since)
+            return False
+        return not any(each.input.advances for each in ordered)
 
     def waiting_for(self) -> set[tuple[str, int]]:
         """The application ids and tasks that the ordered inputs are waiting for."""

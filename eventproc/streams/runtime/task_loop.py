@@ -9,7 +9,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from eventproc.streams.errors import LocalStateError
 from eventproc.streams.runtime.async_calls import AsyncCalls
 from eventproc.streams.runtime.committer import Committer, HandledAhead
 from eventproc.streams.runtime.input_reader import InputReader
+from eventproc.streams.runtime.job import Goal
 from eventproc.streams.runtime.refusals import Refusals, RollBackError
 from eventproc.streams.runtime.restorer import TaskState
 from eventproc.streams.runtime.retries import TaskRetries
@@ -51,10 +51,9 @@ class _Written(NamedTuple):
     began: float
 
 
-@dataclass
 class _Until:
-    until: float
-    now: Callable[[], float]
+    def __init__(self, until: float, now: Callable[[], float]) -> None:
+        self.until, self.now = until, now
 
 
 class TaskLoop:
@@ -87,6 +86,9 @@ class TaskLoop:
         self._intake_until = -math.inf
         #: Whether a tick has run whose results may still be in flight.
         self._ticked = False
+        #: With `stop_at` and a manager: the last goal whose input it has read, and the last that it reached.
+        self._read_goal: Goal | None = None
+        self._reached_goal: Goal | None = None
         #: The names of the stages that wait for a slower task. Replaced whole, for other threads.
         self._paused: list[str] = []
         self._reported: dict[InputReader, Exception | None] = {}
@@ -112,7 +114,16 @@ class TaskLoop:
                 leads[stage.name] = stage.resume_lead(leads.get(stage.name, ()))
             for tp, at in self._committing.items():
                 self._park_overruns(tp, at.offset)
-            self.inputs.open(self._engine, self._committing, self._handled, self._retries, self._run.stops)
+            job, starts = self._run.job, self._committing
+            stops = {tp: max(job.stop_of(tp), at.offset) for tp, at in starts.items()} if job else None
+            self.inputs.open(
+                self._engine,
+                starts,
+                self._handled,
+                self._retries,
+                stops or self._run.stops,
+                resumes=bool(job),
+            )
             return await self._work()
         except RollBackError:
             return False
@@ -189,6 +200,8 @@ class TaskLoop:
                 if lost:
                     raise lost
                 return False
+            if self._run.job and await self._pursue_goal():
+                continue
             now = guard.now()
             ticking = engine.has_ticks and (behind or now >= self._tick_due_at(now)) and not engine.full
             if ticking or (engine.ready and not engine.full):
@@ -265,6 +278,27 @@ class TaskLoop:
 
     def _at_stop(self) -> bool:
         return self._run.stops is not None and all(each.position >= each.stop_at for each in self.inputs)
+
+    async def _pursue_goal(self) -> bool:
+        """Once the job's goal is read: tick, commit and report it. Return whether it did any of that."""
+        job, engine = self._run.job, self._engine
+        if not job or not (goal := job.goal) or goal is self._reached_goal:
+            return False
+        if goal is not self._read_goal:
+            if not self.inputs.have_read(goal.ends, goal.since):
+                return False
+            self._read_goal, engine.context.behind = goal, engine.has_ticks
+            return True
+        if engine.context.behind:
+            return False
+        await self._commit_all()
+        if self._commit_due_at() < math.inf:  # only its time has moved, which closes windows further on
+            self._begin_commit()
+            await self._finish_commit()
+        if not engine.context.behind:
+            self._reached_goal = goal
+            job.note_reached(self._task, goal)
+        return True
 
     async def _process_apart(self, ticking: bool, limit: int) -> Failure | None:
         """A slice whose tick and whose few records each get a commit, to find what the log refuses."""

@@ -17,6 +17,7 @@ from eventproc.core.worker.start_positions import offset_ranges
 from eventproc.logs.base import Log
 from eventproc.logs.buffers import wait_for_event
 from eventproc.logs.sampling import sample
+from eventproc.logs.writer import TopicPartition
 from eventproc.model.errors import ConfigurationError, EventProcError, TopicNotFoundError
 from eventproc.model.events import EventData, make_event
 from eventproc.model.positions import EventPosition
@@ -80,6 +81,8 @@ class Watermarks:
         self.confirmed: dict[str, Confirmed] = {}
         #: Each is set after every round.
         self.listeners: set[asyncio.Event] = set()
+        #: With `stop_at`, where each input ends for this app's tasks. One that is there counts as idle.
+        self.stop_of: Callable[[TopicPartition], float] = lambda _: math.inf
         self._log, self._ordering, self._app = log, ordering, application_id
         self._published: defaultdict[str, dict[int, Watermark]] = defaultdict(dict)
         self._senders: dict[str, Senders] = {}
@@ -112,10 +115,14 @@ class Watermarks:
 
     async def last_of(self, task: int) -> Watermark | None:
         """Return the task's last committed watermark. Fence its former owner first."""
+        await self.catch_up()
+        return self.latest(task)
+
+    async def catch_up(self) -> None:
+        """Return once all of this app's watermarks so far have been read."""
         end = (await self._log.high_watermarks(watermark_topic(self._app), [0]))[0]
         while self._read_to < end:
             await self._moved.wait()
-        return self.latest(task)
 
     def latest(self, task: int) -> Watermark | None:
         return self._published[self._app].get(task)
@@ -249,7 +256,9 @@ class Watermarks:
         count, ends = await asyncio.gather(
             self._describe(topic), self._log.resolve(topic, range(known), latest)
         )
-        return ends if count == known else await self._log.resolve(topic, range(count), latest)
+        if count != known:
+            ends = await self._log.resolve(topic, range(count), latest)
+        return {number: int(min(end, self.stop_of((topic, number)))) for number, end in ends.items()}
 
     async def _partition_count(self, topic: str) -> int:
         is_internal = topic.endswith("-repartition") and topic in self._partitions

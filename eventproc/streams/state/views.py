@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from eventproc.logs.partitioner import Partitioner
 from eventproc.model.connection import PartitionerChoice
@@ -16,6 +16,14 @@ from eventproc.streams.state.file import Table
 _PAGE = 2000
 
 
+class Owner(NamedTuple):
+    """Another worker."""
+
+    #: Its host and process id.
+    worker: str
+    address: str | None
+
+
 class CommittedStores:
     """The partitions of one store that this worker has restored."""
 
@@ -26,6 +34,7 @@ class CommittedStores:
         ready_tables: Callable[[], tuple[int, Mapping[int, Table]]],
         partitioner: Callable[[], PartitionerChoice | None] = lambda: "murmur2",
         key_format: Callable[[], KeyFormat] = lambda: CANONICAL,
+        owner_of: Callable[[int], Owner | None] = lambda _: None,
     ) -> None:
         """`ready_tables()` returns the store's partition count, and the restored tables by partition.
 
@@ -36,6 +45,7 @@ class CommittedStores:
         self._encode_key = self.key_encoder(partitioned_by)
         self._ready_tables = ready_tables
         self._partitioner = partitioner
+        self._owner_of = owner_of
 
     def key_encoder(self, serde: Serde[Any]) -> Callable[[Any], bytes]:
         """A view can be made before the app has started, and so before its key format is known."""
@@ -57,15 +67,28 @@ class CommittedStores:
                 "partitioner has placed its input's keys, so any other may have it: ask the other workers"
             )
         if expected is not None and expected not in tables:
-            raise StateUnavailableError(
-                f"this key is in partition {expected} of store {self.name!r}, which this worker does not "
-                "have ready: ask the worker that owns it, or try again once it is restored"
-            )
+            raise self._not_here(expected)
         return []
 
     def scan(self, low: bytes, high: bytes | None) -> Iterator[tuple[bytes, bytes]]:
         for _, table in sorted(self._ready_tables()[1].items()):
             yield from self._read(table, low, high, single=False)
+
+    def _not_here(self, partition: int) -> StateUnavailableError:
+        where = f"this key is in partition {partition} of store {self.name!r}"
+        if (owner := self._owner_of(partition)) is None:
+            return StateUnavailableError(
+                f"{where}, which this worker does not have ready: try again once it has been restored "
+                "or moved, or ask the worker that owns it",
+                partition_id=str(partition),
+            )
+        address = f"at {owner.address}" if owner.address else "which has set no advertised_address"
+        return StateUnavailableError(
+            f"{where}: ask the worker that owns it, on {owner.worker}, {address}",
+            partition_id=str(partition),
+            worker=owner.worker,
+            address=owner.address,
+        )
 
     def _read(
         self, table: Table, low: bytes, high: bytes | None, *, single: bool
@@ -97,6 +120,7 @@ class KeyValueView(Generic[K, V]):
         """Return the key's committed value, or `None`.
 
         Raises `StateUnavailableError` if the key's partition is on another worker, or not restored yet.
+        Its `address` is the one that the other worker advertises.
         """
         found = self._state.find(key, self._encode_key(key))
         return self._decode(found[0][1]) if found else None

@@ -106,13 +106,15 @@ async def test_workers_share_an_app_and_each_serves_its_metrics(cli, bench, modu
     assert len(found) == 4 and sum(checkpoint for checkpoint, _ in found.values()) == 2 + 5
 
 
-async def test_an_app_with_a_stop_position_runs_without_the_store(cli, bench, module):
-    assert "stop_at" in await cli.refusal("run", "app:job", "--store=memory://", status=2)
+async def test_an_app_with_a_stop_position_keeps_its_place_only_with_the_store_flag(cli, bench, module):
     assert "name a StreamsApp" in await cli.refusal("run", "app:builder")
     assert "leave out --group" in await cli.refusal("run", "app:service", "--group=g", status=2)
     await cli("run", "app:job")
     await bench.counted_once("a b a c a")
     assert not list(cli.store.list("groups/"))
+    for _ in range(2):
+        await cli("run", "app:job", f"--store=file://{cli.home / 'store'}")
+        assert len(await bench.events()) == 10
 
 
 async def test_metrics_follow_an_app_beside_a_processor(bench, manager):

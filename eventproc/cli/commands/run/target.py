@@ -23,12 +23,8 @@ from eventproc.streams import StreamsApp, StreamsBuilder, Topology
 
 def load(args: Args) -> tuple[EventProcessor | StreamsApp, PartitionManager | None]:
     processor = _processor(args, _imported(args.target))
-    if isinstance(processor, StreamsApp) and settings_of(processor).stop_at:
-        if args.store is not None or args.workers:
-            raise UsageError(
-                f"{args.target} has stop_at, so it runs in one process and stores nothing: leave out "
-                "--store and --workers"
-            )
+    is_job = isinstance(processor, StreamsApp) and settings_of(processor).stop_at
+    if is_job and args.store is None and not args.workers:  # a variable alone does not make it keep state
         return processor, None
     # Another store has other checkpoints, so a variable that is set for `status` must not displace its own.
     manager = processor._default_manager if isinstance(processor, EventProcessor) else None  # noqa: SLF001
