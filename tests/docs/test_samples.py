@@ -8,8 +8,11 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
@@ -129,6 +132,32 @@ async def test_the_web_service_stays_in_its_load_balancer_while_a_partition_fail
     with sample("web_service", PORT=str(port)):
         await until(lambda: sum(get(port, "/orders").values()) == 100 and not get(port, "/health")["healthy"])
         assert [get(port, "/ready"), get(port, "/alive")] == [{"ready": True}, {"alive": True}]
+
+
+@on_logs("local")
+async def test_any_worker_of_the_table_service_leads_to_each_key(sample):
+    def ask(port, customer):
+        """Which port has answered, or None unless with the right count."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with suppress(OSError):
+            try:
+                with opener.open(f"http://127.0.0.1:{port}/orders/{customer}", timeout=10) as reply:
+                    return urlsplit(reply.url).port if json.load(reply)["orders"] == 10 else None
+            except urllib.error.HTTPError as error:
+                error.close()
+                assert error.code == 503
+
+    def answering(*ports):
+        return {ask(port, f"customer-{n}") for port in ports for n in range(10)}
+
+    output_of(sample("send_orders"))
+    first, second = free_ports(2)
+    with sample("table_service", PORT=str(first)):
+        with sample("table_service", PORT=str(second)) as leaving:
+            await until(lambda: answering(first) == answering(second) == {first, second}, 60, pause=0.2)
+            leaving.terminate()
+            leaving.communicate()
+        await until(lambda: answering(first) == {first}, 60, pause=0.2)
 
 
 @on_logs("local")
