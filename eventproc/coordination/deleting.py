@@ -70,14 +70,14 @@ class Deletion:
         for key in self._heartbeat.keys:
             with_retries(self._manager.delete, key)
 
-    def delete_records(self) -> None:
+    def delete_records(self, keep: str | None = None) -> None:
         manager, view, own = self._manager, self._view, self._own
         # A listing may lag behind the records that the plan names.
         named = {*map(own.partition, view.partitions), *map(own.member, view.members), own.skips, own.plan}
         for key in in_deletion_order(own, named | with_retries(manager.list, own.root).keys()):
             if key == own.plan and self._is_shared:
                 self._leave_shared_fleet()
-            else:
+            elif key != keep:
                 with_retries(manager.delete, key)
 
     def _join(self) -> None:

@@ -230,8 +230,8 @@ def _refuse_app(view: GroupView) -> None:
     if view.topic == GROUP_TOPIC:
         raise ConfigurationError(
             f"group {view.group!r} is a StreamsApp, whose checkpoints go with its state and cannot be "
-            "exported, imported or reset. To start again from nothing, stop its workers, and use "
-            "`eventproc groups delete` or `await StreamsApp.delete(manager)`"
+            "exported, imported or reset alone. Stop its workers, and use `eventproc streams reset` to "
+            "process its input again, or `eventproc groups delete` or `await StreamsApp.delete(manager)`"
         )
 
 
