@@ -6,8 +6,10 @@ import pytest
 
 from eventproc import ConfigurationError, EventPosition, LogError
 from eventproc.coordination.deleting import Deletion
+from eventproc.coordination.records import Keys
 from eventproc.logs.embedded.log import EmbeddedLog
 from eventproc.streams import StreamsApp, StreamsBuilder
+from tests import FIXTURES
 from tests.conftest import on_logs
 from tests.support import cli as support
 from tests.support.cli import files_under
@@ -50,6 +52,7 @@ async def test_the_app_starts_again_from_the_position_and_its_namesake_goes_on(c
     assert await counted(cli, bench, name=namesake) == {"a": 4}
 
 
+@pytest.mark.extra
 async def test_tables_are_read_whole_and_the_apps_own_stream_is_not_read_twice(cli, bench):
     await bench.create(1)
     await bench.log.create_topic(through := f"{bench.name}.through", 1)
@@ -66,6 +69,16 @@ async def test_tables_are_read_whole_and_the_apps_own_stream_is_not_read_twice(c
     assert await counted(cli, bench, topology()) == {"k": 2}
     await cli("streams", "reset", bench.name, "--to=1", "--yes")
     assert await counted(cli, bench, topology()) == {"k": 1}
+
+
+async def test_the_stored_records_of_a_reset_and_a_job_are_read(cli, bench):
+    await bench.create(1)
+    await bench.send("a a", "a b", "c")
+    for name in "restart", "job":
+        record = (FIXTURES / "streams-jobs-1" / f"{name}.json").read_text().replace("orders", bench.source)
+        record = record.replace("IDENTITY", (await bench.log.describe(bench.source)).identity)
+        cli.store.write(Keys("@streams", bench.name).root + name, record.encode(), None)
+    assert await counted(cli, bench) == {"a": 1, "b": 1, "c": 1}
 
 
 async def test_nothing_changes_without_a_yes_or_after_a_mistake(cli, bench, ran, tmp_path):

@@ -72,6 +72,7 @@ SHAPES = {
         s.filter(lambda _, value: value % 3 == 0), lambda a, b: [a, b], window=JoinWindow(2, grace=0)
     ),
     "before a looked-up table": lambda s, f: s.join(f(s).group_by_key().reduce(add), lambda a, b: [a, b]),
+    "before a join with a table": lambda s, f: f(s).join(s.group_by_key().reduce(add), lambda a, b: [a, b]),
     "around a store": around_a_store,
 }
 
@@ -104,8 +105,17 @@ async def bodies(bench, count):
     return [event.body.decode() for event in await bench.output(count)]
 
 
-@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-async def test_a_backlog_gives_the_results_of_a_plain_function(bench, manager, errors, shape):
+def case(name, kind):
+    is_usual = kind == "transient" or name in ("between windows", "behind a repartition")
+    return pytest.param(SHAPES[name], kind, id=f"{name}, {kind}", marks=() if is_usual else pytest.mark.extra)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"), [case(name, it) for name in SHAPES for it in ("transient", "stored")]
+)
+async def test_a_backlog_gives_the_results_of_a_plain_function(bench, manager, errors, shape, kind):
+    manager = manager if kind == "stored" else None
+
     async def results(bench, *, waits):
         await bench.create(1)
         events = [EventData(str(n), "abc"[n % 3], timestamp=n * 1000) for n in range(90)]
@@ -210,19 +220,21 @@ async def test_a_failed_call_for_a_windows_result_skips_no_record(bench, manager
     for second in 1, 2, 15, 25:
         await bench.send("1", key="k", timestamp=second * 1000)
 
+    outage = [True]
+
     async def look_up(value):
-        if len(errors) < 3:
+        if outage:
             raise ConnectionError
         return value
 
     builder = StreamsBuilder()
     totals(builder.stream(bench.source, **JSON)).map_values_async(look_up).to(bench.sink)
-    policy = FailurePolicy(retries=0, backoff=0.001, then="skip")
+    policy = FailurePolicy(retries=2, backoff=0.001, then="skip")
     async with bench.app(builder, on_failure=policy).running(manager, errors) as app:
-        await until(lambda: errors)
-        assert isinstance(errors[0][0], ConnectionError)
         await until(lambda: app.status().tasks["0"].error)
-        assert app.status().skipped == {} and await bench.events() == []
+        assert errors.of(ConnectionError) and await bench.events() == []
+        outage.clear()
+        assert await bodies(bench, 2) == ["2", "1"] and app.status().skipped == {}
 
 
 async def test_a_hung_call_is_reported_and_a_stop_leaves_it_to_the_next_owner(bench, manager, errors):
@@ -245,6 +257,45 @@ async def test_a_hung_call_is_reported_and_a_stop_leaves_it_to_the_next_owner(be
     async with bench.app(copying(bench, lambda value: asyncio.sleep(0, value))).running(manager) as app:
         await at_rest(app, tasks=1)
     assert await bodies(bench, 3) == ["a", "b", "c"]
+
+
+async def test_a_failed_call_for_a_wall_clock_timer_is_retried_with_its_record_long_gone(
+    bench, manager, errors
+):
+    class Later(Processor):
+        def process(self, key, value):
+            self.context.set_timer(value, self.context.now() + 20, clock="wall")
+
+        def on_timer(self, key, timestamp):
+            self.context.forward(key, key)
+
+    async def look_up(value):
+        if len(errors) < 2:
+            raise ConnectionError
+        return value
+
+    await bench.create(1)
+    await bench.send("a")
+    builder = StreamsBuilder()
+    builder.stream(bench.source, **TEXT).transform(Later).map_values_async(look_up).to(bench.sink)
+    async with bench.app(builder).running(manager, errors) as app:
+        assert await bodies(bench, 1) == ["a"]
+        await until(lambda: app.status().healthy)
+    assert {context.offset for _, context in errors} == {None}
+
+
+async def test_a_refused_result_is_blamed_on_its_own_record(bench, manager, errors):
+    await bench.log.create_topic(bench.source, 1)
+    await bench.log.create_topic(bench.sink, 1, "compacted")
+    for n in range(8):
+        await bench.send(str(n), key=None if n == 5 else str(n))
+    policy = FailurePolicy(retries=0, then="skip")
+    app = bench.app(
+        copying(bench, lambda value: asyncio.sleep(0, value)), on_failure=policy, exactly_once=True
+    )
+    async with app.running(manager, errors):
+        assert await bodies(bench, 7) == list("0123467")
+    assert [context.offset for _, context in errors] == [5]
 
 
 WORKER = """
