@@ -165,7 +165,7 @@ def test_partitions_are_read_side_by_side_retried_and_not_read_twice():
     assert len(reads) == 1016 and not together.broken
 
 
-@pytest.mark.parametrize("damage", [b"oops", b'{"format": 3}'])
+@pytest.mark.parametrize("damage", [b"oops", b'{"format": 4}'])
 async def test_a_damaged_record_hides_nothing_else(cli, old, damage):
     keys = Keys("Orders", "g")
     put(cli.store, keys.partition(1), damage)

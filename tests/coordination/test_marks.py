@@ -10,7 +10,7 @@ from eventproc.coordination import messages as m
 from tests.long.simulation.released import ReleasedWorker
 from tests.support.rig import KEYS, LATENCY, Rig, at, fleet, key_of, overwrite, problems, t
 
-BAD = [(b"{", "mend it, or delete it"), (b'{"format": 3}', "upgrade eventproc")]
+BAD = [(b"{", "mend it, or delete it"), (b'{"format": 4}', "upgrade eventproc")]
 
 
 def mark_all(node, offset):

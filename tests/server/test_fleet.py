@@ -12,6 +12,9 @@ from collections import Counter
 import httpx
 import pytest
 
+from checkpoint_stores import FilePartitionManager
+from eventproc.coordination.groups import GroupReader
+from eventproc.coordination.records import HOSTED_FORMAT
 from tests.conftest import on_logs
 from tests.support.query_server import running_server
 from tests.support.servers import freeze
@@ -108,6 +111,32 @@ def test_a_lone_server_resumes_after_kill_9(start):
     server = start()
     eventually(lambda: server.wire.rows("SELECT * FROM t;"), [["a", 2], ["b", 1]])
     eventually(lambda: server.wire.names("QUERIES"), ["CTAS_T_1"])
+
+
+@pytest.mark.extra
+@on_logs("local", "kafka")
+def test_idle_queries_are_taken_over_after_kill_9(start, topic, tmp_path):
+    def formats():
+        groups = [each["group"] for each in one.wire.call("/admin/v2/queries")["queries"]]
+        views = [
+            GroupReader(FilePartitionManager(tmp_path / "store"), "@streams", it).read() for it in groups
+        ]
+        return [member.record and member.record.format for view in views for member in view.members.values()]
+
+    one, other = start(), start()
+    one.wire.ksql(
+        f"""CREATE STREAM s (k STRING KEY) WITH (KAFKA_TOPIC = '{topic}', PARTITIONS = 4);
+        CREATE TABLE t WITH (KAFKA_TOPIC = '{topic}-t') AS SELECT k, COUNT(*) FROM s GROUP BY k;
+        CREATE TABLE u WITH (KAFKA_TOPIC = '{topic}-u') AS SELECT k, COUNT(*) FROM s GROUP BY k;"""
+    )
+    for count in 1, 2:
+        one.wire.insert("s", [{"k": key} for key in "abcdefgh"])
+        for table in "t", "u":
+            text = f"SELECT * FROM {table};"
+            eventually(lambda text=text: sorted(one.wire.rows(text)), [[key, count] for key in "abcdefgh"])
+        if count == 1:
+            eventually(formats, [HOSTED_FORMAT] * 4)
+            other.kill()
 
 
 @on_logs("local")

@@ -133,3 +133,23 @@ async def test_a_damaged_host_record_costs_no_lease(url, topic):
         await until(lambda: manager.read(key)[0] != b"{" and manager.is_quiet(), timeout=60)
         assert len(json.loads(manager.read(key)[0])["renewed"]) == 2
         assert owners(manager, server) == before
+
+
+@pytest.mark.extra
+@on_logs("local", "kafka")
+async def test_a_query_whose_topic_is_deleted_fails_alone(url, topic):
+    def states():
+        return [each.state for each in server.node.persistent.reports().values()]
+
+    async with inside_server(url, InMemoryPartitionManager(), 4) as server:
+        await create(server, topic, 1)
+        await server.ksql(
+            f"""CREATE STREAM gone (k STRING KEY) WITH (KAFKA_TOPIC = '{topic}-gone', PARTITIONS = 2);
+            CREATE STREAM copy WITH (KAFKA_TOPIC = '{topic}-copy') AS SELECT * FROM gone;"""
+        )
+        await until(lambda: tasks_of(server) == [2, 2], timeout=60)
+        await server.node.backend.log.delete_topic(f"{topic}-gone")
+        await until(lambda: states()[1] == "ERROR", timeout=60, pause=0.1)
+        await server.ksql("INSERT INTO s VALUES ('a');")
+        await server.has("SELECT * FROM t0;", [["a", 1]])
+        assert states() == ["RUNNING", "ERROR"]

@@ -45,7 +45,7 @@ async def test_a_query_has_series_until_it_is_dropped(url, topic):
         )
         await server.node.backend.append(topic, [EventData(b"{")])
         (query,) = server.node.backend.commands.state.queries
-        counts = {"query_tasks": 2, "query_lag": 0, "query_events_in_total": 3, "query_rows_out_total": 2}
+        counts = {"query_tasks": 2, "query_lag": 0, "query_events_in_total": 4, "query_rows_out_total": 2}
         await shows(server, {(name, query): count for name, count in counts.items()})
         async with asyncio.timeout(60):
             while not (skipped := server.node.persistent.reports()[query].skipped):
