@@ -26,7 +26,7 @@ _SQL = (
 )
 _EPL = (
     "select * from {topic} where AMOUNT > {n}",
-    "select count(*) from {topic}.win:time_batch(60 sec) where AMOUNT > {n}",
+    "select count(*) from {topic}.win:time_batch(24 hours) where AMOUNT > {n}",
 )
 
 
