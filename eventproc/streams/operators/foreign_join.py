@@ -1,4 +1,4 @@
-"""The steps of a foreign-key join, in three stages. docs/internals/foreign-key-joins.md explains them.
+"""The steps of a foreign-key join, in three stages. docs/internals/event-time.md explains them.
 
 A left row is sent to its foreign key's partition as a request, and stays there as a subscription. That
 partition replies with both rows, at once and whenever the right row changes. The left key's partition drops
