@@ -21,10 +21,9 @@ from eventproc.query.sql.windowed import bounds_width, described, key_window
 
 #: Raises TextError if there is no such stream or table.
 Finder = Callable[[Name], Relation]
-_FOREIGN_KEY = "foreign-key joins are not supported: two tables are joined on both their primary keys"
 _NOT_COPARTITIONED = (
-    "two tables need the same key type, key format and number of partitions to be joined; copy one with "
-    "CREATE TABLE ... WITH (PARTITIONS = ..., KEY_FORMAT = ...) AS SELECT"
+    "two tables need the same number of partitions to be joined on both their primary keys; copy one with "
+    "CREATE TABLE ... WITH (PARTITIONS = ...) AS SELECT"
 )
 
 
@@ -218,10 +217,15 @@ def _plan_join(
         )
     codec = fit[0].codec if fit else KeyCodec(key_format_for([kind], before.codec.format), (kind,))
     partitions = fit[0].partitions if fit else None
-    left_stays = before in fit and before.codec == codec and before.partitions in (partitions, None)
-    if scope.inputs[0].relation.kind == "TABLE" and not left_stays:
-        raise TextError(left.term.at, _NOT_COPARTITIONED if before.keyed_by(left) else _FOREIGN_KEY)
     left_key, right_key = resolver.widened(left, kind), resolver.widened(right, kind)
+    if scope.inputs[0].relation.kind == "TABLE":
+        if not (before.keyed_by(left) and left.type == kind):
+            _check_foreign_key(scope, written, left, own)
+            return Join(new, written.join, None, codec, None, None, foreign_key=left_key.term), before
+        if before.partitions not in (partitions, None):
+            raise TextError(left.term.at, _NOT_COPARTITIONED)
+        codec = before.codec
+    left_stays = before in fit and before.codec == codec and before.partitions in (partitions, None)
     new_keys = None if left_stays else left_key.term, None if own in fit else right_key.term
     join = Join(new, written.join, written.within, codec, *new_keys)
     lefts = before.parts[0] if before in fit else [left_key]
@@ -232,6 +236,21 @@ def _plan_join(
         scope.made["ROWKEY"], keys_left = either, [either, *keys_left]
     outer_keys = (*lefts, right_key, *(before.outer_keys if before in fit else ())) * (written.join != "full")
     return join, Partitioning([keys_left], codec, partitions, outer_keys)
+
+
+def _check_foreign_key(scope: SqlScope, written: From, key: TypedTerm, right: Partitioning) -> None:
+    if right.window:
+        problem = "windowed tables need the same key type to be joined"
+    elif written.join in ("right", "full"):
+        problem = f"a {written.join.upper()} JOIN on a foreign key is not supported; use JOIN or LEFT JOIN"
+    elif scope.inputs[2:]:
+        problem = (
+            "only a query's first join can be on a foreign key; put it first, or make a table of the joins "
+            "before it with CREATE TABLE ... AS SELECT"
+        )
+    else:
+        return
+    raise TextError(key.term.at, problem)
 
 
 def _check_sides(scope: SqlScope, written: From, new: FromItem) -> None:

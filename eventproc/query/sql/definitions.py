@@ -83,10 +83,14 @@ def derived(create: Create, given: dict[str, Any], plan: SelectPlan, partitions:
     indexes = plan.key_places
     if None in indexes:
         raise TextError(at, _key_missing(plan, plan.partitioning.parts[indexes.index(None)]))
+    if any(each.foreign_key for each in plan.joins):
+        _check_keys_once(plan, indexes, at)
     columns = [ColumnDef(name, value.type, n in indexes) for n, (name, value) in enumerate(plan.columns)]
     columns = [*(columns[index or 0] for index in indexes), *(each for each in columns if not each.key)]
     columns = [each for each in columns if each.key or each.name not in plan.starred_bounds]
-    usual = plan.partitioning.codec.format
+    usual, first = plan.partitioning.codec.format, plan.inputs[0].relation
+    if plan.joins and first.key_format != "NONE":  # whichever side's format the join itself uses
+        usual = first.key_format
     return _relation(create, given, columns, partitions, usual, plan.window, plan.inputs[0].relation)
 
 
@@ -127,6 +131,13 @@ def check_insert(plan: SelectPlan, sink: Relation, name: Name) -> None:
             raise TextError(name.at, f"{sink} has the column {column.name} {column.type}; {fix}")
     for extra in given:
         raise TextError(name.at, f"{sink} has no column {extra}; leave it out, or name it with AS")
+
+
+def _check_keys_once(plan: SelectPlan, indexes: Sequence[int | None], at: int) -> None:
+    keys = [plan.columns[index or 0][1] for index in indexes]
+    for index, (name, value) in enumerate(plan.columns):
+        if value in keys and index not in indexes:
+            raise TextError(at, f"{name} repeats the result's key; to copy that, write AS_VALUE(...)")
 
 
 def _key_missing(plan: SelectPlan, part: list[TypedTerm]) -> str:

@@ -47,6 +47,8 @@ class Join:
     #: The new key of each side that must be repartitioned.
     left_key: Term | None
     right_key: Term | None
+    #: For two tables, if each left row keeps its key and joins the right row that this gives the key of.
+    foreign_key: Term | None = None
 
 
 @dataclass(frozen=True)
@@ -120,11 +122,15 @@ class SelectPlan:
 
     @property
     def key_places(self) -> list[int | None]:
-        """For each key column, the index of the first result column that has its value."""
+        """For each key column, the index of a result column that has its value."""
         values = [each for _, each in self.columns]
 
         def first(choices: Sequence[TypedTerm]) -> int | None:
             return next((index for index, each in enumerate(values) if each in choices), None)
 
-        indexes = map(first, self.partitioning.parts)
-        return [first(self.partitioning.outer_keys) if index is None else index for index in indexes]
+        parts, sides = self.partitioning.parts, self.partitioning.outer_keys
+        if self.version >= 3 and sides and parts[0][0] in sides:  # as in ksqlDB, the leftmost source's column
+            for each in sides:
+                if each.term.op == "column" and each in values:
+                    return [values.index(each)]
+        return [first(sides) if index is None else index for index in map(first, parts)]

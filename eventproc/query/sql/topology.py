@@ -23,6 +23,7 @@ from eventproc.query.sql.names import FromItem
 from eventproc.query.sql.plan import WINDOW_PART, Grouping, Join, SelectPlan
 from eventproc.query.sql.replacing import padded_rows
 from eventproc.query.sql.steps import Causes, Evaluator, RecordReader, Selection, UnreadableRecord, skipper
+from eventproc.query.sql.table_joins import by_foreign_key, in_join_format
 from eventproc.query.sql.windowed import rekeyer
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.grouped import KGroupedStream
@@ -121,6 +122,8 @@ def _joined(left: Flow, before: list[FromItem], join: Join, code: Code, causes: 
     if join.right_key:
         compiler = code.over(row=[join.input.part])
         right = _rekeyed(right, compiler, join.right_key, join, causes, f"{name}-right")
+    elif before[0].relation.kind == "TABLE":
+        right = in_join_format(right, join, f"{name}-right")
     no_left, no_right = [None] * width_of(parts), [None] * len(join.input.part.members)
 
     @needs_no_copies
@@ -141,6 +144,8 @@ def _joined(left: Flow, before: list[FromItem], join: Join, code: Code, causes: 
         flow = join_streams(kind, left, right, joiner, window, name).then("bound", _bounded)
     elif looks_up:
         flow = _with_table(left, right, joiner, kind != "join", name)
+    elif join.foreign_key:
+        flow = by_foreign_key(left, right, joiner, join, code.over(row=parts), causes, name)
     else:
         one, other = materialized_table(left, f"{name}-left"), materialized_table(right, f"{name}-right")
         flow = flow_of(getattr(one, kind)(other, joiner))

@@ -52,7 +52,7 @@ REFUSALS = {
     "SELECT n FROM orders JOIN people ON who = ^city": "on its primary key",
     "SELECT n FROM orders JOIN people ON ^n = name": "INTEGER cannot be joined with STRING",
     "SELECT n FROM orders JOIN people ON who ^> name": "one equality",
-    "SELECT age FROM people p JOIN cards c ON ^city = c.name": "foreign-key joins are not supported",
+    "SELECT age FROM people p FULL JOIN cards c ON ^city = c.name": "on a foreign key is not supported",
     "CREATE STREAM ^x AS SELECT n FROM orders": "add ORDERS.ID to SELECT",
     "CREATE STREAM ^x AS SELECT who, COUNT(*) FROM orders GROUP BY who": "write CREATE TABLE",
     "CREATE STREAM ^x AS SELECT id, ROWTIME FROM orders": "no column can be called ROWTIME",
