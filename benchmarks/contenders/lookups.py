@@ -9,12 +9,11 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from benchmarks.meter import Figures, verify
 from eventproc import EventData, EventHubClient
 from tests.support.query_server import RunningServer, running_server
-from tests.support.sql import Wire, eventually
+from tests.support.sql import Wire
 
 _BIG = "LPAD(word, 999999, 'ab')"
 _SERIES = "GENERATE_SERIES(n, 99999)"
@@ -41,7 +40,7 @@ COSTLY = {
 _EPL = {
     "EPL join": "select count(*) from words.win:keepall() a, words.win:keepall() b, words.win:keepall() c",
     "EPL strings": "select "
-    + ", ".join(f"String.format('%999999s', WORD).replace(' ', 'a').toUpperCase().length() c{n}" for n in range(500))
+    + ", ".join(f"String.format('%9999s', WORD).replace(' ', '{'a' * 99}').length() c{n}" for n in range(300))
     + " from words",
 }
 CASES = [*COSTLY, *_EPL]
@@ -94,7 +93,10 @@ def large_table(address: str | None, rows: int) -> Figures:
 
 def _send(server: RunningServer, text: str) -> socket.socket:
     """Start a query whose client reads nothing."""
-    body, connection = json.dumps({"sql": text}).encode(), socket.create_connection((server.host, server.port))
+    body, connection = (
+        json.dumps({"sql": text}).encode(),
+        socket.create_connection((server.host, server.port)),
+    )
     head = f"POST /query-stream HTTP/1.1\r\nHost: {server.host}\r\nContent-Length: {len(body)}\r\n\r\n"
     connection.sendall(head.encode() + body)
     return connection
@@ -111,15 +113,15 @@ def beside(case: str, copies: int, seconds: float) -> Figures:
         server = stack.enter_context(running_server(home, log=log))
         wire = stack.enter_context(Wire(server))
         stack.callback(server.kill)
-        wire.ksql(f"{create} CREATE STREAM words (word STRING, n INT) WITH (KAFKA_TOPIC = 'words', PARTITIONS = 1);")
+        wire.ksql(
+            f"{create} CREATE STREAM words (word STRING, n INT) WITH (KAFKA_TOPIC = 'words', PARTITIONS = 1);"
+        )
         if case in _EPL:
             wire.call("/epl/open_target", {"name": "words", "topic": "words"})
             for number in range(copies):
                 wire.call("/epl/register", {"name": f"q{number}", "query": _EPL[case]})
         else:
             wire.ksql("".join(f"CREATE STREAM out_{n} AS {COSTLY[case]};" for n in range(min(2, copies - 1))))
-        reports: Any = lambda: {each["state"] for each in wire.ksql("SHOW QUERIES;")[0]["queries"]}  # noqa: E731
-        eventually(lambda: reports() <= {"RUNNING"}, True)
         wire.insert("words", [{"word": f"word-{n}", "n": 1} for n in range(1000)])
         for _ in range(max(1, copies - 2) * (case in COSTLY)):
             stack.enter_context(_send(server, f"{COSTLY[case]} EMIT CHANGES;"))
@@ -127,4 +129,8 @@ def beside(case: str, copies: int, seconds: float) -> Figures:
         while time.monotonic() < until:
             times.append(_look_up(wire, "users", len(times) % 1000))
             time.sleep(0.05)
-        return {"slowest": max(times), "median": sorted(times)[len(times) // 2], "peak_mb": _peak_megabytes(server)}
+        return {
+            "slowest": max(times),
+            "median": sorted(times)[len(times) // 2],
+            "peak_mb": _peak_megabytes(server),
+        }

@@ -47,5 +47,7 @@ SUITES: dict[str, Callable[[Testbed], Suite]] = {
     "query": queries.query,
     "push": queries.push,
     "idle-queries": queries.idle,
+    "lookup": queries.lookup,
+    "isolation": queries.isolation,
     "imports": scalability.imports,
 }

@@ -1,7 +1,8 @@
-"""The suites for queries: EPL in process, and push and idle queries on the server."""
+"""The suites for queries: EPL in process, and push, pull and idle queries on the server."""
 
 import itertools
 
+from benchmarks.contenders import lookups
 from benchmarks.plan import Comparison, Contender, Suite
 from benchmarks.testbed import Testbed
 
@@ -80,3 +81,38 @@ def idle(testbed: Testbed) -> Suite:
             Comparison(f"store requests, {case}", name, None, "store_requests_per_second", unit="/s"),
         ]
     return Suite(contenders, comparisons, "queries on one topic of 4 partitions, with a file store", rounds=1)
+
+
+def lookup(testbed: Testbed) -> Suite:
+    """A look-up by key in a table of a million rows: the first, later ones, and the first after a restart"""
+    rows, contenders, comparisons = testbed.scaled(1_000_000), [], []
+    figures = {
+        "declared_first": "just after CREATE TABLE",
+        "derived_first": "first on a query's table",
+        "later": "slowest of 20 later ones",
+        "declared_restarted": "declared table after a restart",
+        "derived_restarted": "query's table after a restart",
+        "declared_new_disk": "declared table with an empty state directory",
+        "derived_new_disk": "query's table with an empty state directory",
+    }
+    for log, address in {"Kafka": testbed.address, "the embedded log": None}.items():
+        name = f"eventproc look-up on {log}"
+        contenders.append(Contender(name, "lookups:large_table", {"address": address, "rows": rows}))
+        comparisons += [
+            Comparison(f"look-up on {log}, {label}", name, None, figure, unit="ms", factor=1000)
+            for figure, label in figures.items()
+        ]
+    return Suite(contenders, comparisons, f"{rows:,} keys in 4 partitions", rounds=1)
+
+
+def isolation(testbed: Testbed) -> Suite:
+    """The slowest look-up, and the server's memory, beside many copies of each of the costliest queries"""
+    given, contenders, comparisons = {"copies": testbed.scaled(30), "seconds": testbed.scaled(10)}, [], []
+    for case in lookups.CASES:
+        name = f"eventproc beside {case}"
+        contenders.append(Contender(name, "lookups:beside", {"case": case, **given}))
+        comparisons += [
+            Comparison(f"slowest look-up beside {case}", name, None, "slowest", unit="ms", factor=1000),
+            Comparison(f"peak memory with {case}", name, None, "peak_mb", unit="MB"),
+        ]
+    return Suite(contenders, comparisons, f"{given['copies']} copies of a query at once", rounds=1)

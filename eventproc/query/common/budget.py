@@ -5,7 +5,7 @@ ten nanoseconds. Each thread has its own count, as it works on one row at a time
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
 from eventproc.query.common.errors import QueryLimitError
@@ -80,6 +80,19 @@ def charge(units: int) -> None:
         )
     if (spent ^ before) >> _PAUSE_BITS:
         pause()
+
+
+def paced(items: Collection[_T], cost: int) -> Iterable[_T]:
+    """Charge `cost` for each item, and return them for a loop that a server can interrupt."""
+    charge(units := cost * len(items))
+    return _with_pauses(items, 1 + (1 << _PAUSE_BITS) // cost) if units >> _PAUSE_BITS else items
+
+
+def _with_pauses(items: Iterable[_T], every: int) -> Iterator[_T]:
+    for number, item in enumerate(items):
+        if not number % every:
+            pause()
+        yield item
 
 
 def size_of(value: Any) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 
 from eventproc.query.common import budget, values
 from eventproc.query.common.errors import TextError
-from eventproc.query.common.limits import MAX_QUERY_TERMS
+from eventproc.query.common.limits import MAX_CONSTANTS, MAX_QUERY_TERMS
 from eventproc.query.common.terms import Column, Function, Part, Term
 
 _HELPERS = (values.key, values.from_key, values.equal, values.within, values.among, type, str, Exception)
@@ -31,7 +31,7 @@ class Code:
 
     def __init__(self, begin_row: Callable[[], None] | None = None) -> None:
         """With `begin_row`, each function or guarded clause that charges the budget calls that first."""
-        self._begin_row, self._terms = begin_row, 0
+        self._begin_row, self._terms, self._constants = begin_row, 0, 0
         self.names: dict[str, Any] = {"__builtins__": {}} | {each.__name__: each for each in _HELPERS}
         #: The source for the current time, and the name of each subquery's function. EPL's machine sets both.
         self.now = "None"
@@ -64,6 +64,9 @@ class Code:
         self._terms += 1
         if self._terms > MAX_QUERY_TERMS:
             raise TextError(term.at, f"the query compiles to over {MAX_QUERY_TERMS:,} terms; shorten it")
+        self._constants += budget.size_of(term.value) if term.op == "literal" else 0
+        if self._constants > MAX_CONSTANTS:
+            raise TextError(term.at, f"the constants have over {MAX_CONSTANTS:,} characters; shorten them")
         budget.pause(self._terms * budget.CALL)
 
     def define(self, parameters: str, lines: Iterable[str]) -> Callable[..., Any]:

@@ -7,6 +7,8 @@ MAX_QUERY_DEPTH = 60
 MAX_TERMS = 20_000
 #: Terms in all that one query compiles.
 MAX_QUERY_TERMS = 100_000
+#: Characters in all its constants, which it keeps for as long as it runs.
+MAX_CONSTANTS = 4_000_000
 MAX_SOURCES = 32
 #: Expressions in ORDER BY or GROUP BY, and nodes in a pattern.
 MAX_PARTS = 100

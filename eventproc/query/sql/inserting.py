@@ -6,7 +6,7 @@ from typing import Any
 from eventproc.model.events import EventData, make_event
 from eventproc.query.catalog.relations import PSEUDO, Relation
 from eventproc.query.catalog.types import TypeMismatchError
-from eventproc.query.common.budget import begin_row
+from eventproc.query.common.budget import ROW_BUDGET, meter
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.expressions import Code
 from eventproc.query.common.terms import Term
@@ -66,12 +66,20 @@ class Inserter:
         names = [each.text for each in insert.columns or ()] or [
             each.name for each in self.relation.columns if each.header is None
         ]
-        records = []
+        records, spent = [], 0
+
+        def value_of(term: Term) -> Any:
+            nonlocal spent
+            value = constant(term)
+            if (spent := spent + meter.spent) > ROW_BUDGET:
+                raise TextError(term.at, f"the values need over {ROW_BUDGET:,} units of work; insert fewer")
+            return value
+
         for terms in insert.rows:
             if len(terms) != len(names):
                 raise TextError(terms[0].at, f"a value is needed for each of {', '.join(names)}, and no more")
             try:
-                records.append(self._record(dict(zip(names, map(constant, terms), strict=True)), self._names))
+                records.append(self._record(dict(zip(names, map(value_of, terms), strict=True)), self._names))
             except ColumnTypeError as error:
                 index = names.index(error.column) if error.column in names else 0
                 raise TextError(terms[index].at, str(error)) from None
@@ -101,7 +109,6 @@ def _time(column: str, read: Callable[[Any], int], value: Any) -> int:
 
 def constant(term: Term) -> Any:
     """Evaluate an expression that names no column. A time comes as text, whose unit cannot be mistaken."""
-    begin_row()
     resolved, kind = SqlResolver(SqlScope([])).value(term, "a constant")
     spell = text_writer(kind) or (lambda value: value)
     if resolved.op == "literal":

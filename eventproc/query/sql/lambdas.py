@@ -9,7 +9,7 @@ from typing import Any
 
 from eventproc.query.catalog import types
 from eventproc.query.catalog.types import BOOLEAN, NULL, STRING, DataType, TypeMismatchError
-from eventproc.query.common.budget import ELEMENT, STEP, charge
+from eventproc.query.common.budget import ELEMENT, STEP, paced
 from eventproc.query.common.errors import TextError
 from eventproc.query.common.terms import Function, Term
 from eventproc.query.sql.expression_parser import checked_type
@@ -122,32 +122,27 @@ _NOT_NULL = Function(_not_null, (), "any", sees_null=True, metered=False)
 
 
 def _transform(cost: int, array: list[Any], change: Lambda) -> list[Any]:
-    charge(cost * len(array))
-    return [change(each) for each in array]
+    return [change(each) for each in paced(array, cost)]
 
 
 def _transform_map(cost: int, pairs: dict[str, Any], key_of: Lambda, value_of: Lambda) -> dict[str, Any]:
-    charge(cost * len(pairs))
-    result = {key_of(*each): value_of(*each) for each in pairs.items()}
+    result = {key_of(*each): value_of(*each) for each in paced(pairs.items(), cost)}
     if None in result or len(result) < len(pairs):
         raise ValueError("TRANSFORM gives a MAP a null key, or one key twice")
     return result
 
 
 def _filter(cost: int, array: list[Any], test: Lambda) -> list[Any]:
-    charge(cost * len(array))
-    return [*filter(test, array)]
+    return [*filter(test, paced(array, cost))]
 
 
 def _filter_map(cost: int, pairs: dict[str, Any], test: Lambda) -> dict[str, Any]:
-    charge(cost * len(pairs))
-    return {key: value for key, value in pairs.items() if test(key, value)}
+    return {key: value for key, value in paced(pairs.items(), cost) if test(key, value)}
 
 
 def _reduce(cost: int, values: list[Any] | dict[str, Any] | None, state: Any, step: Lambda) -> Any:
     if values is None or state is None:
         return state
-    charge(cost * len(values))
-    for each in values.items() if isinstance(values, dict) else zip(values):
+    for each in paced(values.items(), cost) if isinstance(values, dict) else zip(paced(values, cost)):
         state = step(state, *each)
     return state

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from eventproc.model.events import EventData
-from eventproc.query.catalog.relations import Relation
+from eventproc.query.catalog.relations import NO_OPTIONS, Relation
 from eventproc.query.catalog.types import TypeMismatchError
 from eventproc.query.common.terms import Term, conjuncts
 from eventproc.query.sql.coercion import coercer
@@ -51,7 +51,7 @@ def sieve(relation: Relation, keys: list[bytes]) -> Callable[[list[EventData]], 
     patterns = [
         {"JSON": _JSON, "KAFKA": _KAFKA}.get(codec.format, {}).get(it.base, b"") for it in codec.types
     ]
-    if not all(patterns) or codec.options != type(codec.options)():
+    if not all(patterns) or codec.options != NO_OPTIONS:
         return lambda events: events
     pattern = patterns[0]
     if codec.names:
@@ -63,12 +63,15 @@ def sieve(relation: Relation, keys: list[bytes]) -> Callable[[list[EventData]], 
     elif codec.format == "KAFKA" and codec.types[0].numeric and respeller(relation):
         wanted |= {b"%d" % int.from_bytes(key, signed=True) for key in keys}
     is_usual = re.compile(pattern, re.DOTALL).fullmatch
-    if not (window := relation.window):
-        return lambda events: [it for it in events if (key := it.key or b"") in wanted or not is_usual(key)]
-    end = -16 if window.kind == "SESSION" else -8
-    return lambda events: [
-        it for it in events if (key := (it.key or b"")[:end]) in wanted or not is_usual(key)
-    ]
+    end = None if not relation.window else -16 if relation.window.kind == "SESSION" else -8
+
+    def sift(events: list[EventData]) -> list[EventData]:
+        found = [(it.key or b"")[:end] for it in events] if end else [it.key or b"" for it in events]
+        if wanted.isdisjoint(found) and all(map(is_usual, found)):
+            return []
+        return [it for it, key in zip(events, found, strict=True) if key in wanted or not is_usual(key)]
+
+    return sift
 
 
 def _allowed_values(column: Term, condition: Term) -> list[Any] | None:

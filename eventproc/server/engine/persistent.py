@@ -300,7 +300,7 @@ class _QueryRunner:
         while not self.stopping:
             try:
                 await self._wait_for_readers(query)
-                self.app = await backend.blocking(build_app, backend, query, self._causes)
+                self.app = await backend.compute(build_app, backend, query, self._causes)
                 run_on(self.app, self._host)
                 async with self.app.running(self._guard, stop_timeout=_STOP_TIMEOUT):
                     self._error, failures = None, 0

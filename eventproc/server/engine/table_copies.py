@@ -37,12 +37,15 @@ _LARGE = 50_000
 #: The lag, in offsets, at which a copy catches up: after a look-up, and with none.
 _LAG_IN_USE, _LAG = 200, 20_000
 _WRITE_ROWS, _WRITE_BYTES = 10_000, 4 << 20
-#: For how many seconds in all one catch-up stands back for look-ups that search the same records.
+#: For how many seconds in all one catch-up stands back for look-ups that search far.
 _COURTESY = 3.0
 
 
 class TableCopy:
-    def __init__(self, backend: Backend, relation: Relation, identity: str | None) -> None:
+    def __init__(
+        self, backend: Backend, relation: Relation, identity: str | None, searches: set[object]
+    ) -> None:
+        """`searches` has the server's long searches that are under way."""
         self.relation, self.identity, self.users, self.used_at = relation, identity, 0, -_MAX_AGE
         self.opened_at, self.is_lost, self.is_large = clock(), False, False
         self.name = f"{_digest(relation.name)}-{_digest((FORMAT, relation, identity))}"
@@ -51,7 +54,7 @@ class TableCopy:
         self._floors: Sequence[int] = ()
         self._dropped: Sequence[int] = ()
         self._lock, self._opening = asyncio.Lock(), asyncio.Lock()
-        self._searches = 0
+        self._searches = searches
         self._file: TableFile | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -95,14 +98,15 @@ class TableCopy:
             await self.catch_up(ends)
             return self.file
         excerpt = await share.run(self.file.excerpt, keys)
-        self._searches += lag > _LARGE
+        if lag > _LARGE:
+            self._searches.add(excerpt)
         try:
             await self._read(excerpt, ends, share, keys)
         except BaseException:
             share.submit(excerpt.close)
             raise
         finally:
-            self._searches -= lag > _LARGE
+            self._searches.discard(excerpt)
         if lag > _LAG_IN_USE:
             self.catch_up_soon()
         return excerpt
@@ -136,8 +140,9 @@ class TableCopy:
         await self._share.run(self._close)
 
     def _open(self) -> None:
-        # Without a topic id, a topic that was deleted and made again could not be told from the first.
-        directory = _directory(self._backend) if "/" in (self.identity or "") else None
+        # On a broker without topic ids, a topic that was made again could not be told from the first.
+        has_id = "/" in (self.identity or "") or not self._backend.log.has_groups
+        directory = _directory(self._backend) if has_id else None
         self._file = self._file or TableFile(self.relation, directory, self.name)
 
     def _close(self) -> None:
@@ -199,6 +204,7 @@ class TableCopies:
         self._backend = backend
         self._copies: dict[Relation, TableCopy] = {}
         self._outdated: list[TableCopy] = []
+        self._searches: set[object] = set()
         #: The names of the tables and the copies for which old files were last emptied.
         self._swept: object = None
 
@@ -281,7 +287,7 @@ class TableCopies:
             self._outdated.append(self._copies.pop(relation))
             await self._close_outdated()  # so that the new copy can have its file
         if relation not in self._copies:
-            self._copies[relation] = TableCopy(self._backend, relation, identity)
+            self._copies[relation] = TableCopy(self._backend, relation, identity, self._searches)
         return self._copies[relation]
 
     async def _close_outdated(self) -> None:

@@ -57,14 +57,14 @@ async def execute(
     node: ServerNode, statement: Listing, properties: Mapping[str, Any], variables: Mapping[str, str]
 ) -> Json:
     backend, state = node.backend, node.backend.commands.state
-    subject = await backend.blocking(resolve, node, state, statement)
+    subject = await backend.compute(resolve, node, state, statement)
     if isinstance(statement, syntax.Describe):
         description = await _describe(node, state, subject, statement.extended)
         return {"@type": "sourceDescription", "sourceDescription": description}
     if isinstance(statement, syntax.DescribeFunction):
         return describe_function(subject)
     if isinstance(statement, syntax.Explain):
-        description = await backend.blocking(_explain, node, subject)
+        description = await backend.compute(_explain, node, subject)
         return {"@type": "queryDescription", "queryDescription": description}
     match what := statement.what.text:
         case "STREAMS" | "TABLES":

@@ -1,0 +1,141 @@
+"""Table copies on a real log and disk: a look-up gives what a scan does, however far a copy lags."""
+
+import asyncio
+import json
+import random
+from contextlib import asynccontextmanager
+
+import pytest
+
+from checkpoint_stores import InMemoryPartitionManager
+from eventproc import EventData
+from eventproc.server.engine import table_copies
+from eventproc.server.engine.backend import Backend
+from eventproc.server.engine.lookup_keys import lookup_keys
+from eventproc.server.engine.open_queries import OpenQuery
+from eventproc.server.engine.table_copies import TableCopies
+from eventproc.server.engine.transient import Pipeline
+from eventproc.server.settings import ServerSettings
+from tests.support.sql import Desk
+
+USERS = "CREATE TABLE t (id STRING PRIMARY KEY, v INT) WITH (KAFKA_TOPIC = 't');"
+
+
+class Tables:
+    def __init__(self, home, create):
+        manager = InMemoryPartitionManager()
+        self.backend = Backend(
+            ServerSettings(log=f"local://{home}/log", manager=manager, state_dir=home / "s")
+        )
+        self.desk, self.copies = Desk(create), TableCopies(self.backend)
+        self.backend.commands.state = self.desk.state
+        #: How many records it has read from the log.
+        self.read, read_range = 0, self.backend.read_range
+
+        async def counted(*arguments):
+            async for batch in read_range(*arguments):
+                self.read += len(batch[1])
+                yield batch
+
+        self.backend.read_range = counted
+
+    async def put(self, key, value, partition=0):
+        body = value if value is None or type(value) is bytes else b'{"v": %d}' % value
+        await self.backend.log.append("t", {partition: [EventData(body, key)]})
+
+    async def values(self, where="TRUE"):
+        plan = self.desk.plan(f"SELECT v FROM t WHERE {where};")
+        pipeline = Pipeline(self.backend, plan, self.backend.turns.share(), deletions=False)
+        async with self.copies.reading(
+            plan.inputs[0].relation, lookup_keys(plan), pipeline, OpenQuery("")
+        ) as it:
+            return sorted([row[0] async for rows in it for row in rows])
+
+
+@asynccontextmanager
+async def serving(home, create=USERS):
+    tables = Tables(home, create)
+    try:
+        await tables.backend.log.ensure_exists()
+        await tables.backend.ensure_topic("t", 2)
+        yield tables
+    finally:
+        await tables.copies.close()
+        await tables.backend.close()
+
+
+def spellings(number, kind):
+    own = json.dumps(number if kind == "INT" else str(number)).encode()
+    binary = [number.to_bytes(4)] * (kind == "INT")
+    return [own, b"%d" % number, b'"%d"' % number, b'{"id": %b}' % own, b'"\\u003%d"' % number, *binary]
+
+
+@pytest.mark.parametrize("key_format", ["KAFKA", "JSON"])
+@pytest.mark.parametrize("kind", ["STRING", "INT"])
+async def test_a_look_up_has_the_latest_readable_row_in_any_spelling(tmp_path, kind, key_format):
+    create = USERS.replace("STRING", kind).replace("WITH (", f"WITH (KEY_FORMAT = '{key_format}', ")
+    rng, model, quote = random.Random(1), {}, "'" * (kind == "STRING")
+    async with serving(tmp_path, create) as tables:
+        for step in range(40):
+            number, value = rng.randrange(1, 4), rng.choice([step, step, step, None, b"not json"])
+            await tables.put(rng.choice(spellings(number, kind)), value, number % 2)
+            if type(value) is not bytes:
+                model[number] = value
+            wanted = [] if model.get(number) is None else [model[number]]
+            assert await tables.values(f"id = {quote}{number}{quote}") == wanted
+            if step % 15 == 14:  # which brings the copy up to date
+                assert await tables.values() == sorted(it for it in model.values() if it is not None)
+
+
+async def test_a_restart_reads_only_what_is_new(tmp_path):
+    async with serving(tmp_path) as tables:
+        for number, key in enumerate("abc"):
+            await tables.put(key, number)
+        assert await tables.values() == [0, 1, 2]
+        await tables.put("a", None)
+    async with serving(tmp_path) as tables:
+        assert await tables.values("id IN ('a', 'b')") == [1]
+        assert tables.read == 1
+
+
+@pytest.mark.parametrize("change", ["made again", "trimmed", "other columns", "old", "damaged"])
+async def test_a_copy_on_disk_is_not_trusted_after(tmp_path, monkeypatch, change):
+    async with serving(tmp_path) as tables:
+        await tables.put("a", 1)
+        await tables.put("b", b'{"v": "text"}')
+        assert await tables.values() == [1]
+    create = USERS.replace("v INT", "v STRING") if change == "other columns" else USERS
+    if change == "old":
+        monkeypatch.setattr(table_copies, "wall_ms", lambda now=table_copies.wall_ms: now() + 7_200_000)
+    elif change == "damaged":
+        (path,) = tmp_path.glob("s/*/*.sqlite3")
+        path.write_bytes(b"x" * 5000)
+    async with serving(tmp_path, create) as tables:
+        if change == "made again":
+            await tables.backend.log.delete_topic("t")
+            await tables.backend.ensure_topic("t", 2)
+            await tables.put("d", 4)
+            await tables.put("e", 5)
+        elif change == "trimmed":
+            await tables.backend.log.trim("t", {0: 1})
+        await tables.put("c", 3)
+        wanted = {"made again": [3], "trimmed": [3], "other columns": ["1", "3", "text"]}.get(change, [1, 3])
+        assert await tables.values("id IN ('a', 'b', 'c')") == wanted
+        assert tables.read == (1 if change == "trimmed" else 3)
+
+
+async def test_a_large_table_is_copied_unasked_and_emptied_when_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(table_copies, "_LARGE", 3)
+    monkeypatch.setattr(table_copies, "_LAG", 0)
+    async with serving(tmp_path) as tables:
+        for number, key in enumerate("abc"):
+            await tables.copies.keep_up()
+            assert not (tmp_path / "s").exists()
+            await tables.put(key, number)
+        await tables.copies.keep_up()
+        await asyncio.wait([it for it in asyncio.all_tasks() if it.get_name() == "eventproc-table"])
+        assert tables.read == 3
+        assert (await tables.values("id = 'b'"), tables.read) == ([1], 3)
+        tables.desk.state.relations.clear()
+        await tables.copies.keep_up()
+        assert [path.stat().st_size for path in tmp_path.glob("s/*/*.sqlite3")] == [0]
