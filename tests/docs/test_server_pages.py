@@ -27,7 +27,7 @@ def blocks(page, language):
 
 def test_the_sql_reference(tmp_path):
     with running_server(tmp_path) as server, Wire(server) as wire:
-        for block in blocks("language.md", "sql"):
+        for block in blocks("language.md", "sql") + blocks("formats.md", "sql"):
             *statements, select = statements_in(block)
             wire.ksql("".join(statements))
             rows = [loads(line[3:]) for line in block.splitlines() if line.startswith("-- ")]

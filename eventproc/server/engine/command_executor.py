@@ -92,12 +92,8 @@ class CommandExecutor:
         if relation := command.created:
             retention: Retention = "table" if relation.kind == "TABLE" else "results"
             await backend.ensure_topic(relation.topic, relation.partitions, retention)
-            if not relation.fits_format_1:
-                command = replace(command, format=2)
             command = replace(command, created=await backend.blocking(self._with_schema, relation))
         if query := command.started:
-            if query.dialect == "SQL" and query.version >= 3:  # an older server would run it in the old way
-                command = replace(command, format=2)
             if latest and not query.revision:
                 ends = {topic: await backend.offsets(topic, latest=True) for topic in query.reads.values()}
                 command = replace(command, started=replace(query, starts=ends))

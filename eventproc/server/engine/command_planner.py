@@ -177,10 +177,10 @@ class CommandPlanner:
 
     def _with_format(self, command: Command) -> Command:
         """Keep a former release from running what it would get wrong."""
-        made, read = command.created, command.started.reads if command.started else ()
-        is_new = any(self.state.relations[name].window for name in read)
-        is_new = is_new or bool(made and (made.read_only or (made.window and not made.query)))
-        return replace(command, format=2) if is_new else command
+        made = command.created
+        is_new = made and (made.read_only or made.window or not made.fits_format_1)
+        # It would run any query as one of version 2.
+        return replace(command, format=2) if is_new or command.started else command
 
     def _check_topic(self, topic: str, name: Name, *, exists: bool) -> None:
         if topic in self.state.doomed:

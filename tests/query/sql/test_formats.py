@@ -142,6 +142,12 @@ def test_a_table_keeps_a_row_whose_one_value_is_null_unless_the_format_has_only_
         assert body is None or value_reader(query.sink)(body) == (None,)
 
 
+def test_a_row_with_only_a_key_is_not_a_tombstone():
+    for name in "KAFKA", "DELIMITED":
+        relation = relation_of(f"CREATE TABLE t (k STRING PRIMARY KEY) WITH (FORMAT = '{name}');")
+        assert value_reader(relation)(Inserter(relation).from_object({"k": "a"}).body) == ()
+
+
 LINES = """CREATE STREAM s (k INT KEY, a STRING, b INT)
     WITH (FORMAT = 'DELIMITED', KEY_DELIMITER = ';', VALUE_DELIMITER = '|');"""
 

@@ -42,7 +42,10 @@ class Delimited(Format):
                 fields = [each or None for each in line.split(delimiter, count)]
             if len(fields) != count and (count or line):
                 found = len(fields) if len(fields) < count else "more"
-                raise ValueError(f"{count} fields with {delimiter!r} between are needed, and it has {found}")
+                raise ValueError(
+                    f"{count} fields with {delimiter!r} between are needed, and it has {found}; check the "
+                    f"columns, and the {'KEY' if is_key else 'VALUE'}_DELIMITER"
+                )
             return tuple(
                 parse(text) if text or (is_key and text is not None) else None
                 for parse, text in zip(parsers, fields, strict=False)

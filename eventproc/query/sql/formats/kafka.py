@@ -33,7 +33,7 @@ class Kafka(Format):
 
     def writer(self, layout: Layout) -> Writer:
         if not layout.columns:
-            return lambda _: None
+            return lambda _: b""  # a null would delete a table's row
         write = _SERDES[layout.types[0].base].serialize
         return lambda values: None if values[0] is None else write(values[0])
 
