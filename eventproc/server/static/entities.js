@@ -65,7 +65,14 @@ function explanation({ fields, state, statementText, topology, queryErrors = [],
   ];
 }
 
+function signatures({ name, description, functions }) {
+  const parameter = (each) => `${each.name} ${each.type}${each.isVariadic ? "..." : ""}`;
+  const call = (form) => code(`${name}(${form.arguments.map(parameter).join(", ")})`);
+  return [wrapped(description), list(functions, ["Call", call], field("Result", "returnType"))];
+}
+
 const VIEWS = {
+  describe_function: signatures,
   currentStatus: ({ commandStatus: { message, queryId } }) =>
     notice("good", message, " ", queryId && link("See the query", "queries", queryId)),
   warning_entity: ({ message }) => notice("warn", message),

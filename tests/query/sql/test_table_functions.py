@@ -70,6 +70,12 @@ def test_a_star_gives_a_column_for_each_field(desk):
     assert desk.run("SELECT place->* FROM carts") == [["Oslo", 150], [None, None]]
 
 
+def test_a_struct_can_be_empty_and_an_alias_can_start_with_a_digit(desk):
+    desk.create("CREATE STREAM empty AS SELECT who, STRUCT() AS 1st FROM carts")
+    desk.add("EMPTY", who="ann", **{"1st": {}})
+    assert desk.run("SELECT `1ST`, STRUCT(), CAST(STRUCT(a := 1) AS STRUCT<>) FROM empty") == [[{}, {}, {}]]
+
+
 @pytest.mark.parametrize(
     ("text", "results"),
     [
