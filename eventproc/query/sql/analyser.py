@@ -14,7 +14,7 @@ from eventproc.query.sql.exploding import check_table_functions
 from eventproc.query.sql.expression_parser import distinct_names
 from eventproc.query.sql.formats import KeyCodec, codec_of, key_format_for
 from eventproc.query.sql.names import FromItem, SqlScope, TypedTerm
-from eventproc.query.sql.plan import WINDOW_PART, Grouping, Join, Partitioning, SelectPlan
+from eventproc.query.sql.plan import QUERY_VERSION, WINDOW_PART, Grouping, Join, Partitioning, SelectPlan
 from eventproc.query.sql.resolver import SqlResolver
 from eventproc.query.sql.syntax import From, Name, Select
 from eventproc.query.sql.windowed import bounds_width, described, key_window
@@ -27,10 +27,10 @@ _NOT_COPARTITIONED = (
 )
 
 
-def analyse(select: Select, find: Finder) -> SelectPlan:
+def analyse(select: Select, find: Finder, version: int = QUERY_VERSION) -> SelectPlan:
     inputs = _inputs(select, find)
     check_table_functions(select, inputs[0].relation.kind == "TABLE")
-    resolver = SqlResolver(scope := SqlScope(inputs[:1]))
+    resolver = SqlResolver(scope := SqlScope(inputs[:1]), version)
     partitioning, joins = _partitioning_of(inputs[0]), []
     for written, new in zip(select.sources[1:], inputs[1:], strict=True):
         scope.inputs.append(new)
@@ -79,6 +79,7 @@ def analyse(select: Select, find: Finder) -> SelectPlan:
         partitioning=partitioning,
         rekeyed=bool(select.partition_by),
         limit=select.limit,
+        version=version,
         starred_bounds=_starred_bounds(select, inputs),
     )
 

@@ -1,6 +1,7 @@
 """Resolves the names and calls in a SQL expression, infers its type, and folds constants."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from operator import itemgetter
@@ -14,7 +15,7 @@ from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.limits import MAX_PARTS, MAX_TERMS
 from eventproc.query.common.terms import Function, Term, literal
 from eventproc.query.sql.expression_parser import checked_type
-from eventproc.query.sql.functions import operators
+from eventproc.query.sql.functions import maths, operators
 from eventproc.query.sql.functions.aggregates import AGGREGATES, SqlAggregate
 from eventproc.query.sql.functions.binding import Argument, Binder, Bound, member
 from eventproc.query.sql.functions.casts import caster, meeting
@@ -23,6 +24,7 @@ from eventproc.query.sql.functions.table_functions import TABLE_FUNCTIONS
 from eventproc.query.sql.lambdas import FORMS, Lambdas
 from eventproc.query.sql.literals import Constructor, coerced, typed_literal
 from eventproc.query.sql.names import SqlScope, TypedTerm
+from eventproc.query.sql.plan import QUERY_VERSION
 from eventproc.query.sql.temporal import parse_timestamp
 
 #: The functions that `_call` compiles itself, with the minimum and maximum number of arguments.
@@ -33,8 +35,8 @@ _TIMES = "ROWTIME", "WINDOWSTART", "WINDOWEND"
 class SqlResolver:
     """Equal expressions become equal terms, which is how those in SELECT are matched with GROUP BY."""
 
-    def __init__(self, scope: SqlScope) -> None:
-        self.scope = scope
+    def __init__(self, scope: SqlScope, version: int = QUERY_VERSION) -> None:
+        self.scope, self.version = scope, version
         begin_record()  # for all the constants that are folded
         #: The clause being resolved, if aggregates are not allowed in it.
         self._clause: str | None = None
@@ -135,6 +137,8 @@ class SqlResolver:
             hint = suggestion(name, function_names(), "SHOW FUNCTIONS lists them")
             raise TextError(at, f"there is no function {name}; {hint}")
         args = [self.value(each) for each in term.args]
+        if name == "LOG" and len(args) == 1 and self.version < 3:
+            return self._applied("LOG10", maths.log10, args, at)
         if name not in _SPECIAL_FORMS:
             return self._applied(name, SCALARS[name], args, at)
         if not _SPECIAL_FORMS[name][0] <= len(args) <= _SPECIAL_FORMS[name][1]:
@@ -155,7 +159,12 @@ class SqlResolver:
         written = term.args or [Term("name", value=(None, "ROWTIME"), at=at)] * (name != "COUNT")
         args = [self.value(each, "another aggregate") for each in written]
         self._lambdas.check_unused(args)
-        aggregate: SqlAggregate = self._bound(name, partial(AGGREGATES[name], name), args)
+
+        def bind(given: Sequence[Argument]) -> SqlAggregate:
+            made = AGGREGATES[name](name, given)
+            return made if self.version >= 3 else replace(made, numbered=False)  # it has no store for that
+
+        aggregate: SqlAggregate = self._bound(name, bind, args)
         counted = args[0].term if args else literal(True, at)
         if combine := aggregate.combine:
             bound = Bound(combine, NULL, sees_null=True, deterministic=False)  # it has no SQL type to fold to

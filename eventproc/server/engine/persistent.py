@@ -154,8 +154,7 @@ def select_plan(backend: Backend, state: CatalogState, query: StoredQuery) -> tu
     with located(query.text):
         statement = parse(query.text)
         assert isinstance(statement, syntax.Create | syntax.InsertSelect) and statement.select
-        plan = analyse(statement.select, find)
-        plan.version = query.version
+        plan = analyse(statement.select, find, query.version)
         if query.version == 1:
             plan.set_final_grace(0)
         plan.set_upstream(state.upstream(plan.topics))

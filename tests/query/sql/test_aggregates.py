@@ -9,7 +9,9 @@ import pytest
 
 from eventproc.query.common.encoding import pack, unpack
 from eventproc.query.common.errors import QueryError
+from eventproc.query.sql.analyser import analyse
 from eventproc.query.sql.functions.aggregates import Collected
+from eventproc.query.sql.parser import parse
 from tests.query.sql.constants import evaluate
 from tests.support.sql import Desk
 
@@ -89,6 +91,17 @@ def test_the_first_and_last_values_are_in_the_order_of_arrival(group, window):
     calls = (f"{end}_BY_OFFSET(n, {more})" for end in ("EARLIEST", "LATEST") for more in ("3", "3, FALSE"))
     rows = desk.run(f"SELECT {', '.join(calls)} FROM s {window} GROUP BY {group}")
     assert rows[-1] == [[1, 2, 4], [1, 2, None], [2, 4, 5], [4, 5, None]]
+    query = f"SELECT EARLIEST_BY_OFFSET(n), LATEST_BY_OFFSET(n) FROM s {window} GROUP BY {group}"
+    assert desk.run(query)[-1] == [1, 5]
+
+
+def test_a_query_of_an_earlier_version_keeps_its_results():
+    desk = Desk("CREATE STREAM s (who STRING KEY, n INT);")
+    desk.plan = lambda text: analyse(parse(text), desk.state.relation, 2)
+    for n, at in (10, 2000), (1000, 0), (None, 1000):
+        desk.add("S", at, who="ann", n=n)
+    query = "SELECT EARLIEST_BY_OFFSET(n), MAX(LOG(n)) FROM s WINDOW SESSION (1 SECOND) GROUP BY who"
+    assert desk.run(query)[-1] == [1000, 3.0]
 
 
 def test_topk_takes_other_columns_along():

@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
 from typing import Any, Self
 
 from eventproc.model.json_codec import may_hold_non_finite
@@ -157,7 +156,8 @@ class Ends(_Listed):
         self.values = [*self.values, value][self._kept]
 
     def merge(self, later: Self) -> None:
-        self.values = sorted(self.values + later.values, key=itemgetter(1))[self._kept]
+        # Values without numbers stay in the order of their sessions.
+        self.values = sorted(self.values + later.values, key=lambda it: it[1:])[self._kept]
 
     def result(self) -> Any:
         return [each[0] for each in self.values]
@@ -326,10 +326,9 @@ def _by_offset(name: str, args: Sequence[Argument]) -> SqlAggregate:
     count, sees_null = _count_in(rest), flagged and not args[-1].constant
     if len(rest) != (2 if count else 1) or not (kind := rest[0].type).is_known:
         raise _mismatch(name, args, f"a value, perhaps a count of 1 to {MAX_TOP}, and perhaps TRUE or FALSE")
-    if not count:
-        return SqlAggregate(name, _shared("last" if last else "first"), kind, wraps=True, sees_null=sees_null)
-    maker = partial(Ends, count, last)
-    return SqlAggregate(name, maker, types.array_of(kind), wraps=True, sees_null=sees_null, numbered=True)
+    gives, finish = (types.array_of(kind), None) if count else (kind, lambda it: it[0] if it else None)
+    maker = partial(Ends, count or 1, last)
+    return SqlAggregate(name, maker, gives, finish, wraps=True, sees_null=sees_null, numbered=True)
 
 
 def _attr(name: str, args: Sequence[Argument]) -> SqlAggregate:

@@ -105,6 +105,9 @@ def _distance(lat1: Any, lon1: Any, lat2: Any, lon2: Any, unit: str | None = Non
     return 2 * _radius("km" if unit is None else unit) * math.asin(min(1, math.sqrt(haversine)))
 
 
+#: What LOG(x) is in a stored query from before it became the natural logarithm.
+log10 = function(UNARY["log10"], "number", DOUBLE)
+
 FUNCTIONS: dict[str, Binder] = {
     **{name.upper(): function(UNARY[name], "number", DOUBLE) for name in SAME_IN_PYTHON},
     "LN": function(UNARY["log"], "number", DOUBLE),
