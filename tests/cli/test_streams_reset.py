@@ -10,7 +10,6 @@ from eventproc.coordination.records import Keys
 from eventproc.logs.embedded.log import EmbeddedLog
 from eventproc.streams import StreamsApp, StreamsBuilder
 from tests import FIXTURES
-from tests.conftest import on_logs
 from tests.support import cli as support
 from tests.support.cli import files_under
 from tests.support.streams import QUICK, TEXT, at_rest
@@ -37,7 +36,7 @@ async def ran(cli, bench):
     assert await counted(cli, bench) == {"a": 3, "b": 1, "c": 1}
 
 
-@on_logs("local", "kafka")
+@pytest.mark.parametrize("url", ["local", pytest.param("kafka", marks=pytest.mark.extra)], indirect=True)
 async def test_the_app_starts_again_from_the_position_and_its_namesake_goes_on(cli, bench, ran):
     namesake = f"{bench.name}-counts"
     await counted(cli, bench, name=namesake)

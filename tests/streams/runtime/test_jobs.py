@@ -28,7 +28,7 @@ async def counts(bench):
 
 
 @on_logs("memory", "kafka")
-@pytest.mark.parametrize("exactly_once", [True, False])
+@pytest.mark.parametrize("exactly_once", [True, pytest.param(False, marks=pytest.mark.extra)])
 async def test_workers_end_with_complete_results_and_the_next_run_goes_on(bench, manager, exactly_once):
     await bench.create(3)
     for runs, workers in (1, 2), (2, 1):
