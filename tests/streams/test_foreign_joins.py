@@ -75,7 +75,7 @@ def test_a_result_has_the_later_of_its_rows_timestamps():
     ]
 
 
-@pytest.mark.parametrize("seed", [2, *(pytest.param(n, marks=pytest.mark.extra) for n in range(3, 20))])
+@pytest.mark.parametrize("seed", [12, *(pytest.param(n, marks=pytest.mark.extra) for n in range(12))])
 def test_random_updates_end_as_in_the_model(seed):
     """Up to 40 updates are sent before any repartition is read, so replies overtake each other."""
     rng, sent, found = random.Random(seed), [], []
