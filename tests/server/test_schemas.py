@@ -158,7 +158,7 @@ def test_declared_inferred_and_uploaded_schemas_are_versions_of_one_topic(t):
         ({"fields": {"a": "string"}}, "the field a of topic"),
         ({"fields": {"N": "boolean"}}, "the field N cannot be both"),
         ({"`a`": "STRING"}, "the field a cannot be both"),
-        ({"x": "TIMESTAMP"}, "the type of column X"),
+        ({"x": "MONEY"}, "the type of column X"),
         ({"rowtime": "BIGINT"}, "no column can be called"),
     ],
 )
@@ -271,4 +271,4 @@ async def test_the_command_names_its_mistakes(cli, t):
     assert not (cli.home / "typo").exists()
     (cli.home / "windows.json").write_text('{"fields": {"é": "string"}}\r\n', "utf-16")
     assert (await cli("schemas", "upload", "t", "windows.json", "--json")).values[0]["version"] == 3
-    assert (await cli("schemas", "list")).rows == [["t", "3", "ok", "-"]]
+    assert (await cli("schemas", "list")).rows == [["t", "3", "ok", "-", "-"]]
