@@ -259,3 +259,15 @@ def test_history_is_private_and_outlasts_the_shell(stream, tmp_path, monkeypatch
         shell.process.terminate()
         assert shell.process.wait(60) == 143
     assert PASSWORD not in history.read_text()
+
+
+def test_print_shows_records_as_rows(sql, client, stream):
+    client.execute_statement(
+        f"INSERT INTO {stream} (k, p, ROWTIME) VALUES ('a', 1.50, 1000), ('b', 2, 2000);"
+    )
+    heading, *rows = sql("-e", f"PRINT {stream} FROM BEGINNING LIMIT 2;").out.splitlines()
+    assert heading.split() == ["ROWTIME", "PARTITION", "OFFSET", "KEY", "VALUE"]
+    assert [each.split() for each in rows] == [
+        ["1000", "0", "0", "a", '{"P":1.50,"A":null}'],
+        ["2000", "0", "1", "b", '{"P":2.00,"A":null}'],
+    ]
