@@ -1,6 +1,5 @@
 """Checks a SELECT against the catalog, and makes its plan."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from eventproc.query.sql.exploding import check_table_functions
 from eventproc.query.sql.expression_parser import distinct_names
 from eventproc.query.sql.formats import KeyCodec, codec_of, key_format_for
 from eventproc.query.sql.names import FromItem, SqlScope, TypedTerm
+from eventproc.query.sql.naming import ColumnNamer, repartitioned_star, with_keys
 from eventproc.query.sql.plan import QUERY_VERSION, WINDOW_PART, Grouping, Join, Partitioning, SelectPlan
 from eventproc.query.sql.resolver import SqlResolver
 from eventproc.query.sql.syntax import From, Name, Select
@@ -47,7 +47,7 @@ def analyse(select: Select, find: Finder, version: int = QUERY_VERSION) -> Selec
     if select.window:
         for each, term in zip(BOUNDS, bounds, strict=True):
             scope.made[each.name] = TypedTerm(term, each.type)
-    columns = _columns(resolver, select)
+    columns = _columns(resolver, select, keys, former_names=version < 3)
     having = select.having and resolver.condition(select.having)
     results = [*(each.term for _, each in columns), *filter(None, [having])]
     aggregates, grouping = aggregates_in(results), None
@@ -112,25 +112,27 @@ def _keys(resolver: SqlResolver, clause: str, written: list[Term]) -> list[Typed
     return keys
 
 
-def _columns(resolver: SqlResolver, select: Select) -> list[tuple[str, TypedTerm]]:
+def _columns(
+    resolver: SqlResolver, select: Select, keys: list[TypedTerm], former_names: bool
+) -> list[tuple[str, TypedTerm]]:
     scope, found = resolver.scope, list[tuple[Name, TypedTerm]]()
-    taken = {name for each in scope.inputs for name in each.indexes}
-    taken |= {alias.text for _, alias in select.columns if alias}
-    unnamed = (name for n in itertools.count() if (name := f"KSQL_COL_{n}") not in taken)
+    namer, stars = ColumnNamer(scope, select, former_names), list[tuple[Name, TypedTerm]]()
+    rekeys = select.creates and bool(select.partition_by) and not former_names
     for term, alias in select.columns:
         if term.op == "all":
-            found += [(Name(name, term.at), value) for name, value in scope.starred(term.value, term.at)]
+            stars = [(Name(name, term.at), value) for name, value in scope.starred(term.value, term.at)]
+            found += repartitioned_star(scope, select, term, stars) if rekeys else stars
         elif term.op == "all fields":
             found += [(Name(name, term.at), _known(value, term)) for name, value in resolver.fields(term)]
         else:
             value = _known(resolver.value(term), term)
             if term.op == "name":
                 alias = alias or Name(scope.output_name(term.value[0], term.value[1], term.at), term.at)
-            elif term.op == "field" and all(term.value != name.text for name, _ in found):
-                alias = alias or Name(term.value, term.at)
-            found.append((alias or Name(next(unnamed), term.at), value))
+            found.append((alias or namer.name(term, found), value))
         if len(found) > MAX_FIELDS:
             raise TextError(term.at, f"a result has at most {MAX_FIELDS:,} columns; select fewer")
+    if rekeys and stars:
+        found = with_keys(found, list(zip(select.partition_by, keys, strict=False)), namer)
     distinct_names([name for name, _ in found])
     return [(name.text, value) for name, value in found]
 

@@ -85,6 +85,10 @@ def derived(create: Create, given: dict[str, Any], plan: SelectPlan, partitions:
         raise TextError(at, _key_missing(plan, plan.partitioning.parts[indexes.index(None)]))
     if any(each.foreign_key for each in plan.joins):
         _check_keys_once(plan, indexes, at)
+    for index in indexes:
+        name, key = plan.columns[index or 0]
+        for again in [other for other, value in plan.columns if value == key and other != name]:
+            raise TextError(at, f"{name} and {again} are both the key; write AS_VALUE(...) for a copy of it")
     columns = [ColumnDef(name, value.type, n in indexes) for n, (name, value) in enumerate(plan.columns)]
     columns = [*(columns[index or 0] for index in indexes), *(each for each in columns if not each.key)]
     columns = [each for each in columns if each.key or each.name not in plan.starred_bounds]

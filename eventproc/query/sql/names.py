@@ -46,7 +46,11 @@ class FromItem:
     @property
     def starred(self) -> list[str]:
         relation = self.relation
-        columns = (*relation.keys, *BOUNDS, *relation.values) if relation.window else relation.columns
+        columns = (
+            (*relation.keys, *BOUNDS, *relation.values, *relation.headers)
+            if relation.window
+            else relation.columns
+        )
         return [each.name for each in columns]
 
 

@@ -62,6 +62,7 @@ def parse_type(text: str) -> DataType:
 class _StatementBuilder(ExpressionBuilder):
     def create(self, or_replace: Any, read_only: Any, kind: Any, if_absent: Any, *rest: Any) -> Any:
         name, listed, given, select = rest
+        select = select and replace(select, creates=True)
         if or_replace and (if_absent or read_only):
             raise TextError(
                 pos(name), f"write OR REPLACE or {'SOURCE' if read_only else 'IF NOT EXISTS'}, not both"

@@ -46,6 +46,8 @@ class Select:
     #: CHANGES or FINAL.
     emit: Name | None
     limit: int | None
+    #: Whether it is that of a CREATE, whose stream or table gets its columns.
+    creates: bool = False
 
 
 @dataclass(frozen=True)
