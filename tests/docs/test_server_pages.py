@@ -25,9 +25,10 @@ def blocks(page, language):
     return found
 
 
-def test_the_sql_reference(tmp_path):
+@pytest.mark.parametrize("pages", [("language.md", "formats.md"), ("changing.md",)], ids=" ".join)
+def test_the_sql_reference(pages, tmp_path):
     with running_server(tmp_path) as server, Wire(server) as wire:
-        for block in blocks("language.md", "sql") + blocks("formats.md", "sql"):
+        for block in [block for page in pages for block in blocks(page, "sql")]:
             *statements, select = statements_in(block)
             wire.ksql("".join(statements))
             rows = [loads(line[3:]) for line in block.splitlines() if line.startswith("-- ")]
