@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from eventproc.logs.buffers import wait_for_event
 from eventproc.model.errors import EventProcError, summary
 from eventproc.model.timing import clock
+from eventproc.query.sql.parser import parse
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.command_executor import CommandExecutor
 from eventproc.server.engine.command_log import CatalogState
@@ -47,6 +48,7 @@ class ServerNode:
                 await backend.blocking(check_directory, self.settings.state_dir)
             await backend.log.ensure_exists()
             await backend.blocking(backend.commands.replay)
+            await backend.blocking(parse, "SHOW STREAMS;")  # or the first query would wait for the grammar
             await self._heartbeat()
             intervals = {
                 self.open_queries.sync_with_store: 0.25,

@@ -26,7 +26,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 #: In seconds: the length of a turn, the most that the quick lane's users have used, and how fast use fades.
-_TURN, QUICK, _HALF_LIFE = 0.01, 0.015, 2.0
+_TURN, QUICK, _HALF_LIFE = 0.01, 0.015, 5.0
 #: Only a few calls at a time may be past this many units of a row's budget, which bounds their memory.
 _LARGE, _MAX_LARGE = 4_000_000, 2
 #: A step of more units than this is no quick one.
