@@ -23,7 +23,9 @@ async def hosting(backend: Backend, interval: float) -> AsyncIterator[WorkerHost
     leases = LeaseThread.for_host(backend.settings.manager, backend.server_id, groups, interval)
     log = open_log(backend.log.settings, _BUFFER_BYTES)
     try:
-        yield WorkerHost(backend.server_id, log, leases, lambda: WorkThread(backend.turns.share()))
+        yield WorkerHost(
+            backend.server_id, log, leases, lambda: WorkThread(backend.turns.share(is_brief=False))
+        )
     finally:
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT):

@@ -2,7 +2,7 @@
 
 Threads that compute at once only fight over the GIL, and each one slows the event loop and every call into
 SQLite. So calls take turns, and whoever has used the least time lately goes next. There are two lanes, each
-with one call at a time: one for those who have used next to nothing, and one for the rest.
+with one call at a time: one for brief requests that have used next to nothing, and one for the rest.
 
 A long call gives up its turn wherever it charges its budget, and waits on its own thread for the next one.
 """
@@ -26,7 +26,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 #: In seconds: the length of a turn, the most that the quick lane's users have used, and how fast use fades.
-_TURN, QUICK, _HALF_LIFE = 0.01, 0.015, 5.0
+_TURN, _QUICK, _HALF_LIFE = 0.01, 0.015, 5.0
 #: Only a few calls at a time may be past this many units of a row's budget, which bounds their memory.
 _LARGE, _MAX_LARGE = 4_000_000, 2
 #: A step of more units than this is no quick one.
@@ -70,7 +70,9 @@ class _Lane:
 class Share(Executor):
     """One query's or request's claim to time. Its calls run in order. Use it on the event loop."""
 
-    def __init__(self, turns: "Turns", can_abandon: bool) -> None:
+    def __init__(self, turns: "Turns", can_abandon: bool, is_brief: bool) -> None:
+        #: Whether it may use the quick lane. Many idle queries that wake at once would crowd that.
+        self.is_brief = is_brief
         self.calls: deque[_Call] = deque()
         self.abandoned, self._can_abandon = False, can_abandon
         self._turns, self._used, self._used_at = turns, 0.0, clock()
@@ -112,9 +114,9 @@ class Turns:
         self._large: set[_Call] = set()
         self._watching = False
 
-    def share(self, *, can_abandon: bool = True) -> Share:
+    def share(self, *, can_abandon: bool = True, is_brief: bool = True) -> Share:
         """Without `can_abandon`, its calls run to their end even if a caller is cancelled."""
-        return Share(self, can_abandon)
+        return Share(self, can_abandon, is_brief)
 
     def add(self, call: _Call) -> None:
         with self._lock:
@@ -131,7 +133,7 @@ class Turns:
             self._dispatch()
 
     def _enqueue(self, call: _Call) -> None:
-        call.is_quick = call.share.used(clock()) < QUICK
+        call.is_quick = call.share.is_brief and call.share.used(clock()) < _QUICK
         self._waiting.append(call)
 
     def _watch(self) -> None:
@@ -199,7 +201,7 @@ class Turns:
         outgrown = units > _COSTLY and call.is_quick
         if not call.share.abandoned and (wants_room or outgrown or clock() > call.began + _TURN):
             with self._lock:
-                call.share.bill(2 * QUICK * outgrown)
+                call.share.bill(2 * _QUICK * outgrown)
                 self._end_turn(call)
                 call.wants_room = wants_room
                 call.resume = resume = threading.Event()

@@ -19,7 +19,6 @@ from eventproc.server.engine.lookup_keys import lookup_keys
 from eventproc.server.engine.node import ServerNode
 from eventproc.server.engine.printing import TopicPrinter, result_plan
 from eventproc.server.engine.transient import LogQuery, Pipeline
-from eventproc.server.engine.turns import QUICK
 from eventproc.server.errors import BAD_REQUEST, RequestError
 from eventproc.server.http.streaming import ResponseWriter, response_type, while_connected
 from eventproc.server.routes.ksql import printing
@@ -73,7 +72,7 @@ async def _run_query(node: ServerNode, request: Request, body: SqlRequest, write
         return plan, pipeline, lookup_keys(plan) if plan.reads_table and not push else None
 
     plan, pipeline, keys = await backend.compute(prepare, statement, share=share)
-    share.bill(QUICK if keys is None else 0)
+    share.is_brief = keys is not None
     result_format = format_type(plan, push)
     stream = ResultStream(backend, result_format, writer)
     pipeline.finish = stream.encode
