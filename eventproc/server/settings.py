@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from eventproc.coordination.store import PartitionManager
+from eventproc.model.registry.client import SchemaRegistry
 from eventproc.server.namespaces import Namespaces
 
 
@@ -15,6 +16,8 @@ class ServerSettings:
     #: The log's connection options, as StreamsApp takes them.
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     manager: PartitionManager
+    #: For the formats AVRO, PROTOBUF and JSON_SR.
+    registry: SchemaRegistry | None = None
     state_dir: Path | None = None
     namespaces: Namespaces = field(default_factory=Namespaces)
     #: How many push and pull queries may be open on this server at once.

@@ -51,3 +51,11 @@ def test_the_commands(page, tmp_path):
             command, _, wanted = step.partition("\n")
             patience = 60 if "/epl/fetch" in command else 0
             eventually(partial(agrees, command, wanted.strip()), True, patience)
+
+
+def test_the_registry_formats(tmp_path, registry):
+    (block,) = blocks("registry.md", "sql")
+    *statements, select = statements_in(block)
+    with running_server(tmp_path, "--registry", registry.url) as server, Wire(server) as wire:
+        wire.ksql("".join(statements))
+        eventually(lambda: wire.rows(select), [loads(block.rpartition("-- ")[2])])

@@ -16,6 +16,7 @@ from pathlib import Path
 from eventproc.cli import output
 from eventproc.cli.arguments import Args, Commands, UsageError, add_command, duration, number, setting
 from eventproc.cli.log_access import connection_options
+from eventproc.cli.registry import add_registry, named_registry
 from eventproc.cli.server_access import DEFAULT_LOG, DEFAULT_STORE
 from eventproc.cli.store_access import open_store
 from eventproc.model.forks import SignalHandler
@@ -51,6 +52,7 @@ def register(commands: Commands) -> None:
         metavar="NAME",
         help="a host name that clients use; repeat it for several",
     )
+    add_registry(parser, "read and write the formats AVRO, PROTOBUF and JSON_SR")
     add("--namespaces", metavar="FILE", help="the topics' tenants and namespaces, and their servers, in TOML")
     add("--name", help="this server's name in that file")
     add(
@@ -116,6 +118,7 @@ def _serve(args: Args) -> None:
             log=args.log,
             options=connection_options(args),
             manager=open_store(args),
+            registry=named_registry(args),
             state_dir=Path(args.state_dir),
             namespaces=namespaces,
             max_queries=args.max_queries,

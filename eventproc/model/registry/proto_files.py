@@ -19,6 +19,11 @@ BUILT_IN = ("google/protobuf/", "google/type/", "confluent/")
 #: Protobuf's own limit on nesting.
 MAX_DEPTH = 100
 
+#: SQL's DATE and TIME need these two, also without googleapis-common-protos.
+_TIMES = {
+    "date": ("Date", "year", "month", "day"),
+    "timeofday": ("TimeOfDay", "hours", "minutes", "seconds", "nanos"),
+}
 _TOKEN = re.compile(r"""//.*|/\*(?s:.*?)(?:\*/|\Z)|"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|[\w.]+|\S""")
 
 
@@ -148,6 +153,14 @@ def load_pool(schema: Schema) -> DescriptorPool:
     return pool
 
 
+def _time_file(name: str, *fields: str) -> FileDescriptorProto:
+    file = FileDescriptorProto(package="google.type", syntax="proto3")
+    message = file.message_type.add(name=name)
+    for number, field in enumerate(fields, 1):
+        message.field.add(name=field, number=number, type=FieldDescriptorProto.TYPE_INT32)
+    return file
+
+
 def _built_in(path: str, what: str) -> FileDescriptorProto:
     if path == "confluent/meta.proto":  # only options, which do not change what a message holds
         return FileDescriptorProto()
@@ -164,5 +177,7 @@ def _built_in(path: str, what: str) -> FileDescriptorProto:
             module = importlib.import_module(f"google.{found[1]}.{found[2]}_pb2")
             return FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         except ImportError:
+            if found[1] == "type" and found[2] in _TIMES:
+                return _time_file(*_TIMES[found[2]])
             advice = "install googleapis-common-protos, or a newer protobuf"
     raise RegistryError(f"{what} imports {path!r}, which is missing: {advice}")

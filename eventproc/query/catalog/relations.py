@@ -1,13 +1,16 @@
 """Streams and tables, as the catalog stores them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from eventproc.query.catalog.types import BIGINT, INTEGER, DataType
 
 RelationKind = Literal["STREAM", "TABLE"]
-FormatName = Literal["JSON", "DELIMITED", "KAFKA", "NONE"]
+FormatName = Literal["JSON", "DELIMITED", "KAFKA", "NONE", "AVRO", "PROTOBUF", "JSON_SR"]
+#: Their records carry the id of a schema in a registry.
+REGISTRY_FORMATS = "AVRO", "PROTOBUF", "JSON_SR"
 
 
 class FormatOptions(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -16,6 +19,14 @@ class FormatOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     delimiter: str = ","
     #: WRAP_SINGLE_VALUE, if it was given.
     wrapped: bool | None = None
+    #: The registered schema to write with. Without one, a schema is made from the columns.
+    schema_id: int | None = None
+    #: The name of the record or the message.
+    full_name: str | None = None
+    #: How Protobuf tells a null from a default: "OPTIONAL" or "WRAPPER".
+    nullable: str | None = None
+    #: The server's SchemaRegistry. It is never stored: see `Relation.with_registry`.
+    registry: Any = None
 
 
 NO_OPTIONS = FormatOptions()
@@ -86,7 +97,25 @@ class Relation(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def has_foreign_json_keys(self) -> bool:
         """Whether other producers write its keys as text, so equal keys may differ in bytes and partition."""
-        return self.key_format in ("JSON", "DELIMITED") and self.query is None
+        is_text = self.key_format in ("JSON", "DELIMITED")
+        return (is_text and self.query is None) or self.has_framed_keys
+
+    @property
+    def has_framed_keys(self) -> bool:
+        """Whether its keys carry a schema's id, which differs among producers. Queries keep them as JSON."""
+        return self.key_format in REGISTRY_FORMATS and bool(self.keys)
+
+    def with_registry(self, registry: Any) -> "Relation":
+        """Give its formats the registry that they ask, or with None take it away, as it cannot be stored."""
+        changes = {
+            f"{part}_options": replace(options, registry=registry)
+            for part, name, options in (
+                ("key", self.key_format, self.key_options),
+                ("value", self.value_format, self.value_options),
+            )
+            if name in REGISTRY_FORMATS
+        }
+        return replace(self, **changes) if changes else self
 
     @property
     def fits_format_1(self) -> bool:

@@ -7,6 +7,9 @@ from decimal import Decimal
 from typing import Any
 
 from eventproc.model.keys import CANONICAL, Speller
+from eventproc.model.registry.framing import HEADER_SIZE
+from eventproc.model.serde import Serde, built_in
+from eventproc.model.serdes import Serdes, format_name
 from eventproc.model.text import decode_text
 from eventproc.query.catalog.relations import Relation
 from eventproc.query.catalog.types import TypeMismatchError
@@ -14,6 +17,8 @@ from eventproc.query.common.encoding import finite_json
 from eventproc.query.common.producers import is_envelope, payload_of, read_framed, wants_payload
 from eventproc.query.sql.coercion import coercer, matched
 from eventproc.query.sql.formats import UNREADABLE, KeyCodec, NoColumnsError, codec_of, decode_exactly
+from eventproc.query.sql.formats.codecs import key_layout
+from eventproc.query.sql.formats.registered.framed import FRAMED, has_schema_id
 from eventproc.query.sql.windowed import keeping_window
 
 #: Returns None for a null key, and raises one of UNREADABLE.
@@ -40,6 +45,9 @@ def _of_columns(relation: Relation) -> Respell | None:
         return None
     codec = codec_of(relation)
     read, write = codec.reader(), codec.writer()
+    if relation.has_framed_keys:
+        read = FRAMED[relation.key_format].reader(key_layout(relation))
+        return lambda key: write(read(key))
     if not relation.unwraps_keys or codec.names or codec.format == "DELIMITED":
         return lambda key: None if (values := read(key)) is None else write(values)
     (kind,) = codec.types
@@ -66,11 +74,35 @@ def state_key(relation: Relation) -> Respell | None:
     return own
 
 
+def source_keys(relation: Relation) -> Serde[bytes]:
+    """Keys stay as they are, but their schemas are fetched: a query can wait here with nothing to undo."""
+    if not relation.has_framed_keys or not (own := state_key(relation)):
+        return Serdes.bytes
+    fetched = set[bytes]()
+
+    def read(key: bytes) -> bytes:
+        if (header := key[:HEADER_SIZE]) not in fetched and has_schema_id(header):
+            own(key)
+            fetched.add(header)
+        return key
+
+    return built_in(format_name(Serdes.bytes), bytes, read)
+
+
+def framer(relation: Relation) -> Callable[[Any], Any]:
+    """Return what gives one of the relation's own keys, or None, the schema id that its topic's keys have."""
+    if not relation.has_framed_keys:
+        return lambda key: key
+    read, write = codec_of(relation).reader(), FRAMED[relation.key_format].writer(key_layout(relation))
+    frame = keeping_window(relation.window, lambda key: write(read(key)))
+    return lambda key: None if key is None else frame(key)
+
+
 def escaper(relation: Relation) -> Callable[[bytes], bytes]:
     """Return a function that spells one of the relation's own keys so that `respeller` gives it back."""
     respell, read = respeller(relation), codec_of(relation).reader()
     if not respell or relation.key_format != "KAFKA":
-        return lambda key: key
+        return framer(relation)
     is_text = relation.keys[0].type.base == "STRING"
 
     def escape(key: bytes) -> bytes:

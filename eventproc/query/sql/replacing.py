@@ -20,7 +20,7 @@ _FIXED: dict[str, Callable[[Relation], object]] = {
     "KAFKA_TOPIC": lambda it: it.topic,
     "the key's columns": lambda it: it.keys,
     "the key's format": lambda it: (it.key_format, it.key_options),
-    "the value's format": lambda it: (it.value_format, it.value_options),
+    "the value's format": lambda it: (it.value_format, replace(it.value_options, schema_id=None)),
     "TIMESTAMP and TIMESTAMP_FORMAT": lambda it: (it.timestamp, it.timestamp_format),
     "the window": lambda it: key_window(it.window),
 }
@@ -40,7 +40,7 @@ def successor(old: Relation, new: Relation) -> Relation:
             )
     if new.columns != old.columns and not _names_its_fields(old):
         raise TypeMismatchError("its values have no field names, so those so far would lack the new columns")
-    return replace(old, columns=new.columns, window=new.window)
+    return replace(old, columns=new.columns, window=new.window, value_options=new.value_options)
 
 
 def _names_its_fields(relation: Relation) -> bool:

@@ -11,6 +11,7 @@ from eventproc.query.common.budget import ROW_BUDGET, pause, size_of
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.status import ROWS_OUT
 from eventproc.query.sql.formats import codec_of, time_reader, value_writer, window_serde
+from eventproc.query.sql.keys import framer
 from eventproc.query.sql.null_values import key_evaluator, passes_nulls
 from eventproc.query.sql.plan import WINDOW_PART, SelectPlan
 from eventproc.query.sql.steps import Causes, skipper
@@ -47,6 +48,10 @@ def into_topic(plan: SelectPlan, sink: Relation, causes: Causes) -> Topology:
         from_key = key_evaluator(plan, keys) if plan.inputs[0].keeps_nulls else None
     else:  # no column is in the key, which still keeps related records in order
         key_of = lambda key, _: key  # noqa: E731
+
+    if sink.has_framed_keys:
+        frame, own_key_of = framer(sink), key_of
+        key_of = lambda key, row: frame(own_key_of(key, row))  # noqa: E731
 
     def encode(step: Step, forward: Forward) -> Forward:
         without_row = from_key and from_key(skipper(step, causes))

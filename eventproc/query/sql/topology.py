@@ -18,7 +18,7 @@ from eventproc.query.common.terms import Term
 from eventproc.query.sql.arrivals import numbered
 from eventproc.query.sql.exploding import Explosion, explodes
 from eventproc.query.sql.functions.aggregates import SqlAggregate
-from eventproc.query.sql.keys import state_key
+from eventproc.query.sql.keys import source_keys, state_key
 from eventproc.query.sql.names import FromItem
 from eventproc.query.sql.plan import WINDOW_PART, Grouping, Join, SelectPlan
 from eventproc.query.sql.replacing import padded_rows
@@ -77,11 +77,22 @@ def _read(topology: Topology, source: FromItem, causes: Causes, *, alone: bool =
     reader, relation = RecordReader(source), source.relation
     values = built_in("json", bytes, reader.decode)
     node = source_node(
-        None, relation.topic, Serdes.bytes, values, reader.timestamp_of, is_table=relation.kind == "TABLE"
+        None,
+        relation.topic,
+        source_keys(relation),
+        values,
+        reader.timestamp_of,
+        is_table=relation.kind == "TABLE",
     )
     node = replace(node, upstream=source.upstream, is_readable=lambda it: type(it) is not UnreadableRecord)
     rows = padded_rows(relation) if source.may_have_grown else _ROWS
-    node = replace(node, rows=rows, respell=state_key(relation), reads_alone=alone)
+    node = replace(
+        node,
+        rows=rows,
+        respell=state_key(relation),
+        has_framed_keys=relation.has_framed_keys,
+        reads_alone=alone,
+    )
     flow = Flow(topology, add_node(topology, node), Serdes.bytes, rows, Serdes.bytes)
 
     def read(step: Step, forward: Forward) -> Forward:

@@ -93,7 +93,7 @@ class Backend:
             schemas = Schemas(self.store, relation.topic)
             if not (schema := schemas.all().get(relation.checksum)):
                 raise schemas.lacks(relation)
-            cached = replace(relation, columns=schema.columns)
+            cached = replace(relation, columns=schema.columns).with_registry(self.settings.registry)
             fresh = {name: each for name, each in self._cache.copy().items() if each[1] > started}
             self._cache = fresh | {relation: (cached, started + _SCHEMA_CACHE_FACTOR * (clock() - started))}
         return cached

@@ -11,6 +11,7 @@ from eventproc.model.errors import TopicNotFoundError
 from eventproc.model.timing import clock
 from eventproc.query.catalog.relations import Relation
 from eventproc.query.catalog.schemas import Schemas
+from eventproc.query.sql.formats.inference import register_schemas
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.command_log import INTERNAL_PREFIX, CatalogState, Command, StoredQuery
 from eventproc.server.engine.persistent import PersistentQueries, app_options, wait_until_stopped
@@ -90,6 +91,7 @@ class CommandExecutor:
         """Create the command's topics and schema. If it then loses a race, they do no harm."""
         backend, log = self._backend, self._backend.log
         if relation := command.created:
+            await backend.blocking(register_schemas, relation)
             retention: Retention = "table" if relation.kind == "TABLE" else "results"
             await backend.ensure_topic(relation.topic, relation.partitions, retention)
             command = replace(command, created=await backend.blocking(self._with_schema, relation))
@@ -105,7 +107,7 @@ class CommandExecutor:
         schemas = Schemas(self._backend.store, relation.topic)
         schemas.all()  # raises now if the schema is broken, and not once the relation exists
         schema = schemas.change(lambda known: replace(known, columns=relation.columns, origin="declared"))
-        return replace(relation, columns=(), checksum=schema.checksum)
+        return replace(relation, columns=(), checksum=schema.checksum).with_registry(None)
 
     async def _delete_query(self, query: StoredQuery) -> None:
         backend = self._backend

@@ -13,11 +13,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eventproc.model.errors import ConfigurationError, EventProcError, TopicNotFoundError
+from eventproc.model.errors import ConfigurationError, EventProcError, RegistryError, TopicNotFoundError
 from eventproc.model.events import EventData
 from eventproc.query.catalog.catalog import Catalog
 from eventproc.query.catalog.compatibility import check_fields, check_readers
-from eventproc.query.catalog.relations import Relation
+from eventproc.query.catalog.relations import REGISTRY_FORMATS, Relation
 from eventproc.query.catalog.schemas import Schemas
 from eventproc.query.catalog.types import quoted
 from eventproc.query.common.errors import TextError
@@ -25,6 +25,7 @@ from eventproc.query.epl.analyser import analyse as analyse_epl
 from eventproc.query.sql import definitions, syntax
 from eventproc.query.sql.analyser import analyse
 from eventproc.query.sql.formats import UNREADABLE
+from eventproc.query.sql.formats.inference import check_writable, with_registered_columns
 from eventproc.query.sql.names import FromItem
 from eventproc.query.sql.plan import QUERY_VERSION, SelectPlan
 from eventproc.query.sql.sinks import into_topic
@@ -143,6 +144,7 @@ class CommandPlanner:
                 return f"{existing} already exists, and is left as it is"
             drop = "DROP it with DELETE TOPIC" if create.select else "DROP it"
             raise TextError(name.at, f"{existing} already exists; {drop} first, or choose another name")
+        registry = self.backend.settings.registry
         topic, query = given.get("KAFKA_TOPIC", name.text), None
         self._check_topic(topic, name, exists=False)
         count = self.topics.get(topic) or given.get("PARTITIONS")
@@ -151,6 +153,7 @@ class CommandPlanner:
         if create.select:
             plan = analyse(create.select, self.backend.finder(state))
             relation = definitions.derived(create, given, plan, count or plan.inputs[0].relation.partitions)
+            check_writable(relation := relation.with_registry(registry))
             query = self._query(f"C{create.kind[0]}AS_{name.text}_{state.next}", text, plan, relation, name)
             self._check_unused(relation, name)
         elif not count:
@@ -160,10 +163,18 @@ class CommandPlanner:
                 f"there is no topic {topic!r}; name one that exists, with KAFKA_TOPIC = '{close[0]}', or "
                 "give PARTITIONS to create it",
             )
-        elif columns := create.columns or Schemas(self.backend.store, topic).current().columns:
-            relation = definitions.declared(create, given, columns, count)
         else:
-            raise TextError(name.at, f"topic {topic!r} has no schema with columns; list them after the name")
+            columns = tuple(create.columns or ())
+            if not columns and given.get("VALUE_FORMAT", given.get("FORMAT")) not in REGISTRY_FORMATS:
+                columns = Schemas(self.backend.store, topic).current().columns
+            known, given = with_registered_columns(columns, given, topic, registry)
+            if not known:
+                raise TextError(
+                    name.at, f"topic {topic!r} has no schema with columns; list them after the name"
+                )
+            check_writable(
+                relation := definitions.declared(create, given, known, count).with_registry(registry)
+            )
         readers = [self.backend.with_columns(each) for each in state.relations_on(topic)]
         check_readers(relation.columns, readers)
         check_fields(relation.columns, Schemas(self.backend.store, topic).current().fields)
@@ -308,7 +319,10 @@ async def sample_warnings(backend: Backend, relation: Relation) -> list[str]:
                 async for _, events, _ in batches:
                     if len(found := found + events[:_SAMPLE_SIZE]) >= _SAMPLE_SIZE:
                         break
-    return await backend.blocking(_warnings, relation, found[:_SAMPLE_SIZE])
+    try:
+        return await backend.blocking(_warnings, relation, found[:_SAMPLE_SIZE])
+    except RegistryError as error:
+        return [f"queries would stop at one of the topic's first records: {error}"]
 
 
 def _warnings(relation: Relation, records: list[EventData]) -> list[str]:

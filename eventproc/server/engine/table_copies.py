@@ -23,6 +23,7 @@ from eventproc.query.catalog.relations import Relation
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.lookup_keys import sieve
 from eventproc.server.engine.open_queries import OpenQuery
+from eventproc.server.engine.schema_waits import with_schemas
 from eventproc.server.engine.table_file import FORMAT, Row, TableFile
 from eventproc.server.engine.transient import Batches, Pipeline
 from eventproc.server.engine.turns import Share
@@ -48,7 +49,7 @@ class TableCopy:
         """`searches` has the server's long searches that are under way."""
         self.relation, self.identity, self.users, self.used_at = relation, identity, 0, -_MAX_AGE
         self.opened_at, self.is_lost, self.is_large = clock(), False, False
-        self.name = f"{_digest(relation.name)}-{_digest((FORMAT, relation, identity))}"
+        self.name = f"{_digest(relation.name)}-{_digest((FORMAT, relation.with_registry(None), identity))}"
         self._backend, self._share = backend, backend.turns.share(can_abandon=False)
         #: Rows before these offsets had been deleted from the topic when it came into use.
         self._floors: Sequence[int] = ()
@@ -185,7 +186,7 @@ class TableCopy:
                     with_latest = sorted([*events, latest], key=attrgetter("offset"))
                     events = batch if latest.timestamp > began else with_latest
                 if events:
-                    rows += (added := await share.run(file.rows_of, partition, events, only))
+                    rows += (added := await with_schemas(share, file.rows_of, partition, events, only))
                     size += sum(len(row[3] or b"") for row in added)
                 else:
                     await asyncio.sleep(0)
@@ -243,7 +244,9 @@ class TableCopies:
         for relation, copy in list(self._copies.items()):
             is_unused = not copy.users and clock() > max(copy.used_at, copy.opened_at) + _MAX_AGE
             stored = relations.get(relation.name)
-            is_changed = not stored or msgspec.structs.replace(stored, columns=relation.columns) != relation
+            is_changed = not stored or msgspec.structs.replace(
+                stored, columns=relation.columns
+            ) != relation.with_registry(None)
             if is_changed or copy.is_lost or (is_unused and not copy.is_large):
                 self._outdated.append(self._copies.pop(relation))
         await self._close_outdated()

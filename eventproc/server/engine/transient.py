@@ -9,7 +9,8 @@ from typing import Any
 from eventproc.coordination.records import Checkpoint
 from eventproc.logs.buffers import wait_for_event
 from eventproc.logs.writer import TopicPartition
-from eventproc.model.errors import LogError, TopicNotFoundError, summary
+from eventproc.model.errors import LogError, RegistryError, TopicNotFoundError, UnknownSchemaError, summary
+from eventproc.model.registry.fetches import FAILURE_KEPT
 from eventproc.model.timing import clock, wall_ms
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.sql.plan import SelectPlan
@@ -17,11 +18,13 @@ from eventproc.query.sql.sinks import into_list
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.command_log import CatalogState
 from eventproc.server.engine.open_queries import OpenQuery
+from eventproc.server.engine.schema_waits import impatiently
 from eventproc.server.engine.turns import Share
 from eventproc.streams.engine.engine import Engine
 from eventproc.streams.engine.watermarks import Handled
 from eventproc.streams.planning.ordering import Ordering
 from eventproc.streams.planning.plan import Plan
+from eventproc.streams.runtime.schema_waits import fetch_failure, pending_in
 from eventproc.streams.runtime.task_inputs import TaskInputs
 from eventproc.streams.runtime.watermarks import Watermarks
 from eventproc.streams.state.file import StateFile
@@ -50,6 +53,8 @@ class Pipeline:
         self.finish: Callable[[list[Any]], list[Any]] = list
         self._backend, self._select, self._deletions = backend, select, deletions
         self._rows: list[Any] = []
+        #: Why the next record could not be decoded in the last slice. It is still in its input.
+        self._lacks_schema: RegistryError | None = None
         self._file: StateFile | None = None
         self._stores: dict[Any, Store] = {}
         self.compile()
@@ -73,7 +78,10 @@ class Pipeline:
 
     async def process(self) -> list[Any]:
         """Process the input for one time slice, and return the new rows."""
-        return await self.share.run(self._process)
+        lacking, self._lacks_schema = self._lacks_schema, None
+        if lacking and (error := await fetch_failure(it) if (it := pending_in(lacking)) else lacking):
+            raise error
+        return await self.share.run(impatiently, self._process)
 
     async def close(self) -> None:
         await self.share.run(self._close)
@@ -90,7 +98,9 @@ class Pipeline:
     def _process(self) -> list[Any]:
         engine, self.until = self.engine, clock() + _TIME_SLICE
         if failure := (engine.has_ticks and engine.tick(self)) or engine.run(self):
-            raise failure.error
+            if not (failure.undecodable and isinstance(failure.error, RegistryError)):
+                raise failure.error
+            self._lacks_schema = failure.error
         for spec, changes in engine.seal().changes.items():
             if max(map(len, filter(None, changes.values())), default=0) > MAX_ENTRY_BYTES:
                 raise QueryLimitError(
@@ -125,6 +135,8 @@ class LogQuery:
         #: The catalog in which the writers of its topics were last looked up.
         self._catalog: CatalogState | None = None
         self._following: asyncio.Task[None] | None = None
+        #: The last failure of the registry that was logged.
+        self._waits_for = ""
 
     async def open(self, *, latest: bool, bounded: bool) -> None:
         backend, select = self._backend, self._select
@@ -159,7 +171,7 @@ class LogQuery:
                     check_at = now + _PARTITION_CHECK_INTERVAL
                     await self._add_partitions(pipeline)
                 elif pipeline.ready:
-                    if rows := await pipeline.process():
+                    if rows := await self._process(pipeline):
                         yield rows
                 elif self._is_finished():
                     return
@@ -168,6 +180,22 @@ class LogQuery:
                     await wait_for_event(query.wake, min(check_at - now, limit))
         finally:
             await self._close_readers()
+
+    async def _process(self, pipeline: Pipeline) -> list[Any]:
+        """Only a push query waits for a registry that is away."""
+        try:
+            return await pipeline.process()
+        except RegistryError as error:
+            is_final = isinstance(error, UnknownSchemaError) or not self._backend.settings.registry
+            if is_final or self._stops is not None:
+                raise
+            if str(error) != self._waits_for:
+                self._waits_for = str(error)
+                self._backend.logger.warning(
+                    "a query waits for a schema", query=self._query.id, error=summary(error)
+                )
+            await asyncio.sleep(FAILURE_KEPT)
+            return []
 
     def _notice_writers(self) -> bool:
         """Return whether a query that leads to a push query's topics has been started or terminated."""

@@ -113,6 +113,8 @@ class Source(Node):
     #: If its only child finishes the decoding: the serde of that step's values, and what it does to keys.
     rows: Serde[Any] | None = None
     respell: Callable[[bytes], bytes | None] | None = None
+    #: Whether its keys carry a schema's id, although `key_serde` has no registry.
+    has_framed_keys: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -49,7 +49,11 @@ class Group:
         self.by_key = any(store.kind not in ("store", "timers") for store in group.stores)
         self.is_join = len(group.topics) > 1
         #: Those whose keys carry a schema's id, so that producers put equal keys in different partitions.
-        self.framed = {topic for topic, source in self.sources.items() if schemas_of(source.key_serde)}
+        self.framed = {
+            topic
+            for topic, source in self.sources.items()
+            if source.has_framed_keys or schemas_of(source.key_serde)
+        }
         #: By topic, what gives a key the bytes by which its state is placed.
         self.respell: dict[str, Respell | None] = {
             topic: None if topic in self.framed else source.respell or respeller(source.key_serde, form)

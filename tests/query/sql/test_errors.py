@@ -62,7 +62,7 @@ REFUSALS = {
     "CREATE STREAM x (a ^STRNG)": "did you mean STRING?",
     "CREATE STREAM x (a ^DECIMAL(2, 3))": "the scale",
     "CREATE STREAM x (a ^MAP<INT, INT>)": "keys are STRING",
-    "CREATE STREAM x (a INT) WITH (VALUE_FORMAT = ^'avro')": "AVRO is not supported",
+    "CREATE STREAM x (a INT) WITH (VALUE_FORMAT = ^'thrift')": "THRIFT is not supported",
     "CREATE STREAM x (a INT) WITH (^CLEANUP = FALSE)": "CLEANUP is not supported",
     "CREATE STREAM x (a INT) WITH (KAFKA_TOPIC = ^'a/b')": "a topic name is",
     "CREATE STREAM ^x (a INT) WITH (TIMESTAMP = 'a')": "a BIGINT one of epoch",

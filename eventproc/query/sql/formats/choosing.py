@@ -1,5 +1,6 @@
 """Chooses a new stream's or table's formats: from its properties, or else from what its query reads."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,20 @@ from eventproc.query.catalog.relations import NO_OPTIONS, FormatName, FormatOpti
 from eventproc.query.catalog.types import DataType, TypeMismatchError
 from eventproc.query.sql.formats.codecs import FORMATS, key_format_for
 from eventproc.query.sql.formats.delimited import NO_DELIMITERS
+from eventproc.query.sql.formats.registered.framed import FRAMED
 
 _NAMES = "FORMAT", "VALUE_FORMAT", "KEY_FORMAT"
 _DELIMITERS = "VALUE_DELIMITER", "KEY_DELIMITER"
-FORMAT_PROPERTIES = *_NAMES, *_DELIMITERS, "WRAP_SINGLE_VALUE"
+#: Each follows KEY_ or VALUE_. It has its field of FormatOptions, and the formats that take it.
+_OF_SCHEMAS = {
+    "SCHEMA_ID": ("schema_id", tuple(FRAMED)),
+    "SCHEMA_FULL_NAME": ("full_name", tuple(FRAMED)),
+    "PROTOBUF_NULLABLE_REPRESENTATION": ("nullable", ("PROTOBUF",)),
+}
+_OLD_FULL_NAME = "VALUE_AVRO_SCHEMA_FULL_NAME"
+_SCHEMAS = *(f"{part}_{each}" for part in ("KEY", "VALUE") for each in _OF_SCHEMAS), _OLD_FULL_NAME
+FORMAT_PROPERTIES = *_NAMES, *_DELIMITERS, "WRAP_SINGLE_VALUE", *_SCHEMAS
+_FULL_NAME = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", re.ASCII)
 
 
 def format_property(name: str, value: Any) -> Any:
@@ -21,8 +32,20 @@ def format_property(name: str, value: Any) -> Any:
         if str(value).lower() not in ("true", "false"):
             raise TypeMismatchError(f"{name} is true or false")
         return str(value).lower() == "true"
+    if name.endswith("_SCHEMA_ID"):
+        if not re.fullmatch("[0-9]{1,10}", str(value)) or not 0 < int(value) < 1 << 31:
+            raise TypeMismatchError(f"{name} is the number of a schema in the registry")
+        return int(value)
     if type(value) is not str:
         raise TypeMismatchError(f"{name} is a string: write it between single quotes")
+    if name.endswith("_FULL_NAME"):
+        if not _FULL_NAME.fullmatch(value := value.strip()):
+            raise TypeMismatchError(f"{name} is a name with its namespace, such as 'shop.Order'")
+        return value
+    if name.endswith("_REPRESENTATION"):
+        if value.upper() not in ("OPTIONAL", "WRAPPER"):
+            raise TypeMismatchError(f"{name} is 'OPTIONAL' or 'WRAPPER'")
+        return value.upper()
     if name in _DELIMITERS:
         delimiter = {"TAB": "\t", "SPACE": " "}.get(value.upper())
         if not delimiter and (len(value) != 1 or value.isspace() or value in NO_DELIMITERS):
@@ -47,6 +70,14 @@ def with_formats(relation: Relation, given: dict[str, Any], source: Relation | N
     )
     _check_holds("KEY", key_format, keys)
     _check_holds("VALUE", value_format, values)
+    if _OLD_FULL_NAME in given:
+        if value_format != "AVRO" or "VALUE_SCHEMA_FULL_NAME" in given:
+            raise TypeMismatchError(
+                f"{_OLD_FULL_NAME} is AVRO's older name for VALUE_SCHEMA_FULL_NAME; use that alone"
+            )
+        given = given | {"VALUE_SCHEMA_FULL_NAME": given[_OLD_FULL_NAME]}
+    if key_format == "AVRO" and "KEY_SCHEMA_ID" not in given:
+        given = {"KEY_SCHEMA_FULL_NAME": _key_record(relation.name)} | given
     key_options = _options("KEY", key_format, given, source.key_options if source else NO_OPTIONS)
     value_options = _options("VALUE", value_format, given, source.value_options if source else NO_OPTIONS)
     if (wrapped := given.get("WRAP_SINGLE_VALUE")) is not None:
@@ -76,6 +107,9 @@ def format_properties(relation: Relation) -> dict[str, str]:
         if name == "DELIMITED":
             spelled = {"\t": "TAB", " ": "SPACE", "'": "''"}.get(options.delimiter, options.delimiter)
             found[f"{part}_DELIMITER"] = f"'{spelled}'"
+        for suffix, (field, _) in _OF_SCHEMAS.items():
+            if (value := getattr(options, field)) is not None:
+                found[f"{part}_{suffix}"] = repr(value)
     if (wrapped := relation.value_options.wrapped) is not None:
         found["WRAP_SINGLE_VALUE"] = str(wrapped).lower()
     return found
@@ -83,9 +117,8 @@ def format_properties(relation: Relation) -> dict[str, str]:
 
 def _usual_key_format(relation: Relation, value_format: FormatName, source: Relation | None) -> FormatName:
     usual = relation.key_format
-    # A join has the key format of either side. The result's is that of the first, as for its values.
-    if source and "DELIMITED" in (usual, source.key_format):
-        usual = source.key_format
+    if source and source.key_format in FRAMED:  # the query has it as JSON
+        return key_format_for([each.type for each in relation.keys], source.key_format)
     if usual == "NONE" and relation.keys:
         usual = "KAFKA"
     if source and value_format in ("KAFKA", "DELIMITED") and source.key_format == value_format:
@@ -99,8 +132,22 @@ def _check_holds(part: str, name: str, kinds: Sequence[DataType]) -> None:
 
 
 def _options(part: str, name: str, given: dict[str, Any], inherited: FormatOptions) -> FormatOptions:
+    fields = {"nullable": inherited.nullable} if name == "PROTOBUF" else {}
+    for suffix, (field, formats) in _OF_SCHEMAS.items():
+        if f"{part}_{suffix}" in given:
+            if name not in formats:
+                raise TypeMismatchError(
+                    f"{part}_{suffix} is for the {part}_FORMAT {' or '.join(formats)}, and this is {name}"
+                )
+            fields[field] = given[f"{part}_{suffix}"]
     if name == "DELIMITED":
         return FormatOptions(delimiter=given.get(f"{part}_DELIMITER", inherited.delimiter))
     if f"{part}_DELIMITER" in given:
         raise TypeMismatchError(f"{part}_DELIMITER is for the {part}_FORMAT DELIMITED, and this is {name}")
-    return NO_OPTIONS
+    return replace(NO_OPTIONS, **fields)
+
+
+def _key_record(relation: str) -> str:
+    """The name that ksqlDB gives the record of a key."""
+    name = "".join(each.capitalize() for each in re.split("[_-]", relation))
+    return f"io.confluent.ksql.avro_schemas.{'_' * name[:1].isdigit()}{name}Key"

@@ -13,13 +13,25 @@ from eventproc.query.sql.formats.base import Format, Layout, Reader, Writer
 from eventproc.query.sql.formats.delimited import Delimited
 from eventproc.query.sql.formats.json import Json
 from eventproc.query.sql.formats.kafka import Kafka, Nothing
+from eventproc.query.sql.formats.registered.framed import FRAMED
 
-FORMATS: dict[str, Format] = {"JSON": Json(), "DELIMITED": Delimited(), "KAFKA": Kafka(), "NONE": Nothing()}
+FORMATS: dict[str, Format] = {
+    "JSON": Json(),
+    "DELIMITED": Delimited(),
+    "KAFKA": Kafka(),
+    "NONE": Nothing(),
+    **FRAMED,
+}
 
 
 def value_layout(relation: Relation) -> Layout:
     names = tuple(each.name for each in relation.keys)
     return Layout(relation.values, relation.value_options, False, relation.topic, names, relation.timestamp)
+
+
+def key_layout(relation: Relation) -> Layout:
+    """For a key as it is in the topic."""
+    return Layout(relation.keys, relation.key_options, True, relation.topic)
 
 
 def value_reader(relation: Relation) -> Reader:
@@ -71,6 +83,8 @@ def codec_of(relation: Relation) -> KeyCodec:
     keys = relation.keys
     names = tuple(each.name for each in keys) if len(keys) > 1 else ()
     kinds = tuple(each.type for each in keys)
+    if relation.key_format in FRAMED:  # whose bytes depend on a schema's id, and on the columns' names
+        return KeyCodec("JSON", kinds, names)
     return KeyCodec(relation.key_format, kinds, names, relation.key_options, relation.topic)
 
 
