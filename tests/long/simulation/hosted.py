@@ -37,6 +37,12 @@ class _Connection:
         self._world.calls[method] += 1
         return getattr(self._world.store, method)
 
+    def write(self, key, data, version):
+        self._world.calls["write"] += 1
+        if key == host_key(self._machine.id) and self._world.now < self._machine.beats_fail_until:
+            return None
+        return self._world.store.write(key, data, version)
+
     def list(self, prefix):
         self._world.calls["list"] += 1
         since, until = self._machine.stale
@@ -120,8 +126,10 @@ class Machine:
 
     def __init__(self, world, kind):
         self.world, self.kind, self.id = world, kind, f"{next(world.numbers):x}"
-        self.store, self.guests = _Connection(self), []
+        self.store, self.guests, self.beats_fail_until = _Connection(self), [], 0
         self.heartbeat = SharedHeartbeat(self.store, self.id, "groups/", self.run) if kind == "host" else None
+        #: Whether marks move just as the next beat begins.
+        self.works_at_beat = False
         self.frozen_until, self.stale, self.faults = 0, (0, 0), (0, 0)
         self._rate, self._inbox, self._alarm = world.rng.uniform(0.97, 1.03), [], math.inf
         self._beat_at = self.clock() + INTERVAL * BEAT_EVERY if self.heartbeat else math.inf
@@ -161,6 +169,9 @@ class Machine:
             self._inbox.pop(0)()
         if beating := self.clock() >= self._beat_at:
             self._beat_at = self.clock() + INTERVAL * BEAT_EVERY
+            for guest in self.guests if self.works_at_beat else ():
+                guest.progress()
+            self.works_at_beat = False
             self.heartbeat.begin_beat()
         for guest in list(self.guests):
             guest.step()
@@ -220,6 +231,9 @@ class HostedSimulation(World):
                 machine.remove(guest)
             case 7:
                 self.store.delete(host_key(machine.id))
+                machine.beats_fail_until = self.now + duration
+            case 8:
+                machine.works_at_beat = True
             case _:
                 machine.poke(*(each.progress for each in machine.guests))
 

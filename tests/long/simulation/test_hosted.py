@@ -12,9 +12,7 @@ _host_written, _write_host = SharedHeartbeat._host_written, SharedHeartbeat._wri
 
 
 def _any_outcome_renews(self, members, renewals, version):
-    _host_written(self, members, [], version)
-    for each in renewals:
-        each.reply(each.call.args[2])
+    _host_written(self, members, renewals, version if isinstance(version, str) else self._version)
 
 
 def _marks_are_no_news(write):
