@@ -12,8 +12,10 @@ from eventproc.query.catalog.schemas import Schemas
 from eventproc.query.catalog.types import TypeMismatchError
 from eventproc.query.common.errors import TextError
 from eventproc.query.sql import syntax
-from eventproc.query.sql.definitions import check_columns
+from eventproc.query.sql.analyser import analyse
+from eventproc.query.sql.definitions import check_columns, derived, properties_of
 from eventproc.query.sql.parser import parse
+from eventproc.query.sql.plan import QUERY_VERSION
 from eventproc.query.sql.replacing import check_state, successor
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.command_log import CatalogState, Command, StoredQuery
@@ -30,11 +32,15 @@ def plan_replacement(
     try:
         _check_replaceable(state, old, create)
         command: Command = plan_new(dataclasses.replace(state, relations=relations, queries=queries))
-        assert command.created
-        new = replace(successor(old, command.created), statement=command.created.statement)
+        made, former = command.created, state.queries.get(old.query or "")
+        assert made
+        text = made.statement
+        if former and create.select and former.version < QUERY_VERSION:  # which names its columns otherwise
+            plan = analyse(create.select, backend.finder(state), former.version)
+            made = derived(create, properties_of(create), plan, old.partitions)
+        new = replace(successor(old, made), statement=text)
         command = replace(command, format=2, message=f"replaced {old}", created=new, started=None)
-        if old.query and create.select:
-            former = state.queries[old.query]
+        if former and create.select:
             query = replace(former, text=new.statement, revision=state.next)
             command = replace(command, message=f"replaced {query.id}", started=query)
             check_state(
