@@ -205,7 +205,8 @@ def test_the_sql_client_sample(sample, tmp_path):
 def test_every_sample_is_run_here_and_listed():
     tests, listing = Path(__file__).read_text(), (ROOT / "samples/README.md").read_text()
     names = {path.stem for path in ROOT.glob("samples/*.py")}
-    assert [name for name in names if f'"{name.removesuffix("_store")}' not in tests] == []
+    without_own_tests = {name for name in names if not Path(__file__).with_stem(f"test_{name}").exists()}
+    assert [name for name in without_own_tests if f'"{name.removesuffix("_store")}' not in tests] == []
     assert [name for name in names if f"{name}.py" not in listing] == []
 
 
