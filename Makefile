@@ -12,13 +12,13 @@ demo: $(VENV)/.installed
 	$(BIN)/python samples/demo.py
 
 check: lint compile
-	PYTHON_ONLY=1 $(BIN)/python -m pytest -q -rfE -m "not slow and not extra" -n 4 --dist loadfile
+	PYTHON_ONLY=1 $(BIN)/python -m pytest -q -rfE -m "not slow and not extra" -n 4 --dist loadfile --no-loadscope-reorder
 
 test: compile
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -m "not extra" -n 3 --dist loadfile $(ALONE:%=--ignore %)
+	$(BIN)/python -m pytest -m "not extra" -n 3 --dist loadfile --no-loadscope-reorder $(ALONE:%=--ignore %)
 	$(BIN)/python -m pytest -m "not extra" $(ALONE)
 endif
 

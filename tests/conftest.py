@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import uuid
@@ -25,6 +26,30 @@ for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "
 os.environ.update(object_stores.ENVIRONMENT)
 # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+#: These start first, or one process would still be at them long after the others have finished.
+LONGEST = [
+    "long/simulation/test_simulation.py",
+    "checkpoint_stores/test_object_stores.py",
+    "docs/test_samples.py",
+    "release/test_packaging.py",
+    "docs/test_site.py",
+    "docs/test_walkthroughs.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.path.as_posix().endswith(tuple(LONGEST)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all modules and thousands of test items
+
+
+def extra(*values):
+    """A parameter that a plain `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.extra)
 
 
 def missing(reason):

@@ -46,7 +46,7 @@ def test_a_comparison_takes_the_peers_best_tuning_and_ranges_over_rounds():
     assert outcome("p99_ms", "difference") == ["peer, low", 28, 9, 38]
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_query_benchmark_runs(tmp_path):
     small = ["--scale=0.002", "--rounds=1", "--skip=10,000 groups|100,000", f"--output={tmp_path / 'out'}"]
     tables = subprocess.check_output(
@@ -55,6 +55,7 @@ def test_the_query_benchmark_runs(tmp_path):
     assert len(re.findall(r"^\| eventproc ", tables, re.M)) == 3
 
 
+@pytest.mark.extra
 def test_the_push_benchmark_runs(broker, tmp_path):
     small = ["--scale=0.002", "--rounds=1", f"--broker={broker.address}", f"--output={tmp_path / 'out'}"]
     tables = subprocess.check_output(
@@ -72,6 +73,7 @@ def test_the_registry_benchmark_runs(broker, tmp_path):
     assert set(re.findall(r"^\| (\w+) / confluent-kafka \| [\d.]+x", tables, re.M)) == {"Avro", "Protobuf"}
 
 
+@pytest.mark.extra
 def test_the_streams_benchmarks_run(broker, tmp_path):
     skip = "--skip=Quix|Kafka Streams|map, exactly|count, exactly|sum, at least"
     small = ["--scale=0.002", "--rounds=1", skip, f"--broker={broker.address}"]
@@ -96,6 +98,7 @@ def test_the_event_time_benchmarks_run(broker, tmp_path):
     assert len(re.findall(r"^\| eventproc", tables, re.M)) == 14
 
 
+@pytest.mark.extra
 def test_the_round_trip_benchmarks_run(broker, tmp_path):
     suites, results = ["callers", "threads", "lone", "copy", "append"], tmp_path / "out"
     skip = "--skip=confluent|Quix|aiokafka.*=[1-9]|2,000"

@@ -15,7 +15,7 @@ from eventproc.cli.json_lines import MAX_LINE
 from eventproc.model.timing import wall_ms
 from eventproc.query import QueryEngine
 from tests import ROOT
-from tests.conftest import on_logs
+from tests.conftest import extra, on_logs
 from tests.support import cli as support
 from tests.support.cli import ended, files_under, next_line
 
@@ -366,7 +366,7 @@ async def test_two_topics_are_joined_and_no_topic_is_made(cli, url, hits, topic)
 
 
 @pytest.mark.slow
-@on_logs("local", "kafka")
+@on_logs("local", extra("kafka"))
 async def test_a_topic_is_followed_until_ctrl_c_and_its_batches_end_while_it_is_quiet(cli, client, hits):
     text = "SELECT SUM(n) AS n FROM hits(n > 3).win:time_batch(100 msec) HAVING COUNT(*) > 0"
     process = cli.start("query", text, hits)

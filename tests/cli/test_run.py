@@ -13,7 +13,7 @@ import pytest
 from eventproc import EventHubClient
 from eventproc.cli import main
 from eventproc.coordination.groups import GroupReader
-from tests.conftest import on_logs
+from tests.conftest import extra, on_logs
 from tests.support import cli as support
 from tests.support.cli import ended
 from tests.support.helpers import checkpoint, fill, numbered, until
@@ -286,7 +286,7 @@ async def test_a_stopped_worker_is_replaced_through_an_outage_and_a_broken_deplo
     assert any("will be restarted" in line and "SyntaxError" in line for line in supervisor.stderr)
 
 
-@on_logs("local", "kafka")
+@on_logs("local", extra("kafka"))
 async def test_a_worker_that_crashes_again_and_again_loses_nothing_and_status_says_why(cli, client, topic):
     await fill(client, 0, 0)
     supervisor, sent = cli.start("run", "app:crashing", "--workers=2"), 0

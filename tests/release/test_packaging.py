@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests import ROOT
-from tests.conftest import missing
+from tests.conftest import extra, missing
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def run(*command, cwd):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", extra("git")])
 def test_it_installs_into_a_fresh_virtualenv_and_runs(source, tmp_path):
     copy = tmp_path / "copy"
     shutil.copytree(

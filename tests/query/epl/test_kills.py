@@ -9,7 +9,7 @@ from subprocess import PIPE
 
 import pytest
 
-from tests.conftest import on_logs
+from tests.conftest import extra, on_logs
 from tests.support.query_apps import PARTITIONS, QUERIES, answer, closing, random_events, send_events, written
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ KILLS = int(os.environ.get("QUERY_KILLS", "3"))
 ROUND = 1000
 
 
-@on_logs("local", "kafka")
+@on_logs("local", extra("kafka"))
 @pytest.mark.timeout(120 + 30 * KILLS)
 async def test_killed_workers_leave_the_exact_answer(bench, tmp_path):
     await bench.create(PARTITIONS)
