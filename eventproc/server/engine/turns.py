@@ -26,7 +26,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 #: In seconds: the length of a turn, the most that the quick lane's users have used, and how fast use fades.
-_TURN, _QUICK, _HALF_LIFE = 0.01, 0.015, 5.0
+_TURN, _QUICK, _HALF_LIFE = 0.01, 0.025, 5.0
 #: Only a few calls at a time may be past this many units of a row's budget, which bounds their memory.
 _LARGE, _MAX_LARGE = 4_000_000, 2
 #: A step of more units than this is no quick one.
@@ -193,7 +193,9 @@ class Turns:
                 call = self._dispatch(has_thread=True)
 
     def _end_turn(self, call: _Call) -> None:
-        call.share.bill(time.thread_time() - call.billed)
+        seconds = time.thread_time() - call.billed
+        # A garbage collection can fall on any call, and must not send a look-up to the slow lane.
+        call.share.bill(min(seconds, _TURN) if call.is_quick else seconds)
         (self._quick if call in self._quick.running else self._slow).running.remove(call)
 
     def _on_charge(self, call: _Call, units: int) -> None:
