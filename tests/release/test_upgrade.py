@@ -168,6 +168,32 @@ def test_a_server_keeps_its_users_catalog_and_tables(release, tmp_path):
     assert new.cli("schemas get sales") == schema
 
 
+def test_a_released_query_is_replaced_with_its_columns_and_the_release_then_stops(release, tmp_path):
+    def values(client, name):
+        return [row.values for row in client.execute_query(f"SELECT * FROM {name};")]
+
+    # A new query would order the first otherwise, and refuse the second for its two keys.
+    moved = "STREAM moved AS SELECT *{} FROM parcels PARTITION BY zip;"
+    sized = "STREAM sized AS SELECT id, id AS copy, LOG(grams){} FROM parcels;"
+    parcel = {"id": "a", "zip": 1, "grams": 100, "dest": {"zip": 2}}
+    old, new = Python(tmp_path, release / "packages"), Python(tmp_path)
+    with old.server() as port, BlockingClient(ClientOptions(port=port)) as client:
+        client.execute_statement(
+            "CREATE STREAM parcels (id STRING KEY, zip INT, grams INT, dest STRUCT<zip INT>) WITH "
+            f"(PARTITIONS = 1); CREATE {moved.format('')} CREATE {sized.format('')}"
+        )
+    with new.server() as port, BlockingClient(ClientOptions(port=port)) as client:
+        client.execute_statement(
+            f"CREATE OR REPLACE {moved.format(', 7')} CREATE OR REPLACE {sized.format(', dest->zip')}"
+        )
+        client.insert_into("parcels", parcel)
+        eventually(lambda: values(client, "moved"), [[1, "a", 100, {"ZIP": 2}, 7]])
+        eventually(lambda: values(client, "sized"), [["a", "a", 2.0, 2]])
+    with old.start("-m", "eventproc", "serve", "--port=0", stderr=subprocess.STDOUT) as server:
+        output, _ = server.communicate(timeout=60)
+    assert server.returncode and "has format 2" in output and "upgrade eventproc" in output
+
+
 #: The samples that report on orders: a pattern that matches each order, or their number.
 ORDERS = {
     "minimal": r'order \{"id"',

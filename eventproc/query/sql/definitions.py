@@ -83,9 +83,7 @@ def derived(create: Create, given: dict[str, Any], plan: SelectPlan, partitions:
     indexes = plan.key_places
     if None in indexes:
         raise TextError(at, _key_missing(plan, plan.partitioning.parts[indexes.index(None)]))
-    if any(each.foreign_key for each in plan.joins):
-        _check_keys_once(plan, indexes, at)
-    for index in indexes:
+    for index in indexes if plan.version >= 3 else ():
         name, key = plan.columns[index or 0]
         for again in [other for other, value in plan.columns if value == key and other != name]:
             raise TextError(at, f"{name} and {again} are both the key; write AS_VALUE(...) for a copy of it")
@@ -135,13 +133,6 @@ def check_insert(plan: SelectPlan, sink: Relation, name: Name) -> None:
             raise TextError(name.at, f"{sink} has the column {column.name} {column.type}; {fix}")
     for extra in given:
         raise TextError(name.at, f"{sink} has no column {extra}; leave it out, or name it with AS")
-
-
-def _check_keys_once(plan: SelectPlan, indexes: Sequence[int | None], at: int) -> None:
-    keys = [plan.columns[index or 0][1] for index in indexes]
-    for index, (name, value) in enumerate(plan.columns):
-        if value in keys and index not in indexes:
-            raise TextError(at, f"{name} repeats the result's key; to copy that, write AS_VALUE(...)")
 
 
 def _key_missing(plan: SelectPlan, part: list[TypedTerm]) -> str:

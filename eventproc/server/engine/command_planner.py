@@ -73,6 +73,7 @@ class CommandPlanner:
     topics: dict[str, int]
     #: The result of `filled_topics`.
     filled: Collection[str]
+    version: int = QUERY_VERSION
 
     def plan(self, statement: Change, text: str) -> Command | str:
         """Return the command, or a message that says why there is nothing to do."""
@@ -112,7 +113,10 @@ class CommandPlanner:
         return Command(id=f"type/{name}/{verb}", message=f"{done} type {name}", types={name: kind})
 
     def _anew(self, create: syntax.Create, text: str, state: CatalogState) -> Command | str:
-        return dataclasses.replace(self, state=state, filled=()).plan(create, text)
+        # A replaced query keeps its version, which decides the names and the order of its columns.
+        former = self.state.queries.get(self.state.relation(create.name).query or "")
+        version = former.version if former else self.version
+        return dataclasses.replace(self, state=state, filled=(), version=version).plan(create, text)
 
     def _named(self, statement: syntax.Terminate | syntax.Pause) -> list[str]:
         wanted, at = statement.query
@@ -151,7 +155,7 @@ class CommandPlanner:
         if given.get("PARTITIONS", count) != count:
             raise TextError(name.at, f"topic {topic!r} exists, with {count} partitions; leave out PARTITIONS")
         if create.select:
-            plan = analyse(create.select, self.backend.finder(state))
+            plan = analyse(create.select, self.backend.finder(state), self.version)
             relation = definitions.derived(create, given, plan, count or plan.inputs[0].relation.partitions)
             check_writable(relation := relation.with_registry(registry))
             query = self._query(f"C{create.kind[0]}AS_{name.text}_{state.next}", text, plan, relation, name)
