@@ -12,7 +12,6 @@ from eventproc.query.catalog.types import MAX_DIGITS, RANGES, DataType, TypeMism
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.parsing import negated_if, pos
 from eventproc.query.common.terms import Term, literal
-from eventproc.query.sql.functions.aggregates import AGGREGATES
 from eventproc.query.sql.syntax import Name
 from eventproc.query.sql.temporal import UNITS
 
@@ -153,8 +152,8 @@ class ExpressionBuilder(Transformer_NonRecursive[Token, Any]):
     def call(self, token: Token, args: list[Term] | Token | None) -> Term:
         name, at = name_of(token)
         if isinstance(args, Token):
-            if name.upper() not in AGGREGATES:
-                raise TextError(at, "only an aggregate takes *; name a column")
+            if name.upper() not in ("COUNT", "MIN", "MAX"):
+                raise TextError(at, "only COUNT, MIN and MAX take *; name a column")
             args = None
         if args and name.upper() in _SHIFTS:
             args = [_unit(args[0]), *args[1:]]

@@ -156,7 +156,7 @@ class SqlResolver:
         if self._clause:
             raise TextError(at, f"an aggregate cannot stand in {self._clause}; use it in SELECT or HAVING")
         # As in ksqlDB, MAX(*) and MAX() are of the rows' times.
-        written = term.args or [Term("name", value=(None, "ROWTIME"), at=at)] * (name != "COUNT")
+        written = term.args or [Term("name", value=(None, "ROWTIME"), at=at)] * (name in ("MIN", "MAX"))
         args = [self.value(each, "another aggregate") for each in written]
         self._lambdas.check_unused(args)
 

@@ -135,6 +135,12 @@ def test_statistics_of_sessions_that_merge():
     assert last == [pytest.approx(correlation([1, 2, 3], [2, 1, 6])), 11.8, "ann", None, 2000]
 
 
+@pytest.mark.parametrize("call", ["SUM(*)", "SUM()", "AVG()", "COUNT_DISTINCT(*)", "LATEST_BY_OFFSET(*)"])
+def test_an_aggregate_without_a_column_is_not_taken_for_one_of_the_times(call):
+    with pytest.raises(QueryError, match=r"name a column|has \(\)"):
+        Desk("CREATE STREAM s (n INT);").plan(f"SELECT {call} FROM s")
+
+
 def test_attr_is_null_while_a_tables_rows_differ():
     desk = Desk("CREATE TABLE t (id INT PRIMARY KEY, tags ARRAY<STRING>);")
     for n, tags in (1, ["a"]), (2, ["a"]), (3, None):
