@@ -89,6 +89,7 @@ def test_joins_windows_inserts_and_a_replay_without_the_registry(tmp_path):
                     WITH (PARTITIONS = 3, FORMAT = 'PROTOBUF');
                 CREATE TABLE sizes (id BIGINT PRIMARY KEY, n INT) WITH (PARTITIONS = 3, FORMAT = 'JSON_SR');
                 CREATE TABLE joined AS SELECT shops.id, town, n FROM shops JOIN sizes ON shops.id = sizes.id;
+                CREATE TABLE far AS SELECT sizes.id, town FROM sizes JOIN shops ON 5 - sizes.n = shops.id;
                 CREATE STREAM placed AS SELECT s.ROWKEY, town FROM sales s JOIN shops ON s.ROWKEY = shops.id;
                 CREATE TABLE days WITH (FORMAT = 'JSON_SR') AS SELECT ROWKEY, cents, COUNT(*) AS n FROM sales
                     WINDOW SESSION (1 DAY) GROUP BY ROWKEY, cents;
@@ -97,6 +98,7 @@ def test_joins_windows_inserts_and_a_replay_without_the_registry(tmp_path):
             wire.insert("shops", [{"id": key, "town": f"t{key}"} for key in keys])
             wire.ksql("".join(f"INSERT INTO sizes VALUES ({key}, {key});" for key in keys))
             eventually(lambda: sorted(wire.rows("SELECT * FROM joined;")), [[k, f"t{k}", k] for k in keys])
+            eventually(lambda: sorted(wire.rows("SELECT * FROM far;")), [[k, f"t{5 - k}"] for k in keys])
             shop.send(events)
             eventually(
                 lambda: sorted(wire.rows("SELECT * FROM placed;")), [[k, f"t{k}"] for k in keys for _ in "ab"]
