@@ -37,8 +37,18 @@ class Partitioner:
         self._round_robin = random.randrange(1 << 30) if first_turn is None else first_turn
         self._hashes: dict[bytes | None, int] = {}
 
-    def place(self, events: Sequence[EventData], partition_count: int) -> dict[int, list[EventData]]:
-        return by_partition(events, self.partitions(events, partition_count))
+    def place(
+        self, events: Sequence[EventData], partition_count: int, task: int | None = None
+    ) -> dict[int, list[EventData]]:
+        """With a hash, a `task`'s events without a key all go to one partition, and so stay in order."""
+        if task is None or callable(self._choice):
+            return by_partition(events, self.partitions(events, partition_count))
+        known = self._hashes.get
+        numbers = [
+            (known(it.key) or (task if it.key is None else self._hash(it.key))) % partition_count
+            for it in events
+        ]
+        return by_partition(events, numbers)
 
     def partitions(self, events: Iterable[EventData], count: int) -> list[int]:
         """Each event's partition. Raises ConfigurationError if the user's function fails."""

@@ -349,7 +349,8 @@ class TopologyTestDriver:
             engine.context.stores[spec].committed({})
         for topic, events in commit.output.items():
             for event in events:
-                self._append(topic, event)
+                (partition,) = self._partitioner.place([event], self._counts[topic], engine.context.partition)
+                self._append(topic, event, partition)
                 if topic in self._plan.sinks:
                     self._output[topic].append(self._queue[-1])
 

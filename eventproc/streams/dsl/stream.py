@@ -167,7 +167,7 @@ class KStream(Generic[K, V]):
 
         Use it to change the partition count, or to let several stateful steps share one repartition topic.
         `name` names the topic. By default it has as many `partitions` as the topics that it is joined with,
-        or else as its largest input. Records with null keys are kept.
+        or else as its largest input. Records with null keys are kept, and each task's go to one partition.
         """
         if partitions is not None:
             whole_number("partitions", partitions, 1, MAX_PARTITIONS)
@@ -205,6 +205,8 @@ class KStream(Generic[K, V]):
         self, topic: str, *, key_serde: SerdeLike[K] | None = None, value_serde: SerdeLike[V] | None = None
     ) -> None:
         """Write the records to `topic`, which must exist. Keys are partitioned as by Kafka's Java producer.
+
+        Each task's records without a key go to one partition, so they stay in order.
 
         `None` is written as null. If no serde is given or inherited, bytes and strings are written as they
         are, and everything else as JSON.

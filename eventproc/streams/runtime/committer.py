@@ -159,7 +159,7 @@ class Committer:
                     partition = serde.deserialize(event.key or b"")
                     writes.setdefault(topic, {}).setdefault(partition, []).append(event)
             else:
-                writes[topic] = run.place(topic, events)
+                writes[topic] = run.place(topic, events, self.claim.task)
         for spec, changes in commit.changes.items():
             if changelog := run.plan.changelogs.get(spec):
                 events = [make_event(value, key, None, None, (), None) for key, value in changes.items()]

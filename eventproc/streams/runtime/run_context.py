@@ -136,8 +136,8 @@ class StreamsRunContext(RunContext):
         tables = {} if self.plan.transient else self.topics.ordering.loaded_tables
         return {source: HeadReader(self.log, source, inputs) for source, inputs in tables.items()}
 
-    def place(self, topic: str, events: list[EventData]) -> dict[int, list[EventData]]:
-        """Group a topic's output by partition."""
+    def place(self, topic: str, events: list[EventData], task: int) -> dict[int, list[EventData]]:
+        """Group a task's output to a topic by partition."""
         if topic not in self._partitioners:
             placed = self.placement.writers() if self.placement else {}
             choice = placed.get(topic, self.settings.connection.partitioner)
@@ -145,7 +145,7 @@ class StreamsRunContext(RunContext):
                 choice = "murmur2"  # the user's function may fail on the key of a bad record
             # State and tables need every key, even an empty one, to stay in one partition.
             self._partitioners[topic] = Partitioner(choice, pin_empty_key=True)
-        return self._partitioners[topic].place(events, self.topics.counts[topic])
+        return self._partitioners[topic].place(events, self.topics.counts[topic], task)
 
     def input_partitions(self, task: int) -> list[TopicPartition]:
         counts = self.topics.counts
