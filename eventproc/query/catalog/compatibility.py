@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from eventproc.model.errors import ConfigurationError
+from eventproc.query.catalog.changes import SchemaField
 from eventproc.query.catalog.relations import ColumnDef, Relation
-from eventproc.query.catalog.schemas import SchemaField
 from eventproc.query.catalog.types import TIME_RANGES, DataType, common
 
 _NUMBERS = "INTEGER", "BIGINT", "DECIMAL", "DOUBLE"

@@ -1,4 +1,4 @@
-"""Repairs a topic's schema records. It only adds records, and keeps a copy of the index that it replaces.
+"""Repairs a topic's schema records. It keeps a copy of each record that it replaces.
 
 Even a readable index may be wrong, so every record under the topic is examined.
 """
@@ -7,10 +7,11 @@ import secrets
 
 from msgspec.structs import replace
 
-from eventproc.coordination.records import NewerRecordError, decode
+from eventproc.coordination.records import NewerRecordError, Record, decode
 from eventproc.coordination.store import with_retries
 from eventproc.model.errors import DamagedRecordError, StoreError
-from eventproc.query.catalog.schemas import Index, IndexEntry, Schema, Schemas
+from eventproc.query.catalog.changes import NEWER, Change, Status
+from eventproc.query.catalog.schemas import Index, IndexEntry, Schema, Schemas, with_columns
 from eventproc.query.catalog.store import for_each
 
 
@@ -22,8 +23,11 @@ class Repair:
         self.actions: list[str] = []
         self._schemas = schemas
         self._new: dict[str, Schema] = {}
+        #: Changes are found by their numbers, so they are restored in place, over what is there now.
+        self._restored: dict[str, tuple[Change, tuple[bytes, str] | None]] = {}
         self._former, index = self._read_index()
         listed = (*index.versions, *index.lost) if index else ()
+        listed = tuple(each for each in listed if each.checksum)  # a lost change has none
         whole, unreadable = self._records({each.checksum for each in listed})
         if index is None:
             damage = "corrupt" if self._former else "missing"
@@ -44,8 +48,10 @@ class Repair:
             if index and entry not in index.versions:
                 self.actions.append(f"put version {entry.version} back into the index")
             versions.append(self._repaired(entry, whole[entry]))
-        self.checksums, self.lost = set(found), [each.version for each in lost]
+        self.checksums = set(found)
         self._wanted = Index(topic=schemas.topic, versions=versions, lost=tuple(lost))
+        self._plan_changes(index, [whole[found[each.checksum]] for each in versions[-1:]])
+        self.lost = [each.version for each in self._wanted.lost]
         if index and not self.actions and index.versions != versions:
             self.actions.append("put the index in order")
 
@@ -55,18 +61,59 @@ class Repair:
             return
         for key, schema in self._new.items():
             stored.write(key, schema, None)
-        if former := self._former:
-            kept = f"{schemas.root}former-index-{secrets.token_hex(6)}"
+        for key, (change, former) in self._restored.items():
+            self._replace(key, change, former)
+        self._replace(schemas.index_key, self._wanted, self._former)
+
+    def _replace(self, key: str, record: Record, former: tuple[bytes, str] | None) -> None:
+        schemas, stored = self._schemas, self._schemas.stored
+        if former:
+            kept = f"{schemas.root}former-{key.removeprefix(schemas.root)}-{secrets.token_hex(6)}"
             with_retries(lambda key: stored.manager.write(key, former[0], None), kept)
-        if not stored.write(schemas.index_key, self._wanted, former[1] if former else None):
+        if not stored.write(key, record, former[1] if former else None):
             raise StoreError(f"the schema of topic {schemas.topic!r} changed during the repair; repeat it")
+
+    def _plan_changes(self, index: Index | None, before: list[Schema]) -> None:
+        changes, listed = self._schemas.changes, self._schemas.changes.listed()
+        recorded = index.changes_from if index else None
+        if recorded is None and not listed:
+            return
+        first = max(recorded or 0, self._wanted.next_version)
+        if index and first != recorded:
+            self.actions.append(f"put the versions from {first} on back into the index")
+        given_up = {each.version for each in index.lost if not each.checksum} if index else set()
+        numbers = range(first, 1 + max(listed | given_up, default=-1))
+        whole, lost = [], []
+        checks = for_each(lambda it: (changes.look(it), changes.look(it, spare=True)), numbers)
+        for number, (own, spare) in zip(numbers, checks, strict=True):
+            if NEWER in (own.fault, spare.fault):
+                raise NewerRecordError(f"{changes.key(number)!r} {NEWER}; upgrade eventproc")
+            if not (change := own.schema or spare.schema):
+                lost.append(IndexEntry(number, number, ""))
+                if number not in given_up:
+                    self.actions.append(
+                        f"give up version {number}, as neither {changes.key(number)!r} nor its spare is whole"
+                    )
+                continue
+            whole.append(change)
+            if number in given_up:
+                self.actions.append(f"put version {number} back into the index")
+            if own.fault or spare.fault:
+                self.actions.append(_mending(number, own.status, spare.status))
+                key = changes.key(number, spare=not own.fault)
+                self._restored[key] = change, self._raw(key)
+        self.checksums |= {each.checksum for each in with_columns(before, whole) if each.columns}
+        self._wanted = replace(self._wanted, format=2, changes_from=first, lost=(*self._wanted.lost, *lost))
+
+    def _raw(self, key: str) -> tuple[bytes, str] | None:
+        try:
+            return with_retries(self._schemas.stored.manager.read, key)
+        except DamagedRecordError as error:  # it has no version, so nothing can take its place
+            raise DamagedRecordError(f"{error}; or move it out of the store, and repair again") from error
 
     def _read_index(self) -> tuple[tuple[bytes, str] | None, Index | None]:
         schemas = self._schemas
-        try:
-            found = with_retries(schemas.stored.manager.read, schemas.index_key)
-        except DamagedRecordError as error:  # it has no version, so nothing can take its place
-            raise DamagedRecordError(f"{error}; or move it out of the store, and repair again") from error
+        found = self._raw(schemas.index_key)
         try:
             index = decode(Index, schemas.index_key, found[0]) if found else None
         except NewerRecordError:
@@ -108,15 +155,18 @@ class Repair:
         return schema if intact else None
 
     def _repaired(self, entry: IndexEntry, schema: Schema) -> IndexEntry:
-        schemas, version = self._schemas, f"version {entry.version}"
+        schemas = self._schemas
         own, spare = schemas.look(entry), schemas.look(entry, "spare")
         if own.schema and spare.schema:
             return entry
-        if own.schema:
-            self.actions.append(f"make a new spare for {version}, since its own is {spare.status}")
-        else:
-            self.actions.append(f"restore {version}, which is {own.status}, from its spare")
+        self.actions.append(_mending(entry.version, own.status, spare.status))
         # Under a new id, so that what is broken stays as it is, for whoever looks for the cause.
         entry = replace(entry, id=secrets.randbits(53))
         self._new |= {schemas.key(entry, kind): schema for kind in ("schema", "spare")}
         return entry
+
+
+def _mending(version: int, own: Status, spare: Status) -> str:
+    if own == "ok":
+        return f"make a new spare for version {version}, since its own is {spare}"
+    return f"restore version {version}, which is {own}, from its spare"

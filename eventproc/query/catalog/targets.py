@@ -7,13 +7,14 @@ from typing import Any
 from eventproc.coordination.records import segment
 from eventproc.model.errors import ConfigurationError
 from eventproc.query.catalog.catalog import Catalog
+from eventproc.query.catalog.changes import SchemaField
 from eventproc.query.catalog.fields import FieldType, escaped, name_of, type_of
-from eventproc.query.catalog.schemas import SchemaField
-from eventproc.query.common.limits import MAX_FIELDS
 
 _NAME = re.compile(r"[a-zA-Z][_a-zA-Z0-9]{0,199}")
 #: New fields are looked for in the first few events, and then in a sample.
 _FIRST, _EVERY = 16, 256
+#: Past this, a field gets its type once a query reads it.
+MAX_SAMPLED = 10_000
 _MAPPINGS = dict, Mapping  # the first is much quicker to check
 
 
@@ -66,12 +67,12 @@ class Target:
         first, self._samples_taken = events[: max(1, _FIRST - self._samples_taken)], self._samples_taken + 1
         for event in (*first, *events[_EVERY::_EVERY]):
             has_new_keys = isinstance(event, _MAPPINGS) and not self._keys.issuperset(event)
-            if has_new_keys and len(self.fields) < MAX_FIELDS:
+            if has_new_keys and len(self.fields) < MAX_SAMPLED:
                 for key, value in event.items():
                     if (name := name_of((escaped(key),))) in self.fields:
-                        if len(self._keys) < 2 * MAX_FIELDS:
+                        if len(self._keys) < 2 * MAX_SAMPLED:
                             self._keys.add(key)
-                    elif name and (seen := type_of(value)) and len(self.fields) + len(found) < MAX_FIELDS:
+                    elif name and (seen := type_of(value)) and len(self.fields) + len(found) < MAX_SAMPLED:
                         found.setdefault(name, seen)
         if found:
             self.learn(found)

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError, DamagedRecordError, StoreError
 from eventproc.query.catalog.catalog import merged
+from eventproc.query.catalog.changes import SchemaField
 from eventproc.query.catalog.compatibility import check_fields, check_readers, check_successor
 from eventproc.query.catalog.fields import declared_fields
 from eventproc.query.catalog.relations import ColumnDef
 from eventproc.query.catalog.repair import Repair
-from eventproc.query.catalog.schemas import TOPICS, Index, IndexEntry, Schema, SchemaField, Schemas
+from eventproc.query.catalog.schemas import TOPICS, Index, IndexEntry, Schema, Schemas
 from eventproc.query.catalog.store import CatalogStore, for_each
 from eventproc.query.catalog.types import TypeMismatchError
 from eventproc.query.common.errors import QueryError, located
@@ -70,11 +71,20 @@ class SchemaAdmin:
             place = {"ledgerId": entry.id, "entryId": 0, "version": entry.version}
             return place | {"location": schemas.key(entry), "status": schemas.look(entry).status}
 
-        entries = for_each(described, index.versions)
+        def changed(version: int) -> Json:
+            place = {"ledgerId": version, "entryId": 0, "version": version}
+            return place | {
+                "location": schemas.changes.key(version),
+                "status": schemas.changes.look(version).status,
+            }
+
+        entries = for_each(described, index.versions) + for_each(changed, schemas.changed_versions(index))
         return {"info": entries[-1] if entries else None, "index": entries}
 
     def get(self, topic: str, version: int | None) -> Json:
         schemas, index = self._load_index(topic)
+        if (changes := schemas.changed_versions(index)) and version in (None, *changes):
+            return _as_json(schemas.at(index, [it for it in changes if version is None or it <= version]))
         if not (entries := [each for each in index.versions if version in (None, each.version)]):
             raise NoSchemaError(f"topic {topic!r} has no such version of its schema; get-metadata lists them")
         return _as_json(schemas.whole(entries[-1:])[0])
@@ -91,8 +101,10 @@ class SchemaAdmin:
         def changed(known: Schema) -> Schema:
             if columns:
                 check_successor(columns, known.columns)
-            if len(together := merged(topic, known.fields, fields)) > max(MAX_FIELDS, len(known.fields)):
-                raise ConfigurationError(f"a schema has at most {MAX_FIELDS:,} fields")
+            together = merged(topic, known.fields, fields)
+            before, after = (sum(it.declared for it in each.values()) for each in (known.fields, together))
+            if after > max(MAX_FIELDS, before):
+                raise ConfigurationError(f"a schema has at most {MAX_FIELDS:,} fields that are declared")
             check_fields(columns, together)
             check_fields(known.columns, fields)
             return replace(known, columns=columns or known.columns, fields=together, origin="uploaded")
@@ -131,10 +143,10 @@ class SchemaAdmin:
             index, index_version = schemas.index()
             if index_version is None and not readers:
                 return None
-            summary["version"] = index.versions[-1].version if index.versions else None
-            schemas.whole(index.versions)
+            versions = [each.version for each in index.versions] + schemas.changed_versions(index)
+            summary["version"], whole = versions[-1] if versions else None, schemas.all()
             for each in readers:
-                if all(each.checksum != entry.checksum for entry in index.versions):
+                if each.checksum not in whole:
                     raise schemas.lacks(each)
         except StoreError as error:
             summary |= {"status": "broken", "error": str(error)}

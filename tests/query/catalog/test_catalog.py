@@ -72,9 +72,9 @@ def test_a_declared_type_can_only_widen(manager):
 
 def test_events_with_ever_new_keys_cannot_grow_it_without_end(manager):
     engine = opened(manager)
-    for start in range(0, 3000, 300):
-        engine.send("A", [{f"k{n}": 1 for n in range(start, start + 300)}])
-    assert len(engine.fields("A")) == 1000
+    for start in range(0, 15_000, 3000):
+        engine.send("A", [{f"k{n}": 1 for n in range(start, start + 3000)}])
+    assert len(engine.fields("A")) == 10_000
 
 
 @pytest.mark.parametrize("fault", ["missing", "checksum", "damaged"])

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, cast
 
 from eventproc.query.catalog import fields
+from eventproc.query.catalog.changes import SchemaField
 from eventproc.query.catalog.fields import ABSENT, FieldType, kind_of_type, reach, type_of
-from eventproc.query.catalog.schemas import SchemaField
 from eventproc.query.catalog.targets import Target
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.common.expressions import Code, in_tuple, indented
