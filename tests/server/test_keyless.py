@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 def test_exploded_rows_reach_the_next_query_in_order(tmp_path):
     with running_server(tmp_path) as server, Wire(server) as wire:
         wire.ksql(
-            """CREATE STREAM carts (who STRING, items ARRAY<INT>) WITH (KAFKA_TOPIC = 'carts', PARTITIONS = 4);
+            """CREATE STREAM carts (who STRING, items ARRAY<INT>)
+                WITH (KAFKA_TOPIC = 'carts', PARTITIONS = 4);
             CREATE STREAM lines AS SELECT who, EXPLODE(items) AS item FROM carts;
             CREATE TABLE seen AS SELECT who, COLLECT_LIST(item) AS items, LATEST_BY_OFFSET(item) AS latest
                 FROM lines GROUP BY who;
