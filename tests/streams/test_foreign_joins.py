@@ -7,6 +7,7 @@ from operator import itemgetter
 import pytest
 
 from eventproc import ConfigurationError
+from eventproc.model.events import make_event
 from eventproc.streams import Serdes, StreamsBuilder, Windows
 from eventproc.streams.engine import stage
 from eventproc.testing import TopologyTestDriver
@@ -119,6 +120,34 @@ def test_a_right_row_with_many_left_rows_is_committed_in_parts_and_resumed(monke
             (f"o{n}", row and ["a", row]) for n in range(100)
         )
     assert sum(300 < size < 350 for size in sizes) > 10
+
+
+def test_a_deletion_is_resumed_though_another_right_row_comes_first_after_a_restart(monkeypatch):
+    driver = driver_of()
+    driver.send("right", "Ann", "a")
+    for n in range(100):
+        driver.send("left", {"to": "a"}, f"o{n}")
+    assert len(read(driver)) == 100
+    monkeypatch.setattr(stage, "_MAX_OUTPUT", 300)
+    commit = driver._commit
+
+    def commit_and_overtake(engine, failure):
+        """A sender that was idle may have written an earlier record meanwhile."""
+        commit(engine, failure)
+        for source in filter(None, [each.held for each in engine.stages]):
+            driver._commit = commit
+            monkeypatch.undo()
+            engine.__dict__.update(driver._new_engine(0).__dict__)
+            (again,) = (it for it in engine.inputs if it.topic == source.topic)
+            (held,) = source.events
+            other = make_event(b'"Bob"', b"b", held.offset + 1, held.timestamp, (), held._origin)
+            again.events, again.orders = [other, held], dict.fromkeys([held.offset, other.offset], 0)
+            commit(engine, engine.run(Endless))
+
+    driver._commit = commit_and_overtake
+    driver.send("right", None, "a")
+    assert driver._commit == commit
+    assert sorted(record[:2] for record in read(driver)) == sorted((f"o{n}", None) for n in range(100))
 
 
 class Endless:

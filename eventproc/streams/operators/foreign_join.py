@@ -24,7 +24,7 @@ from eventproc.streams.state.timer_queue import TimerQueue
 #: What a request does: add or replace a subscription, end it silently, or end it and reply without a match.
 SUBSCRIBE, MOVE, FINISH = range(3)
 
-#: The first byte of a store's keys: its one entry of bookkeeping, a row's entry, or a timer.
+#: The first byte of a store's keys: bookkeeping, a row's entry, or a timer.
 _OWN, _ROW, _TIMER = b"\0", b"r", b"t"
 _NUMBER = struct.Struct(">q")
 #: A subscription begins with its request's number and timestamp.
@@ -156,7 +156,7 @@ class ForeignJoin:
         ) -> Iterator[None]:
             for number, (entry, stored) in enumerate(subscriptions.scan(start, _after(prefix))):
                 if number:
-                    rows.put(_OWN, mark + entry)
+                    rows.put(_OWN + prefix, mark + entry)
                     yield
                 request, since = _SUBSCRIPTION.unpack_from(stored)
                 reply = Reply(request, stored[_SUBSCRIPTION.size :], row)
@@ -164,21 +164,20 @@ class ForeignJoin:
                 rows.firing = context.on_output is not None
                 forward(entry[len(prefix) :], reply, since if at < since <= context.horizon else at)
                 rows.firing = False
-            if rows.get(_OWN) is not None:
-                rows.delete(_OWN)
+            if rows.get(_OWN + prefix) is not None:
+                rows.delete(_OWN + prefix)
 
         def process(foreign: bytes, row: bytes | None, timestamp: int) -> None:
             prefix, mark = row_prefix(foreign), _NUMBER.pack(context.event.offset if context.event else -1)
-            # The record comes again if the task is restarted before all its replies are committed.
-            if (progress := rows.get(_OWN)) and progress.startswith(mark + prefix):
-                start = progress[len(mark) :]
-            else:
-                start = prefix
+            # The record comes again if the task is restarted before all its replies are committed. Other
+            # senders' records may then come first, so each key has its own entry.
+            progress = rows.get(_OWN + prefix)
+            start = progress[len(mark) :] if progress and progress.startswith(mark) else prefix
             if row is not None:
                 rows.put(_ROW + foreign, ROW_TIME.pack(timestamp) + row)
             elif rows.get(_ROW + foreign) is not None:
                 rows.delete(_ROW + foreign)
-            elif start == prefix:
+            elif not progress:
                 return
             step.unfinished.append(reply_to_all(prefix, start, row, timestamp, mark))
 
