@@ -70,6 +70,25 @@ async def test_tables_are_read_whole_and_the_apps_own_stream_is_not_read_twice(c
     assert await counted(cli, bench, topology()) == {"k": 1}
 
 
+async def test_a_table_that_the_app_fills_itself_is_read_whole(cli, bench):
+    await bench.create(1)
+    for key in "abc":
+        await bench.send("old", key=key)
+
+    def topology():
+        builder = StreamsBuilder()
+        builder.stream(bench.source, **TEXT).to(bench.other, **TEXT)
+        rows = builder.table(bench.other, **TEXT)
+        rows.group_by(lambda _, row: (row, row)).count().to_stream().to(bench.sink)
+        return builder
+
+    assert await counted(cli, bench, topology()) == {"old": 3}
+    await cli("streams", "reset", bench.name, "--to=latest", "--yes")
+    assert await counted(cli, bench, topology()) == {"old": 3}
+    await bench.send("new", key="a")
+    assert await counted(cli, bench, topology()) == {"old": 2, "new": 1}
+
+
 async def test_the_stored_records_of_a_reset_and_a_job_are_read(cli, bench):
     await bench.create(1)
     await bench.send("a a", "a b", "c")
@@ -86,7 +105,7 @@ async def test_nothing_changes_without_a_yes_or_after_a_mistake(cli, bench, ran,
     assert "pass --yes" in (await cli(*reset, status=2)).err
     assert f"{bench.name}-counts-changelog" in (await cli(*reset, "--dry-run")).err
     assert "no streams app" in await cli.refusal("streams", "reset", bench.name[:-1], "--yes")
-    assert "99" in await cli.refusal(*reset, "--to=99", "--yes")
+    assert f"{bench.source!r}, offset 99" in await cli.refusal(*reset, "--to=99", "--yes")
     await cli("topics", "create", bench.source, other := f"--log=local://{tmp_path / 'other'}")
     assert "check --log" in await cli.refusal(*reset, other, "--yes")
     assert (files_under(cli.home / "store"), await bench.log.topics()) == (before, topics)

@@ -82,7 +82,10 @@ def _planned(log: LogAccess, manifest: Manifest | None, former: Restart | None, 
         with suppress(TopicNotFoundError):  # the app may have given it up long ago
             offsets = log.resolve(topic, list(log.extent(topic).ends), to)
             extent = log.extent(topic)  # afterwards, or a busy topic's "latest" would lie past its end
-            extent.check(offsets)
+            if fault := next(filter(None, map(extent.fault, offsets, offsets.values())), None):
+                raise PositionError(
+                    f"in topic {topic!r}, {fault}: give a time, or an offset that every input has"
+                )
             numbers = sorted(offsets)
             starts[topic] = Start(
                 extent.identity, [offsets[n] for n in numbers], [extent.ends[n] for n in numbers]

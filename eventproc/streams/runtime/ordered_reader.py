@@ -168,6 +168,9 @@ class OrderedReader(InputReader):
         """Return whether the lane has moved."""
         before = lane.reader.position
         entries, promises = unstamp(take_before(lane.reader, self.stop_at))
+        if before < (first := self._watermarks.stamps_from.get(self.topic_partition, 0)):
+            entries = [(NEVER, 0, *entry[2:]) if OFFSET(entry) < first else entry for entry in entries]
+            promises = [each for each in promises if each.offset > first]
         if lane is self._lanes[0]:
             has_time = self._is_shared or self.input.order > NEVER
             self._note_other_writer(

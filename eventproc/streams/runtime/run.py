@@ -31,7 +31,7 @@ from eventproc.streams.runtime.owners import Owners
 from eventproc.streams.runtime.placement import groups_of
 from eventproc.streams.runtime.placement_check import PlacementCheck
 from eventproc.streams.runtime.records import AppRecords
-from eventproc.streams.runtime.restart import Restart
+from eventproc.streams.runtime.restart import Restart, Start
 from eventproc.streams.runtime.restorer import GlobalTables, free_expired_copies
 from eventproc.streams.runtime.run_context import StreamsRunContext, WorkThread
 from eventproc.streams.runtime.settings import END_PREFIX, GROUP_TOPIC, StreamsSettings
@@ -127,8 +127,12 @@ class StreamsRun(Run[StreamTask]):
         for topic in run.inputs:
             streamed = topic in plan.sources and topic not in tables
             initial = run.settings.initial_position if streamed else EventPosition.earliest()
-            if streamed and (offsets := self._offsets_after_reset(topic)) is not None:
-                run.starts |= {(topic, number): offset for number, offset in enumerate(offsets)}
+            if (start := self._start_after_reset(topic)) and not streamed:
+                run.watermarks.stamps_from |= {(topic, n): end for n, end in enumerate(start.ends)}
+            elif start:
+                # What the app has itself written to a stream is left out, since it will write that again.
+                is_own = topic not in input_levels(run.plan, run.topics.ordering)[0]
+                run.starts |= {(topic, n): at for n, at in enumerate(start.ends if is_own else start.offsets)}
                 initial = EventPosition.earliest()  # for partitions that have been added since
             partitions = range(run.topics.counts[topic])
             self._starts[topic] = await StartPositions.load(
@@ -171,12 +175,11 @@ class StreamsRun(Run[StreamTask]):
         self._logger.info("the app has reached its stop position")
         self.request_stop()
 
-    def _offsets_after_reset(self, topic: str) -> list[int] | None:
-        """What the app has itself written to a stream is left out, since it will write that again."""
-        run, start = self.context, self._restart.starts.get(topic) if self._restart else None
-        if start is None or not same_topic(start.identity, run.topics.info[topic].identity):
-            return None
-        return start.offsets if topic in input_levels(run.plan, run.topics.ordering)[0] else start.ends
+    def _start_after_reset(self, topic: str) -> Start | None:
+        start = self._restart.starts.get(topic) if self._restart else None
+        return (
+            start if start and same_topic(start.identity, self.context.topics.info[topic].identity) else None
+        )
 
     async def _prepare(self, records: AppRecords) -> None:
         run = self.context

@@ -83,6 +83,8 @@ class Watermarks:
         self.listeners: set[asyncio.Event] = set()
         #: With `stop_at`, where each input ends for this app's tasks. One that is there counts as idle.
         self.stop_of: Callable[[TopicPartition], float] = lambda _: math.inf
+        #: After a reset, the offsets before which stamps refer to watermarks that no longer exist.
+        self.stamps_from: dict[TopicPartition, int] = {}
         self._log, self._ordering, self._app = log, ordering, application_id
         self._published: defaultdict[str, dict[int, Watermark]] = defaultdict(dict)
         self._senders: dict[str, Senders] = {}
