@@ -215,6 +215,7 @@ class KWindowedStream(Generic[K, V]):
             name=name,
             stores=(spec,),
             holds_back=holds_back,
+            grace=self._timeouts.grace,
             shares="key" if repeats else None,
         )
         keys = Serdes.windowed(flow.key_serde, size) if flow.key_serde else None

@@ -109,6 +109,7 @@ def join_streams(
         stores=(left_side.spec, right_side.spec),
         functions=(joiner,),
         holds_back=kind != "join",
+        grace=window._timeouts.grace,
         shares="key",
         make=partial(StreamJoin, (left_side, right_side), keys, window._timeouts, joiner),
     )

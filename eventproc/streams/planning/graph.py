@@ -49,6 +49,8 @@ class Node:
     functions: tuple[Any, ...] = ()
     #: Whether it emits in the past, as a final window does. Its step then sets the time of its output.
     holds_back: bool = False
+    #: If records can be late for it, by how many milliseconds they may be out of order.
+    grace: int | None = None
     #: Whether it may give records any timestamps, as a Processor may.
     sets_timestamps: bool = False
     #: Whether it emits only for a row that it finds in its store, and dates the result no earlier than that.

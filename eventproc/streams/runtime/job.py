@@ -1,15 +1,17 @@
 """Ends a run that has `stop_at` and a partition manager, once the whole app has finished.
 
-The workers share one record. The last to start puts its stop positions there, and all go by them. The app's
-inputs are then finished level by level: first the user's topics, then those that the app fills from them, and
-so on. Once every task has finished a level, the ends of the next level's topics are known. A task has
-finished a level when it has read to those ends, done what time has made due, and committed.
+The workers share one record, and all go by its stop positions. Each puts its own there when it starts, and
+raises them again if another has lowered them. The app's inputs are then finished level by level: first the
+user's topics, then those that the app fills from them, and so on. Once every task has finished a level, the
+ends of the next level's topics are known. A task has finished a level when it has read to those ends, done
+what time has made due, and committed.
 """
 
 import asyncio
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
@@ -21,10 +23,12 @@ from eventproc.logs.buffers import wait_for_event
 from eventproc.logs.writer import TopicPartition
 from eventproc.model.errors import ConfigurationError, EventProcError, StoreError
 from eventproc.model.timing import clock, doubling_pause
+from eventproc.streams.planning.graph import Source
 from eventproc.streams.planning.input_levels import input_levels
 from eventproc.streams.runtime.records import AppRecords
 from eventproc.streams.runtime.settings import GROUP_TOPIC, StreamsSettings
 from eventproc.streams.runtime.topics import Topics
+from eventproc.streams.runtime.uneven_stops import refuse_uneven
 from eventproc.streams.runtime.watermarks import Watermarks
 
 _ATTEMPTS, _FIRST_PAUSE, _MAX_WORKERS = 100, 0.05, 1000
@@ -57,7 +61,9 @@ class Job:
         self._log, self._records, self._topics, self._watermarks = log, records, topics, watermarks
         self._settings, self._key = settings, f"{records.keys.root}job"
         self._levels = input_levels(topics.plan, topics.ordering)
+        #: The stop positions that all go by, and this worker's own.
         self._stops: dict[str, list[int]] = {}
+        self._own: dict[str, list[int]] = {}
         #: The tasks here that have reached `goal`.
         self._reached: set[int] = set()
         self._changed = asyncio.Event()
@@ -76,14 +82,9 @@ class Job:
 
     async def begin(self, worker_id: str) -> None:
         """Store this worker's stop positions. They are resolved after the read, so "latest" never falls."""
-        assert self._settings.stop_at
         for _ in range(_ATTEMPTS):
             former, version = await self._records.read(JobRecord, self._key)
-            stops = {}
-            for topic in self._levels[0]:
-                partitions = range(self._topics.counts[topic])
-                found = await self._log.resolve(topic, partitions, self._settings.stop_at)
-                stops[topic] = [found[number] for number in partitions]
+            stops = self._own = await self._resolve()
             workers = [*(former.workers if former else ()), worker_id][-_MAX_WORKERS:]
             if await self._records.save(
                 self._key, JobRecord(stops=stops, workers=workers, finished={}), version
@@ -110,10 +111,31 @@ class Job:
             polls = polls + 1 if self.goal is goal and not self._changed.is_set() else 1
             await wait_for_event(self._changed, doubling_pause(_FIRST_PAUSE, polls, self._settings.interval))
 
+    async def _resolve(self) -> dict[str, list[int]]:
+        position, topics, stops = self._settings.stop_at, self._topics, {}
+        assert position
+        tables = {node.topic for node in topics.plan.nodes if isinstance(node, Source) and node.is_table}
+        # Tables last, so that "latest" takes in every row that was written before a stream's last record.
+        for topic in sorted(self._levels[0], key=tables.__contains__):
+            partitions = range(topics.counts[topic])
+            found = await self._log.resolve(topic, partitions, position)
+            stops[topic] = [found[number] for number in partitions]
+        if position._kind in ("offset", "group"):  # noqa: SLF001
+            await refuse_uneven(self._log, topics.plan, topics.ordering, stops)
+        return stops
+
     async def _poll(self, tell_tasks: Callable[[bool], None]) -> bool:
         record, version = await self._records.read(JobRecord, self._key)
         if record is None:
             raise ConfigurationError("the app has been deleted or reset meanwhile; start this worker again")
+        furthest = record.stops | {
+            topic: list(map(max, zip_longest(own, record.stops.get(topic, ()), fillvalue=0)))
+            for topic, own in self._own.items()
+        }
+        if furthest != record.stops:  # or this worker would end before its own position
+            await self._records.save(self._key, replace(record, stops=furthest, finished={}), version)
+            self._changed.set()
+            return False
         if record.stops != self._stops:
             self._stops, self.goal, self._reached = record.stops, None, set()
             self._watermarks.confirm_since(clock())
