@@ -76,7 +76,7 @@ async def test_a_topic_that_the_app_writes_and_reads_is_drained(bench, manager):
     assert await counts(bench) == Counter("aba")
 
 
-async def test_all_go_to_the_position_of_the_worker_that_started_last(bench, manager):
+async def test_all_go_to_the_latest_position_that_any_has_seen(bench, manager):
     await bench.create()
     await bench.send("a", partition=0)
     go_on = asyncio.Event()
