@@ -28,6 +28,7 @@ compile: $(VENV)/.dev-installed
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m tests.long.simulation --seeds 100000 $(ARGS)
+	$(BIN)/python -m tests.long.simulation.hosted 0 4999
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
