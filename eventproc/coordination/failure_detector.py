@@ -84,6 +84,8 @@ class FailureDetector:
             if member.now < seen.since + duration:
                 yield seen.since + duration
                 continue
+            # Not the time of the reply: a host may renew the lease meanwhile, and the close would not fail.
+            asked = member.now
             try:
                 record, version = yield from member.store.read(MemberRecord, key)
             except DamagedRecordError:
@@ -98,7 +100,7 @@ class FailureDetector:
             if version != seen.version or (record is None and entry is None):
                 self._note_heartbeat(other, version)
                 member.refresh_plan()
-            elif record and member.now < seen.since + record.lease_duration:
+            elif record and asked < seen.since + record.lease_duration:
                 yield seen.since + record.lease_duration
             else:
                 record = record or MemberRecord(lease_duration=duration, closed=True)

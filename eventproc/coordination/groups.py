@@ -101,6 +101,7 @@ class _Found(Generic[R]):
     damage: str | None = None
     asked: float = 0.0
     answered: float = 0.0
+    damaged_version: str | None = None
 
     @property
     def missing(self) -> bool:
@@ -127,7 +128,7 @@ class Round:
         if not (found.version and (named := hosted(key))):
             return found
         host = self.read(HostRecord, host_key(named["host"]))
-        version = with_beat(found.version, named["member"], host.record)
+        version = with_beat(found.version, named["member"], host.record or host.damaged_version)
         asked, answered = min(found.asked, host.asked), max(found.answered, host.answered)
         return replace(found, version=version, asked=asked, answered=answered)
 
@@ -332,11 +333,12 @@ class GroupReader:
 
 
 def _read(manager: PartitionManager, kind: type[R], key: str) -> _Found[R]:
+    found = None
     try:
         found = with_retries(manager.read, key)
         return _Found(decode(kind, key, found[0]), found[1]) if found else _Found()
     except DamagedRecordError as error:
-        return _Found(damage=str(error))
+        return _Found(damage=str(error), damaged_version=found[1] if found else None)
 
 
 def _map_parallel(call: Callable[[_A], _T], items: Iterable[_A]) -> list[_T]:

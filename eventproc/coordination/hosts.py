@@ -5,8 +5,7 @@ is the pair of that record's version and its entry in the host's record. `shared
 """
 
 import re
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
 from eventproc.coordination.messages import StoreCall
@@ -14,6 +13,7 @@ from eventproc.coordination.records import Record, decode
 from eventproc.coordination.store import PartitionManager
 from eventproc.model.errors import DamagedRecordError
 
+HOSTS = "hosts/"
 _HOSTED = re.compile(r"/fleet/member-(?P<member>(?P<worker>on-(?P<host>[0-9a-f]+)-[0-9a-f]+)-[0-9]+)\Z")
 #: Between the two parts of a heartbeat's version.
 _SEPARATOR = "\0"
@@ -25,7 +25,7 @@ class HostRecord(Record, frozen=True, kw_only=True):
 
 
 def host_key(host: str) -> str:
-    return f"hosts/{host}"
+    return HOSTS + host
 
 
 def hosted_worker_id(host: str, worker_id: str) -> str:
@@ -37,9 +37,13 @@ def hosted(key: str) -> re.Match[str] | None:
     return _HOSTED.search(key)
 
 
-def with_beat(version: str, member: str, host: HostRecord | None) -> str:
-    """A version that changes whenever the member's lease is renewed, in either way."""
-    return f"{version}{_SEPARATOR}{host.renewed.get(member, '') if host else ''}"
+def with_beat(version: str, member: str, host: HostRecord | str | None) -> str:
+    """A version that changes whenever the member's lease is renewed, in either way.
+
+    If the host's record cannot be read, `host` is its version: any write of it may have been a renewal.
+    """
+    beat = host.renewed.get(member) if isinstance(host, HostRecord) else host
+    return f"{version}{_SEPARATOR}{beat}"
 
 
 class Heartbeats:
@@ -50,7 +54,7 @@ class Heartbeats:
 
     def __init__(self, manager: PartitionManager) -> None:
         self._manager = manager
-        self._host: Callable[[str], HostRecord | None] = cache(lambda host: _read_host(manager, host))
+        self._hosts: dict[str, HostRecord | str | None] = {}
 
     def call(self, call: StoreCall, caller: str) -> Any:
         """`caller` is the worker's id. The versions of its own records are the store's."""
@@ -68,13 +72,15 @@ class Heartbeats:
     def _version(self, key: str, version: str, caller: str) -> str:
         if not (named := hosted(key)) or named["worker"] == caller:
             return version
-        return with_beat(version, named["member"], self._host(named["host"]))
+        if (host := named["host"]) not in self._hosts:
+            self._hosts[host] = _read_host(self._manager, host_key(host))
+        return with_beat(version, named["member"], self._hosts[host])
 
 
-def _read_host(manager: PartitionManager, host: str) -> HostRecord | None:
-    """A damaged record counts as missing: its host's next beat is refused, and so renews no lease."""
+def _read_host(manager: PartitionManager, key: str) -> HostRecord | str | None:
+    found = None
     try:
-        found = manager.read(key := host_key(host))
+        found = manager.read(key)
         return decode(HostRecord, key, found[0]) if found else None
     except DamagedRecordError:
-        return None
+        return found[1] if found else None

@@ -6,9 +6,9 @@ that says the same as the stored one is not written: an entry in the host's reco
 
 - The host's record is written after the heartbeats were sent, so a lease still counts from before its write.
 - Marks go only into the member's own record, conditionally, so a closed record stays final.
-- Only a record of format 3 is renewed in this way. A release that would take it for dead cannot read it, and
-  so claims none of its tasks. While such a worker is in a fleet, the others write each heartbeat. If they
-  miss it, and it takes one out of the plan, `closed_members.py` waits for that one's lease to end.
+- Only a record of format 3 is renewed in this way. A release that knows nothing of hosts cannot read it,
+  and so claims none of its tasks. While a fleet has a worker with no host, every heartbeat is written. If
+  such a release still takes a live member out of the plan, `closed_members.py` waits for its lease to end.
 """
 
 import secrets
@@ -25,6 +25,7 @@ from eventproc.coordination.messages import StoreCall
 from eventproc.coordination.records import HOSTED_FORMAT, Keys, MemberRecord, decode, encode
 from eventproc.coordination.store import PartitionManager
 from eventproc.coordination.worker import Worker
+from eventproc.model.errors import DamagedRecordError
 
 #: The time between beats, in intervals. Below 1, so that no worker's own timer comes first.
 BEAT_EVERY = 0.9
@@ -198,7 +199,10 @@ class SharedHeartbeat:
 def _news(write: StoreCall) -> object:
     """What a heartbeat tells others, or None if the host may not renew it."""
     args: tuple[Any, ...] = write.args
-    record = decode(MemberRecord, *args[:2])
+    try:
+        record = decode(MemberRecord, *args[:2])
+    except DamagedRecordError:  # one worker's bad figure must not end the thread of all
+        return None
     if record.format != HOSTED_FORMAT or record.closed:
         return None
     record, load = replace(record, token=""), record.load

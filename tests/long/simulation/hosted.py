@@ -41,6 +41,8 @@ class _Connection:
         self._world.calls["write"] += 1
         if key == host_key(self._machine.id) and self._world.now < self._machine.beats_fail_until:
             return None
+        if key == host_key(self._machine.id) and self._world.now < self._machine.newer_until:
+            data = json.dumps(json.loads(data) | {"format": 2}).encode()
         return self._world.store.write(key, data, version)
 
     def list(self, prefix):
@@ -128,6 +130,8 @@ class Machine:
         self.world, self.kind, self.id = world, kind, f"{next(world.numbers):x}"
         self.store, self.guests, self.beats_fail_until = _Connection(self), [], 0
         self.heartbeat = SharedHeartbeat(self.store, self.id, "groups/", self.run) if kind == "host" else None
+        #: Until then, others cannot read its host's record.
+        self.newer_until = 0
         #: Whether marks move just as the next beat begins.
         self.works_at_beat = False
         self.frozen_until, self.stale, self.faults = 0, (0, 0), (0, 0)
@@ -211,7 +215,7 @@ class HostedSimulation(World):
     def _disturb(self, machine):
         rng, duration = self.rng, self.rng.uniform(0, 2.5 * LEASE)
         guest = rng.choice(machine.guests) if machine.guests else None
-        match rng.randrange(10):
+        match rng.randrange(11):
             case 0:
                 self.machines.append(Machine(self, rng.choice(["host", "plain", "former"])))
             case 1:
@@ -234,6 +238,8 @@ class HostedSimulation(World):
                 machine.beats_fail_until = self.now + duration
             case 8:
                 machine.works_at_beat = True
+            case 9:
+                machine.newer_until = self.now + duration
             case _:
                 machine.poke(*(each.progress for each in machine.guests))
 

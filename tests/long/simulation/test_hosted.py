@@ -9,6 +9,11 @@ from eventproc.coordination.shared_heartbeat import SharedHeartbeat
 from tests.long.simulation.hosted import COSTLY, LOST, TWO_OWNERS, UNSETTLED, broken_rule
 
 _host_written, _write_host = SharedHeartbeat._host_written, SharedHeartbeat._write_host
+_read_host = hosts._read_host
+
+
+def _unreadable_is_missing(manager, key):
+    return None if isinstance(found := _read_host(manager, key), str) else found
 
 
 def _any_outcome_renews(self, members, renewals, version):
@@ -27,6 +32,7 @@ def _renews_all_it_has_known(self, record, version):
 
 BUGS = {
     "readers overlook the host": (TWO_OWNERS, [(hosts, "with_beat", lambda version, *_: version)]),
+    "an unreadable host renews nothing": (TWO_OWNERS, [(hosts, "_read_host", _unreadable_is_missing)]),
     "a failed beat renews leases": (TWO_OWNERS, [(SharedHeartbeat, "_host_written", _any_outcome_renews)]),
     "a former release can read the record": (
         TWO_OWNERS,
