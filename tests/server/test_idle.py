@@ -9,7 +9,9 @@ import pytest
 from checkpoint_stores import InMemoryPartitionManager
 from eventproc.coordination.groups import GroupReader
 from eventproc.coordination.records import HOSTED_FORMAT
-from tests.conftest import on_logs
+from eventproc.query.catalog.store import CatalogStore
+from eventproc.server.engine import peers
+from tests.conftest import on_clouds, on_logs
 from tests.support.helpers import until
 from tests.support.inside_server import inside_server
 
@@ -153,3 +155,48 @@ async def test_a_query_whose_topic_is_deleted_fails_alone(url, topic):
         await server.ksql("INSERT INTO s VALUES ('a');")
         await server.has("SELECT * FROM t0;", [["a", 1]])
         assert states() == ["RUNNING", "ERROR"]
+
+
+def test_a_hosts_record_is_deleted_once_its_server_is_gone_and_not_before(monkeypatch):
+    def beat(host):
+        manager.write(key := f"hosts/{host}", str(now).encode(), manager.list(key).get(key))
+
+    manager, now = InMemoryPartitionManager(), 0
+    monkeypatch.setattr(peers, "clock", lambda: now)
+    record = peers.ServerRecord(address="", lease_duration=12, queries={})
+    one, busy, blocked = (peers.ServerRegistry(CatalogStore(manager), name) for name in "abc")
+    blocked.heartbeat(record)
+    for host in "abcd":  # a former release has forgotten the last one's server
+        beat(host)
+    for now in range(0, 120, 2):  # noqa: B007
+        beat("c")  # from its own thread
+        busy.heartbeat(record)
+        one.heartbeat(record)
+        assert manager.list("hosts/").keys() >= {"hosts/a", "hosts/b", "hosts/c"}
+    assert one.peers.keys() == {"b"}
+    for now in range(120, 200, 2):  # noqa: B007
+        busy.heartbeat(record)
+        one.heartbeat(record)
+    assert manager.list("hosts/").keys() == {"hosts/a", "hosts/b"}
+
+
+@pytest.mark.extra
+@pytest.mark.slow
+@on_logs("local")
+@on_clouds("s3", "blob", "postgres")
+async def test_hosts_renew_leases_in_a_shared_store(url, topic, cloud):
+    def beats():
+        found = [manager.read(key) for key in manager.list("hosts/")]
+        return [beat for data, _ in found for beat in json.loads(data)["renewed"].values()]
+
+    manager = cloud.manager()
+    async with inside_server(url, manager, 4) as one:
+        async with inside_server(url, cloud.manager(), 4) as other:
+            await create(one, topic, 2)
+            await until(lambda: tasks_of(one) == tasks_of(other) == [1, 1], timeout=60)
+            await until(lambda: len(now := beats()) == 4 and all(now), timeout=60, pause=0.2)
+            before, last = owners(manager, one), max(beats())
+            await until(lambda: min(beats()) > last + 10, timeout=60, pause=0.2)  # over two leases
+            assert owners(manager, one) == before
+        await until(lambda: tasks_of(one) == [2, 2], timeout=60)
+    assert not manager.list("hosts/")

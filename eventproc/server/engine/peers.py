@@ -1,10 +1,11 @@
 """The servers' heartbeats in the store. They tell how each server's queries are doing."""
 
+import math
 import threading
 from contextlib import suppress
 from typing import NamedTuple
 
-from eventproc.coordination.hosts import host_key
+from eventproc.coordination.hosts import HOSTS, host_key
 from eventproc.coordination.records import R, Record
 from eventproc.model.errors import DamagedRecordError
 from eventproc.model.timing import clock
@@ -44,6 +45,9 @@ class ServerRegistry:
         #: The other servers, by id. Replaced, never changed in place.
         self.peers: dict[str, Peer] = {}
         self._lock = threading.Lock()
+        #: The versions of the hosts' records at the last sweep.
+        self._hosts: dict[str, str] = {}
+        self._sweep_at = -math.inf
 
     def heartbeat(self, record: ServerRecord) -> None:
         own = SERVERS + self._server_id
@@ -51,6 +55,9 @@ class ServerRegistry:
             listed = self._store.list(SERVERS)
             self._store.write(own, record, listed.pop(own, None))
             self._read_peers(listed)
+            if clock() >= self._sweep_at:
+                self._sweep_at = clock() + _FORGET_AFTER_LEASES * record.lease_duration
+                self._sweep_hosts()
 
     def all_have_applied(self, command: int) -> bool:
         """Whether every other server has, apart from those that have been silent for a lease."""
@@ -73,10 +80,19 @@ class ServerRegistry:
                 self.forget(name)
         self.peers = peers
 
+    def _sweep_hosts(self) -> None:
+        """Delete the records of hosts that are gone. A forgotten server may still be renewing its leases."""
+        listed, known = self._store.list(HOSTS), {*map(host_key, [self._server_id, *self.peers])}
+        former, self._hosts = self._hosts, listed
+        for key in listed.keys() - known:
+            if listed[key] == former.get(key):
+                self._store.delete(key)
+
     def forget(self, server: str) -> None:
         for key in self._store.list(f"{PUSH_QUERIES}{server}/"):
             self._store.delete(key)
-        self._store.delete(host_key(server))
+        if server == self._server_id:
+            self._store.delete(host_key(server))
         self._store.delete(SERVERS + server)
 
 
