@@ -9,12 +9,14 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
 
+from checkpoint_stores import FilePartitionManager
+from eventproc.coordination.groups import GroupReader, list_groups
 from eventproc.ksql import BlockingClient, ClientOptions, KsqlError
 from tests import FIXTURES
 from tests.conftest import on_clouds
@@ -192,6 +194,46 @@ def test_a_released_query_is_replaced_with_its_columns_and_the_release_then_stop
     with old.start("-m", "eventproc", "serve", "--port=0", stderr=subprocess.STDOUT) as server:
         output, _ = server.communicate(timeout=60)
     assert server.returncode and "has format 2" in output and "upgrade eventproc" in output
+
+
+@pytest.mark.extra
+def test_a_server_shares_a_query_with_a_released_one_and_hands_it_back(release, tmp_path):
+    def sell(port, total):
+        with BlockingClient(ClientOptions(port=port)) as client:
+            for shop in "abcdefgh":
+                client.insert_into("sales", {"shop": shop})
+            eventually(
+                lambda: sorted(row.values for row in client.execute_query("SELECT * FROM totals;")),
+                [[shop, total] for shop in "abcdefgh"],
+            )
+
+    def view():
+        (entry,) = list_groups(manager)
+        return GroupReader(manager, entry.topic, entry.group).read()
+
+    def owners():
+        return len({it.record and it.record.owner for it in view().partitions.values()} - {None})
+
+    old, new, lease = Python(tmp_path, release / "packages"), Python(tmp_path), "--lease-duration=4"
+    manager = FilePartitionManager(tmp_path / "data/store")
+    with ExitStack() as released:
+        old_port = released.enter_context(old.server(lease))
+        with BlockingClient(ClientOptions(port=old_port)) as client:
+            client.execute_statement(
+                "CREATE STREAM sales (shop STRING KEY) WITH (KAFKA_TOPIC='sales', PARTITIONS=4);"
+                "CREATE TABLE totals AS SELECT shop, COUNT(*) AS n FROM sales GROUP BY shop;"
+            )
+        sell(old_port, 1)
+        with new.server(lease, "--state-dir=new") as port:
+            eventually(owners, 2)
+            sell(port, 2)
+            sell(old_port, 3)
+            assert [it.record.format for it in view().members.values()] == [1, 1]
+            released.close()
+            eventually(lambda: [it.record and it.record.format for it in view().members.values()], [3])
+            sell(port, 4)
+    with old.server(lease) as port:
+        sell(port, 5)
 
 
 #: The samples that report on orders: a pattern that matches each order, or their number.
