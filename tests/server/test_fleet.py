@@ -2,9 +2,12 @@
 
 import contextlib
 import itertools
+import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -137,6 +140,41 @@ def test_idle_queries_are_taken_over_after_kill_9(start, topic, tmp_path):
         if count == 1:
             eventually(formats, [HOSTED_FORMAT] * 4)
             other.kill()
+
+
+@pytest.mark.extra
+@on_logs("local")
+def test_commands_tell_an_idle_server_from_a_dead_one(start, url, topic, tmp_path):
+    def run(*words):
+        command = [
+            sys.executable,
+            "-m",
+            "eventproc",
+            *words,
+            "--log",
+            url,
+            f"--store=file://{tmp_path}/store",
+        ]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    def states():
+        return [each["state"] for each in json.loads(run("status", *app, "--json").stdout)["members"]]
+
+    server, manager = start(), FilePartitionManager(tmp_path / "store")
+    server.wire.ksql(
+        f"""CREATE STREAM s (k STRING KEY) WITH (KAFKA_TOPIC = '{topic}', PARTITIONS = 2);
+        CREATE TABLE t WITH (KAFKA_TOPIC = '{topic}-t') AS SELECT k, COUNT(*) FROM s GROUP BY k;"""
+    )
+    group = server.wire.call("/admin/v2/queries")["queries"][0]["group"]
+    app, reader = ["--topic=@streams", f"--group={group}"], GroupReader(manager, "@streams", group)
+    eventually(lambda: [it.record and it.record.format for it in reader.read().members.values()], [3])
+    assert states() == ["alive"]
+    assert "stop all its workers first" in run("groups", "delete", *app, "--yes").stderr
+    assert (doctor := run("doctor")).returncode == 0, doctor.stdout
+    server.kill()
+    assert states() == ["dead"]
+    assert (deletion := run("groups", "delete", *app, "--yes")).returncode == 0, deletion.stderr
+    assert not manager.list("groups/")
 
 
 @on_logs("local")
