@@ -197,7 +197,9 @@ def test_a_released_query_is_replaced_with_its_columns_and_the_release_then_stop
 
 
 @pytest.mark.extra
-def test_a_server_shares_a_query_with_a_released_one_and_hands_it_back(release, tmp_path):
+def test_a_server_shares_no_heartbeat_while_a_released_one_runs_the_query(release, tmp_path):
+    """The upgrade steps say to stop the released servers first. One that is overlooked must do no harm."""
+
     def sell(port, total):
         with BlockingClient(ClientOptions(port=port)) as client:
             for shop in "abcdefgh":
@@ -232,8 +234,7 @@ def test_a_server_shares_a_query_with_a_released_one_and_hands_it_back(release, 
             released.close()
             eventually(lambda: [it.record and it.record.format for it in view().members.values()], [3])
             sell(port, 4)
-    with old.server(lease) as port:
-        sell(port, 5)
+    assert (view().plan.format, view().members, manager.list("hosts/")) == (1, {}, {})
 
 
 #: The samples that report on orders: a pattern that matches each order, or their number.
