@@ -9,7 +9,7 @@ import msgspec
 
 from eventproc.ksql.errors import KsqlError
 from eventproc.model.errors import ConfigurationError
-from eventproc.model.json_codec import json_encoder
+from eventproc.model.json_codec import json_encoder, plain_decimal
 
 _MAX_LINE = 64 << 20
 
@@ -20,7 +20,7 @@ def _as_dict(value: object) -> object:
     raise TypeError(f"JSON has no {type(value).__name__}")
 
 
-_encode = json_encoder(msgspec.json.Encoder(decimal_format="number", enc_hook=_as_dict), None)
+_encode = json_encoder(msgspec.json.Encoder(decimal_format=plain_decimal, enc_hook=_as_dict), None)
 
 
 def to_json(value: object) -> bytes:

@@ -18,6 +18,7 @@ import msgspec.inspect
 #: The start of a NaN or an infinity in MessagePack. Other data can look so too.
 _find_non_finite = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]").search
 _pack = msgspec.msgpack.Encoder().encode
+_MAX_ZEROS = 1000
 
 
 class JsonReader:
@@ -101,6 +102,12 @@ def may_hold_non_finite(value: Any) -> bool:
         return _find_non_finite(_pack(value)) is not None
     except (OverflowError, UnicodeEncodeError, TypeError):  # for what MessagePack cannot hold
         return True
+
+
+def plain_decimal(value: Decimal) -> msgspec.Raw:
+    """A `decimal_format` that writes 0.00000000 for 0E-8. An exponent beyond any column's stays."""
+    text = str(value)
+    return msgspec.Raw(format(value, "f") if "E-" in text and value.adjusted() >= -_MAX_ZEROS else text)
 
 
 def json_encoder(

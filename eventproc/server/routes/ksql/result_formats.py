@@ -1,20 +1,23 @@
 """ksqlDB's three formats for a query's result: a header, rows and a footer."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from eventproc.model.json_codec import encode_json
+from eventproc.model.json_codec import encode_json, json_encoder, plain_decimal
 from eventproc.query.catalog.types import quoted
-from eventproc.query.sql.formats import json_writer
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.sinks import Deletion
 from eventproc.query.sql.temporal import text_writer
 from eventproc.server.errors import RequestError
 from eventproc.server.http.streaming import DELIMITED, JSON
 
-_encode_lines = msgspec.json.Encoder(decimal_format="number").encode_lines
+_ENCODER = msgspec.json.Encoder(decimal_format=plain_decimal)
+_encode_lines, _encode_finite = _ENCODER.encode_lines, json_encoder(_ENCODER, None)
+#: JSON has no infinity and no NaN, so those are written as text.
+_encode_any = json_encoder(_ENCODER, lambda number: f'"{json.dumps(number)}"')
 
 
 class DelimitedFormat:
@@ -25,7 +28,8 @@ class DelimitedFormat:
     def __init__(self, plan: SelectPlan, push: bool) -> None:
         self.plan, self.push = plan, push
         kinds = [value.type for _, value in plan.columns]
-        self._encode, self._has_doubles = json_writer(kinds), any(each.holds("DOUBLE") for each in kinds)
+        self._has_doubles = any(each.holds("DOUBLE") for each in kinds)
+        self._encode = _encode_any if self._has_doubles else _encode_finite
         self._writers = [(index, write) for index, it in enumerate(kinds) if (write := text_writer(it))]
 
     def header(self, query_id: str) -> bytes:
