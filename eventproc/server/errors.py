@@ -19,11 +19,16 @@ class RequestError(Exception):
         self.code, self.status, self.statement = code, code // 100, statement
         #: The results of the request's earlier statements.
         self.entities: list[dict[str, Any]] = []
+        #: In a script, the index of the statement that failed, and how many statements had been run.
+        self.index: int | None = None
+        self.executed = 0
 
     def body(self) -> dict[str, Any]:
         body = {"@type": "generic_error", "error_code": self.code, "message": str(self)}
         if self.statement is None:
             return body
+        if self.index is not None:
+            body |= {"statementIndex": self.index, "statementsRun": self.executed}
         return body | {"@type": "statement_error", "statementText": self.statement, "entities": self.entities}
 
 

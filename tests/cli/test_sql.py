@@ -194,6 +194,7 @@ def test_a_piped_script_stops_at_its_first_error(client, stream):
     result = subprocess.run([*COMMAND, "--user=ann"], input=script, capture_output=True, text=True)
     assert result.returncode == 1 and result.stdout.startswith("NAME")
     assert result.stderr.startswith("eventproc: in the statement at line 2: ") and "NOTHING" in result.stderr
+    assert "line 2, column 10:" in result.stderr
     assert stream in [each.name for each in client.list_streams()]
 
 

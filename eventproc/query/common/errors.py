@@ -40,14 +40,16 @@ def suggestion(name: str, known: Iterable[str], otherwise: str, cutoff: float = 
 
 
 @contextmanager
-def located(text: str) -> Iterator[None]:
+def located(text: str, origin: tuple[int, int] = (1, 1)) -> Iterator[None]:
+    """`origin` is the line and column at which the text starts, in the script that it is from."""
     if not isinstance(text, str):
         raise ConfigurationError(f"a query is a string, and not a {type(text).__name__}")
     try:
         yield
     except TextError as cause:
         before, after = text[: cause.at].rpartition("\n")[2], text[cause.at :].partition("\n")[0]
-        line, column = text.count("\n", 0, cause.at) + 1, len(before) + 1
+        breaks = text.count("\n", 0, cause.at)
+        line, column = origin[0] + breaks, len(before) + (1 if breaks else origin[1])
         before = before[-_SHOWN:]
         shown = "".join(char if char.isprintable() else " " for char in before + after[:_SHOWN]).rstrip()
         error = QueryError(f"line {line}, column {column}: {cause}\n  {shown}\n  {' ' * len(before)}^")

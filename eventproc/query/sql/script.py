@@ -19,16 +19,29 @@ _ONE_TOKEN = re.compile(r"[A-Za-z_][A-Za-z0-9_@]*|-?[0-9]+(\.[0-9]+)?|`[^`]+`|'(
 
 def statements_in(script: str) -> Iterator[str]:
     """Yield each statement with its semicolon, which the last may lack."""
+    return (text for _, text in _statements_at(script))
+
+
+def _statements_at(script: str) -> Iterator[tuple[int, str]]:
     start = None
     for piece in _PIECE.finditer(script):
         if piece[0] == ";":
             if start is not None:
-                yield script[start : piece.end()]
+                yield start, script[start : piece.end()]
             start = None
         elif start is None and not piece["comment"]:
             start = piece.start()
     if start is not None:
-        yield script[start:].rstrip()
+        yield start, script[start:].rstrip()
+
+
+def with_origins(script: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Yield each statement, with the line and column at which it starts."""
+    line, line_start, seen = 1, 0, 0
+    for start, text in _statements_at(script):
+        line += script.count("\n", seen, start)
+        line_start, seen = script.rfind("\n", seen, start) + 1 or line_start, start
+        yield text, (line, start - line_start + 1)
 
 
 def substituted(text: str, variables: Mapping[str, str]) -> str:

@@ -77,10 +77,10 @@ def starts_at_latest(properties: Mapping[str, Any]) -> bool:
 
 
 @contextmanager
-def statement_errors(statement: str) -> Iterator[None]:
+def statement_errors(statement: str, origin: tuple[int, int] = (1, 1)) -> Iterator[None]:
     """Report any error within the block as that statement's."""
     try:
-        with located(statement):
+        with located(statement, origin):
             yield
     except (ConfigurationError, TypeMismatchError) as error:
         raise RequestError(BAD_STATEMENT, str(error), statement) from None

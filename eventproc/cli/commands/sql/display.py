@@ -1,5 +1,6 @@
 """Prints rows as they arrive. All of it goes through `output`, which escapes control characters."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
@@ -49,8 +50,11 @@ def cell(value: object) -> str:
     return value if isinstance(value, str) else to_json(value).decode()
 
 
-def show_error(error: BaseException, prefix: str) -> None:
-    output.note(*f"{prefix}{output.with_flag(error)}".split("\n"))
+def show_error(error: BaseException, prefix: str, lines_before: int = 0) -> None:
+    """The server sees one statement, and so does not count the script's `lines_before` it."""
+    place = r"(?<=^line )\d+(?=, column)"
+    text = re.sub(place, lambda line: str(int(line[0]) + lines_before), output.with_flag(error))
+    output.note(*f"{prefix}{text}".split("\n"))
 
 
 def _line(cells: Sequence[str], widths: Sequence[int]) -> str:

@@ -93,7 +93,8 @@ def run_script(session: Session, lines: Iterable[str]) -> int:
         try:
             session.run(statement)
         except EventProcError as error:
-            show_error(error, f"eventproc: in the statement at line {line}: " if line > 1 else "eventproc: ")
+            prefix = f"eventproc: in the statement at line {line}: " if line > 1 else "eventproc: "
+            show_error(error, prefix, line - 1)
             return 1
     return 0
 

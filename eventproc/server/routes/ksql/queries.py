@@ -11,7 +11,7 @@ from eventproc.query.common.errors import TextError
 from eventproc.query.sql.analyser import analyse
 from eventproc.query.sql.parser import parse, with_types_written_out
 from eventproc.query.sql.plan import SelectPlan
-from eventproc.query.sql.script import statements_in, substituted
+from eventproc.query.sql.script import substituted, with_origins
 from eventproc.query.sql.syntax import Print, Select
 from eventproc.server.auth.roles import USER_KEY, require
 from eventproc.server.engine.command_log import CatalogState
@@ -28,6 +28,8 @@ from eventproc.server.routes.requests import SqlRequest, read_body, starts_at_la
 
 #: About what it takes to plan one character of a query.
 _PLANNING_SECONDS = 5e-6
+#: The line and column at which the statement starts.
+_Origin = tuple[int, int]
 
 
 class _CloseRequest(msgspec.Struct, rename="camel"):
@@ -59,15 +61,15 @@ async def _run_query(node: ServerNode, request: Request, body: SqlRequest, write
     state = await node.state(body.command_sequence_number)
     # A long text does not queue among the quick requests.
     (share := backend.turns.share()).bill(len(body.text) * _PLANNING_SECONDS)
-    text, statement = await backend.compute(_parse, state, body, share=share)
+    text, origin, statement = await backend.compute(_parse, state, body, share=share)
     if isinstance(statement, Print):
-        await _print(node, request, text, statement, writer)
+        await _print(node, request, text, origin, statement, writer)
         return
     format_type, push = format_for(accept, request.url.path == "/query"), statement.emit is not None
 
     def prepare(select: Select) -> tuple[SelectPlan, Pipeline, list[bytes] | None]:
-        plan = _plan(node, state, text, select)
-        with statement_errors(text):
+        plan = _plan(node, state, text, origin, select)
+        with statement_errors(text, origin):
             pipeline = Pipeline(backend, plan, share, deletions=push and format_type.has_deletions)
         return plan, pipeline, lookup_keys(plan) if plan.reads_table and not push else None
 
@@ -77,7 +79,7 @@ async def _run_query(node: ServerNode, request: Request, body: SqlRequest, write
     stream = ResultStream(backend, result_format, writer)
     pipeline.finish = stream.encode
     async with AsyncExitStack() as stack:
-        with statement_errors(text):
+        with statement_errors(text, origin):
             latest = starts_at_latest(body.settings) and push
             opened = node.open_queries.open(text if push else None, request.scope.get(USER_KEY))
             query = await stack.enter_async_context(opened)
@@ -96,11 +98,11 @@ async def _run_query(node: ServerNode, request: Request, body: SqlRequest, write
 
 
 async def _print(
-    node: ServerNode, request: Request, text: str, statement: Print, writer: ResponseWriter
+    node: ServerNode, request: Request, text: str, origin: _Origin, statement: Print, writer: ResponseWriter
 ) -> None:
     printer, accept = TopicPrinter(node.backend, statement), response_type(request)
     async with AsyncExitStack() as stack:
-        with statement_errors(text):
+        with statement_errors(text, origin):
             printing.authorize(request, statement.topic.text)
             await printer.open()
             plan = await node.backend.blocking(result_plan, statement)
@@ -115,21 +117,22 @@ async def _print(
     await writer.end(footer)
 
 
-def _parse(state: CatalogState, body: SqlRequest) -> tuple[str, Select | Print]:
-    if len(texts := list(islice(statements_in(body.text), 2))) != 1:
+def _parse(state: CatalogState, body: SqlRequest) -> tuple[str, _Origin, Select | Print]:
+    if len(texts := list(islice(with_origins(body.text), 2))) != 1:
         raise RequestError(BAD_REQUEST, 'this route takes one SELECT, as in {"sql": "SELECT * FROM orders;"}')
-    with statement_errors(texts[0]):
-        text = substituted(texts[0], body.variables)
-    with statement_errors(text):
+    written, origin = texts[0]
+    with statement_errors(written, origin):
+        text = substituted(written, body.variables)
+    with statement_errors(text, origin):
         text = with_types_written_out(text, state.types)
-    with statement_errors(text):
+    with statement_errors(text, origin):
         if not isinstance(statement := parse(text), Select | Print):
             raise TextError(0, "this route is for SELECT and PRINT; send other statements to /ksql")
-    return text, statement
+    return text, origin, statement
 
 
-def _plan(node: ServerNode, state: CatalogState, text: str, select: Select) -> SelectPlan:
-    with statement_errors(text):
+def _plan(node: ServerNode, state: CatalogState, text: str, origin: _Origin, select: Select) -> SelectPlan:
+    with statement_errors(text, origin):
         plan = analyse(select, node.backend.finder(state))
         if not select.emit and (plan.joins or plan.grouping or plan.rekeyed):
             what = "JOIN" if plan.joins else "an aggregate" if plan.grouping else "PARTITION BY"

@@ -1,5 +1,7 @@
 """POST /ksql. The statements first get a dry run, so that none is executed if one is wrong."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,7 +13,7 @@ from eventproc.model.events import EventData
 from eventproc.query.sql import syntax
 from eventproc.query.sql.inserting import Inserter
 from eventproc.query.sql.parser import parse, with_types_written_out
-from eventproc.query.sql.script import statements_in, substituted
+from eventproc.query.sql.script import substituted, with_origins
 from eventproc.server.auth.roles import Role, require
 from eventproc.server.engine.command_log import CatalogState, Command
 from eventproc.server.engine.command_planner import Change, CommandPlanner, filled_topics, sample_warnings
@@ -35,7 +37,25 @@ _REQUIRED_ROLES: dict[type, tuple[Role, str]] = {
 
 
 @dataclass(frozen=True)
+class _Place:
+    """Where a statement is in its script."""
+
+    index: int
+    origin: tuple[int, int]
+
+    @contextmanager
+    def errors(self, text: str) -> Iterator[None]:
+        try:
+            with statement_errors(text, self.origin):
+                yield
+        except RequestError as error:
+            error.index = self.index
+            raise
+
+
+@dataclass(frozen=True)
 class _Parsed:
+    place: _Place
     text: str
     statement: syntax.Statement
     #: With the SET and DEFINE statements before this one applied.
@@ -61,19 +81,19 @@ async def ksql(node: ServerNode, request: Request) -> list[Json]:
     inserts = [number for number, it in enumerate(script) if isinstance(it.statement, syntax.InsertSelect)]
     for number, parsed in enumerate(script):
         try:
-            with statement_errors(parsed.text):
+            with parsed.place.errors(parsed.text):
                 continued = bool(inserts) and number < inserts[-1]
                 if entity := await _execute(node, request, parsed, continued):
                     warnings = entity.get("warnings", [])
                     entities.append(entity | {"statementText": parsed.text, "warnings": warnings})
         except RequestError as error:
-            error.entities = entities
+            error.entities, error.executed = entities, number
             raise
     return entities
 
 
 def _parse(request: Request, body: SqlRequest, state: CatalogState) -> list[_Parsed]:
-    texts = list(islice(statements_in(body.text), MAX_STATEMENTS + 1))
+    texts = list(islice(with_origins(body.text), MAX_STATEMENTS + 1))
     if not 0 < len(texts) <= MAX_STATEMENTS:
         message = f'a request has 1 to {MAX_STATEMENTS:,} statements, as in {{"ksql": "SHOW STREAMS;"}}'
         raise RequestError(BAD_REQUEST, message)
@@ -81,12 +101,13 @@ def _parse(request: Request, body: SqlRequest, state: CatalogState) -> list[_Par
     if len(properties) + len(variables) > MAX_STATEMENTS:  # as each SET or DEFINE copies them
         raise RequestError(BAD_REQUEST, f"a request has at most {MAX_STATEMENTS:,} properties and variables")
     types = dict(state.types)
-    for written in texts:
-        with statement_errors(written):
+    for index, (written, origin) in enumerate(texts):
+        place = _Place(index, origin)
+        with place.errors(written):
             text = substituted(written, variables)
-        with statement_errors(text):
+        with place.errors(text):
             text = with_types_written_out(text, types)
-        with statement_errors(text):
+        with place.errors(text):
             if isinstance(statement := parse(text), syntax.Select | syntax.Print):
                 what = "PRINT" if isinstance(statement, syntax.Print) else "a SELECT"
                 raise RequestError(
@@ -104,7 +125,7 @@ def _parse(request: Request, body: SqlRequest, state: CatalogState) -> list[_Par
                 kept = {name: value for name, value in changed.items() if value is not None}
                 properties, variables = (properties, kept) if statement.variable else (kept, variables)
             starts_at_latest(properties)  # raises if the value is wrong
-            script.append(parsed := _Parsed(text, statement, properties, variables))
+            script.append(parsed := _Parsed(place, text, statement, properties, variables))
             if type(statement) in _REQUIRED_ROLES and not parsed.push_query_id:
                 require(request.scope, *_REQUIRED_ROLES[type(statement)])
             _authorize_replacement(request, state, statement)
@@ -125,7 +146,7 @@ def _dry_run(
     node: ServerNode, state: CatalogState, topics: dict[str, int], filled: set[str], script: list[_Parsed]
 ) -> None:
     for parsed in script:
-        with statement_errors(parsed.text):
+        with parsed.place.errors(parsed.text):
             if isinstance(statement := parsed.statement, syntax.InsertValues):
                 filled.add(_records(node, state, statement)[0])
             elif isinstance(statement, listings.Listing):
