@@ -69,7 +69,8 @@ class SchemaAdmin:
 
         def described(entry: IndexEntry) -> Json:
             place = {"ledgerId": entry.id, "entryId": 0, "version": entry.version}
-            return place | {"location": schemas.key(entry), "status": schemas.look(entry).status}
+            checks = {"spare": schemas.look(entry, "spare").status, "status": schemas.look(entry).status}
+            return place | {"location": schemas.key(entry)} | checks
 
         def changed(version: int) -> Json:
             place = {"ledgerId": version, "entryId": 0, "version": version}
@@ -148,6 +149,9 @@ class SchemaAdmin:
             for each in readers:
                 if each.checksum not in whole:
                     raise schemas.lacks(each)
+            if actions := Repair(schemas).actions:
+                fault = f"the schema of topic {topic!r} loads, but needs a repair, which would {actions[0]}"
+                summary |= {"status": "degraded", "error": fault}
         except StoreError as error:
             summary |= {"status": "broken", "error": str(error)}
         formats = {it.name: {"key": it.key_format, "value": it.value_format} for it in readers}

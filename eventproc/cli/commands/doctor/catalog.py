@@ -21,7 +21,8 @@ def check(stored: CatalogStore, topics: Mapping[str, int] | None) -> Iterator[Fi
     except DamagedRecordError as error:
         yield Finding("error", "queries", str(error), "restore it from a backup; until then no server starts")
     schemas = SchemaAdmin(stored).listing(state := commands.state)
-    findings = [it for each in schemas for it in _schema(stored, each["topic"], each["error"])]
+    errors = {each["topic"]: each["error"] if each["status"] == "broken" else None for each in schemas}
+    findings = [it for topic, error in errors.items() for it in _schema(stored, topic, error)]
     yield from findings or [Finding("ok", "schemas", f"those of {counted(len(schemas), 'topic')} are whole")]
     findings = list(_queries(stored, state, topics))
     yield from findings or [Finding("ok", "queries", "no server reports an error")] * bool(state.queries)

@@ -60,8 +60,16 @@ def _formats(schema: dict[str, Any]) -> str | None:
 def _metadata(args: Args) -> None:
     metadata = _access(args).metadata(check_topic(args.topic))
     show_json(metadata)
-    if broken := [each for each in metadata["index"] if each["status"] != "ok"]:
-        note(*(f"version {each['version']} is {each['status']}: {each['location']}" for each in broken))
+    entries = metadata["index"]
+    faults = [
+        f"version {it['version']} is {it['status']}: {it['location']}"
+        for it in entries
+        if it["status"] != "ok"
+    ]
+    spares = {it["version"]: it.get("spare", "ok") for it in entries}  # an older server does not say
+    faults += [f"the spare of version {version} is {it}" for version, it in spares.items() if it != "ok"]
+    if faults:
+        note(*faults)
         note(f"`eventproc schemas repair {args.topic} --dry-run` shows what can be done")
 
 
