@@ -174,6 +174,7 @@ def test_a_service_that_only_shares_the_store_is_seen(tmp_path):
         Wire(server) as wire,
     ):
         wanted = {"topic": "bills", "group": "a/b c", "workers": 1, "partition_count": 2, "unowned": 0}
+        wanted |= {"unhealthy": []}
         eventually(
             lambda: wire.call("/admin/v2/groups")["groups"], [wanted | {"parked": 1, "lag": 3, "error": None}]
         )
@@ -194,6 +195,7 @@ def test_each_topic_of_a_shared_fleet_is_seen_with_its_killed_workers_marks(tmp_
     places = {"log": f"local://{tmp_path}/log", "store": f"file://{tmp_path}/shared"}
     with running_server(tmp_path, **places) as server, Wire(server) as wire:
         dead = {"group": "g", "workers": 0, "partition_count": 2, "unowned": 2, "parked": 0, "error": None}
+        dead |= {"unhealthy": []}
         wanted = [dead | {"topic": "orders", "lag": 3}, dead | {"topic": "refunds", "lag": 2}]
         eventually(lambda: wire.call("/admin/v2/groups")["groups"], wanted)
         found = wire.call("/admin/v2/group", params={"topic": "refunds", "group": "g"})

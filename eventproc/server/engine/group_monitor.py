@@ -5,7 +5,8 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from eventproc.coordination.groups import GroupReader, Round, list_groups
+from eventproc.coordination.groups import GroupReader, GroupView, Round, list_groups
+from eventproc.logs.base import OffsetRange
 from eventproc.model.errors import EventProcError
 from eventproc.model.timing import clock, wall_ms
 from eventproc.monitoring.reports import Report, extents_of, group_report, total_lag
@@ -15,13 +16,16 @@ from eventproc.streams.runtime.settings import GROUP_TOPIC
 
 #: The seconds between two polls while no client asks, and the minimum while one does.
 IDLE_POLL_INTERVAL, _MIN_POLL_INTERVAL = 30.0, 1.5
-_HISTORY_MS, _LOG_TIMEOUT = 3_600_000, 4.0
+_HISTORY_MS, LOG_TIMEOUT = 3_600_000, 4.0
 
 
 @dataclass
 class MonitoredGroup:
     reader: GroupReader
     report: Report = field(default_factory=dict)
+    #: What the report was made from.
+    view: GroupView | None = None
+    extents: dict[str, OffsetRange] = field(default_factory=dict)
     #: Epoch milliseconds, and the group's lag.
     history: deque[tuple[int, int | None]] = field(default_factory=deque)
 
@@ -70,12 +74,13 @@ class GroupMonitor:
             view, extents = await self._backend.blocking(group.reader.read_or_error, reads), None
             fault = next(iter(timeouts), None)
             try:
-                async with asyncio.timeout(_LOG_TIMEOUT):
+                async with asyncio.timeout(LOG_TIMEOUT):
                     extents = None if fault else await extents_of(self._backend.log, view)
             except TimeoutError:
-                timeouts.append(fault := f"the log did not answer in {_LOG_TIMEOUT:g} s")
+                timeouts.append(fault := f"the log did not answer in {LOG_TIMEOUT:g} s")
             except EventProcError as error:
                 fault = str(error)
+        group.view, group.extents = view, extents or {}
         group.report, history = group_report(view, extents, fault), group.history
         history.append((now := wall_ms(), total_lag(group.report)))
         while history[0][0] < now - _HISTORY_MS:

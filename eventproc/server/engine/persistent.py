@@ -1,7 +1,7 @@
 """Runs the persistent queries. Every server runs each, as one worker of an exactly-once app."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -89,15 +89,6 @@ class ClusterReport(dict[str, QueryReport]):
 
     def total(self, field: str) -> Any:
         return sum(getattr(each, field) for each in self.values())
-
-
-def total_skipped(reports: Iterable[QueryReport]) -> list[dict[str, Any]]:
-    """Add up the counts of skipped records, by subject and reason."""
-    totals: dict[tuple[str, str], dict[str, Any]] = {}
-    for each in (each for report in reports for each in report.skipped):
-        total = totals.setdefault((each.subject, each.reason), msgspec.structs.asdict(each) | {"count": 0})
-        total["count"] += each.count
-    return list(totals.values())
 
 
 def app_options(backend: Backend) -> dict[str, Any]:

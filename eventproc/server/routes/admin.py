@@ -16,14 +16,14 @@ from eventproc.query.catalog.store import for_each
 from eventproc.server.auth.roles import ROLE_KEY, USER_KEY, require
 from eventproc.server.engine.command_log import StoredQuery
 from eventproc.server.engine.node import ServerNode
-from eventproc.server.engine.persistent import total_skipped
+from eventproc.server.engine.progress import progress_of
 from eventproc.server.engine.schema_admin import NoSchemaError, SchemaAdmin, Upload
 from eventproc.server.errors import NO_SERVER, NOT_FOUND, RequestError
 from eventproc.server.routes.requests import Json, parse_body, read_body
 
 _ADMIN = "the schemas' part of the admin API"
 _NO_VERSION = -1
-_SUMMED = "events_in", "rows_out", "events_per_second", "rows_per_second", "lag"
+_SUMMED = "events_in", "rows_out", "events_per_second", "rows_per_second"
 
 _SchemaHandler = Callable[[ServerNode, Request, SchemaAdmin, str], Awaitable[Json]]
 
@@ -41,6 +41,7 @@ async def me(node: ServerNode, request: Request) -> Json:
 async def queries(node: ServerNode, request: Request) -> Json:
     """List every query, with its topology and each server's report."""
     stored, reports = list((await node.state()).queries.values()), node.reports()
+    progress = await progress_of(node.backend, node.groups, stored, reports)
 
     def describe(query: StoredQuery) -> Json:
         report, topology = reports[query.id], None
@@ -57,7 +58,7 @@ async def queries(node: ServerNode, request: Request) -> Json:
             "error": report.first_error,
             "topology": topology,
             **{name: report.total(name) for name in _SUMMED},
-            "skipped": total_skipped(report.values()),
+            **progress[query.id]._asdict(),
             "waiting_for": report.waiting_for,
             "servers": msgspec.to_builtins(report),
         }
@@ -82,7 +83,15 @@ async def group(node: ServerNode, request: Request) -> Json:
         raise RequestError(
             NOT_FOUND, "there is no such group; pass ?topic=...&group=... as /admin/v2/groups has them"
         )
-    return found.report | {"lag": total_lag(found.report), "lag_history": list(found.history)}
+    added = {"lag": total_lag(found.report), "unhealthy": _unhealthy(found.report)}
+    return found.report | added | {"lag_history": list(found.history)}
+
+
+def _unhealthy(report: Json) -> list[str]:
+    """The workers that report a fault which no parked partition accounts for, such as a stall."""
+    parked = {each["owner"] for each in report["partitions"] if each["parked"] is not None}
+    ailing = (each["id"] for each in report["members"] if each["healthy"] is False and not each["leaving"])
+    return [name for name in ailing if name not in parked]
 
 
 def _group_summary(report: Json) -> Json:
@@ -95,6 +104,7 @@ def _group_summary(report: Json) -> Json:
         "partition_count": len(partitions),
         "unowned": sum(each["owner_state"] in (None, "dead") for each in partitions),
         "parked": sum(each["parked"] is not None for each in partitions),
+        "unhealthy": _unhealthy(report),
         "lag": total_lag(report),
         "error": next(filter(None, faults), None),
     }

@@ -20,6 +20,7 @@ from eventproc.model.events import EventData
 from eventproc.model.json_codec import JsonReader, encode_json
 from eventproc.query.catalog.catalog import Catalog
 from eventproc.query.catalog.fields import declared_fields
+from eventproc.query.catalog.store import for_each
 from eventproc.query.catalog.targets import Target, check_target
 from eventproc.query.common.encoding import finite_json
 from eventproc.server.auth.roles import USER_KEY, require
@@ -28,7 +29,7 @@ from eventproc.server.engine.command_planner import RESERVED_TOPIC, plan_epl_que
 from eventproc.server.engine.epl_rows import Page, Span, Unfetched, cursor_of, row_json, spans_in
 from eventproc.server.engine.node import ServerNode
 from eventproc.server.engine.open_queries import OpenQuery
-from eventproc.server.engine.persistent import total_skipped
+from eventproc.server.engine.progress import read_skipped
 from eventproc.server.errors import BAD_REQUEST, FAILED, NOT_FOUND, RequestError, as_request_error
 from eventproc.server.http.streaming import DELIMITED, ResponseWriter, while_connected
 from eventproc.server.routes.requests import Json, json_errors, read_body, statement_errors
@@ -162,10 +163,10 @@ async def queries(node: ServerNode, request: Request) -> Json:
             "eventsIn": report.total("events_in"),
             "rowsOut": report.total("rows_out"),
             "delayed": report.total("delayed"),
-            "skipped": total_skipped(report.values()),
+            "skipped": read_skipped(node.backend, query, report),
         }
 
-    return {"queries": list(map(describe, found.values()))}
+    return {"queries": await node.backend.blocking(for_each, describe, list(found.values()))}
 
 
 async def fetch(node: ServerNode, request: Request, writer: ResponseWriter) -> None:

@@ -13,7 +13,8 @@ from eventproc.query.sql.formats.choosing import format_properties
 from eventproc.query.sql.sinks import into_list
 from eventproc.server.engine.command_log import INTERNAL_PREFIX, CatalogState, Command, StoredQuery
 from eventproc.server.engine.node import ServerNode
-from eventproc.server.engine.persistent import ClusterReport, QueryReport, total_skipped
+from eventproc.server.engine.persistent import ClusterReport, QueryReport
+from eventproc.server.engine.progress import read_skipped
 from eventproc.server.routes.ksql.functions import describe_function, find_function, list_functions
 from eventproc.server.routes.requests import Json
 
@@ -143,7 +144,9 @@ async def _describe(node: ServerNode, state: CatalogState, relation: Relation, e
     replicas = (await node.backend.log.replicas()).get(relation.topic, [])
     reports = [it for each in writers if extended for it in node.reports()[each.id].values()]
     errors = [each.error for each in reports if each.error]
-    errors += ["skipped {count}: {subject}, {reason}".format(**each) for each in total_skipped(reports)]
+    for writer in writers if extended else ():
+        skipped = await node.backend.blocking(read_skipped, node.backend, writer, node.reports()[writer.id])
+        errors += ["skipped {count}: {subject}, {reason}".format(**each) for each in skipped]
     slower = sorted({it for each in reports for it in each.waiting_for})
     errors += [f"waiting for partition {number} of query {name}" for name, number in slower]
     return _relation(relation) | {
@@ -186,7 +189,7 @@ def _explain(node: ServerNode, subject: Any) -> Json:
         "queryType": "PERSISTENT",
         "state": report.state,
         "queryErrors": [{"errorMessage": each} for each in report.errors],
-        "skipped": total_skipped(report.values()),
+        "skipped": read_skipped(backend, subject, report),
         "waitingFor": [{"queryId": name, "partition": number} for name, number in report.waiting_for],
     }
 
