@@ -6,6 +6,7 @@ import functools
 import http.server
 import json
 import re
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -425,6 +426,230 @@ def test_a_hidden_tab_asks_nothing_and_stale_data_is_marked(visit):
     page.unroute("**/admin/**")
     page.clock.run_for(2000)
     expect(page.locator("#problem")).to_be_empty()
+
+
+def outcomes(page):
+    return page.locator(".statement .badge")
+
+
+def figure(page, name):
+    return page.locator(".figures > div").filter(has_text=name).locator("dd")
+
+
+def go(page, fragment):
+    page.evaluate("to => location.hash = to", f"#/{fragment}")
+
+
+def test_a_double_click_or_a_held_key_inserts_once(visit, world):
+    world.wire.ksql("CREATE STREAM once (n INT) WITH (PARTITIONS = 1);")
+    page, held = visit("console"), []
+    status, editor = page.get_by_role("status"), page.get_by_label("SQL")
+
+    # The repeats come after the answer, when nothing else would hold them back.
+    editor.fill("INSERT INTO once VALUES (1);")
+    button(page, "Run").click()
+    expect(status).to_have_text("done")
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    expect(status).to_have_text("done")
+    for n, (focused, keys) in enumerate(
+        [(editor, ["Control", "Enter"]), (button(page, "Run"), ["Enter"])], 2
+    ):
+        editor.fill(f"INSERT INTO once VALUES ({n});")
+        focused.focus()
+        for key in [*keys, "Enter", "Enter"]:
+            page.keyboard.down(key)
+            expect(status).to_have_text("done")
+        for key in keys:
+            page.keyboard.up(key)
+
+    page.route("**/ksql", lambda route: held.append(route))
+    run(page, "INSERT INTO once VALUES (4);")
+    expect(button(page, "Run")).to_be_disabled()
+    editor.press("Control+Enter")
+    eventually(lambda: page.evaluate("0") or len(held), 1)  # a call lets playwright hear of requests
+    held[0].continue_()
+    expect(status).to_have_text("done")
+    assert world.wire.rows("SELECT * FROM once;") == [[1], [2], [3], [4]]
+
+
+def test_each_statement_shows_its_outcome_and_a_mistake_its_line(visit, world):
+    world.wire.ksql("CREATE STREAM fates (n INT) WITH (PARTITIONS = 1);")
+    page = visit("console", statuses=[400])
+    insert = "INSERT INTO fates VALUES ({});".format
+    for script, fates, said in [
+        (
+            f"{insert(1)}\n-- a comment\n  SELECT no FROM fates; {insert(2)}",
+            ["done", "failed", "not run"],
+            "line 3, column 10:",
+        ),
+        # The server checks these before it runs any.
+        (f"{insert(3)}\nSHOW TABLES; DESCRIBE\n no;", ["not run", "not run", "failed"], "line 3, column 2:"),
+        (f"\n{insert(4)}\nSHOW TABLES; SHWO;", ["not run", "not run", "failed"], "line 3, column 14:"),
+        (
+            f"SET 'a' = 'b'; {insert(5)} SHOW TYPES; TERMINATE push_no; {insert(6)}",
+            ["done", "done", "done", "failed", "not run"],
+            "there is no query",
+        ),
+    ]:
+        run(page, script)
+        expect(outcomes(page)).to_have_text(fates)
+        expect(page.locator(".result").nth(fates.index("failed")).get_by_role("alert")).to_contain_text(said)
+    assert world.wire.rows("SELECT * FROM fates;") == [[1], [5]]
+
+
+def test_the_console_shows_warnings_and_values_as_they_are_written(visit):
+    page = visit("console")
+    run(
+        page,
+        """CREATE STREAM kinds (d DECIMAL(12, 8), a ARRAY<DECIMAL(12, 8)>, t TIMESTAMP, y DATE, c TIME,
+            b BYTES) WITH (PARTITIONS = 1);
+        INSERT INTO kinds VALUES (0, ARRAY[0.00000012], '2031-04-05T06:07:08', '2031-04-05', '06:07:08',
+            TO_BYTES('hi', 'utf8'));
+        SELECT * FROM kinds;
+        CREATE STREAM misread (other INT) WITH (KAFKA_TOPIC = 'KINDS');
+        PRINT KINDS FROM BEGINNING LIMIT 1;
+        DESCRIBE FUNCTION ucase;""",
+    )
+    expect(page.get_by_role("status")).to_have_text("done")
+    *_, selected, created, printed, described = page.locator(".result").all()
+    expect(selected.get_by_role("cell")).to_have_text(
+        ["0.00000000", "[0.00000012]", "2031-04-05T06:07:08.000", "2031-04-05", "06:07:08", "aGk="]
+    )
+    expect(created.locator(".notice.warn")).to_contain_text("would be skipped or misread")
+    expect(printed.get_by_role("cell").last).to_contain_text('"B":"aGk="')
+    expect(described.get_by_role("cell").first).to_contain_text("UCASE(")
+
+
+def test_a_reload_keeps_the_sql_and_where_to_read_from(visit):
+    page = visit("console")
+    page.get_by_label("SQL").fill(MARKUP)
+    page.get_by_label("Read from").select_option("now")
+    page.reload()
+    expect(page.get_by_label("SQL")).to_have_value(MARKUP)
+    expect(page.get_by_label("Read from")).to_have_value("latest")
+
+
+def test_a_group_whose_partitions_have_stalled_has_a_fault(visit, world, tmp_path):
+    class Stuck(PartitionProcessor):
+        def process_event(self, event):
+            released.wait()
+
+    log, released = f"local://{tmp_path}", threading.Event()
+    timing = {"progress_timeout": 0.3, "load_balancing": {"interval": 0.1, "lease_duration": 4}}
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(EventHubClient(log, "jams"))
+        with ThreadPoolExecutor() as pool:
+            pool.submit(asyncio.run, client.create_topic(1)).result()
+        client.create_producer(0).send_blocking([EventData("x")])
+        worker = EventProcessor(log, "jammed", Stuck, "jams", **timing)
+        stack.callback(worker.start_in_thread(world.manager).stop)
+        stack.callback(released.set)
+        page = visit("groups")
+        expect(row(page, "jammed").locator(".badge.bad")).to_have_text("1 unhealthy worker")
+        expect(row(page, "jammed")).not_to_contain_text("running")
+        page.get_by_role("link", name="jammed").click()
+        expect(region(page, "Needs attention")).to_contain_text("has stalled")
+
+
+def test_a_missing_spare_is_a_fault_that_a_repair_mends(visit, world):
+    world.wire.call(f"{SCHEMAS}/thin/schema", {"fields": {"age": "integer"}})
+    location = world.wire.call(f"{SCHEMAS}/thin/metadata")["info"]["location"]
+    world.manager.delete(location.replace("schema-", "spare-"))
+    page = visit("schemas")
+    expect(row(page, "thin").locator(".badge")).to_have_text("degraded")
+    page.get_by_role("link", name="thin").click()
+    expect(row(page, location).locator(".badge")).to_have_text(["current", "ok", "missing"])
+    button(page, "Plan a repair").click()
+    expect(page.get_by_role("listitem")).to_contain_text("Would make a new spare for version 0")
+    button(page, "Repair now").dblclick()
+    expect(page.locator(".title .badge")).to_have_text("ok")
+    expect(page.get_by_role("listitem")).to_contain_text("Did make a new spare")
+
+
+def test_a_paused_query_shows_what_waits_and_what_it_skipped(visit, world):
+    wire = world.wire
+    _, created = wire.ksql(
+        """CREATE STREAM rests (k STRING) WITH (PARTITIONS = 1);
+        CREATE TABLE rested AS SELECT k, COUNT(*) AS n FROM rests GROUP BY k;
+        INSERT INTO rests VALUES (NULL), ('a');"""
+    )
+    query = created["commandStatus"]["queryId"]
+    eventually(lambda: wire.rows("SELECT * FROM rested;"), [["a", 1]])
+    wire.ksql(f"PAUSE {query}; INSERT INTO rests VALUES ('b'), ('c');")
+    page = visit(f"queries/{query}")
+    expect(page.locator(".title .badge.plain")).to_have_text("paused")
+    expect(figure(page, "Lag")).to_have_text("2")
+    expect(figure(page, "Skipped")).to_have_text("1")
+    go(page, "groups")
+    expect(row(page, query).locator(".badge")).to_have_text(["paused"])
+
+
+@pytest.mark.parametrize("url", ["local", pytest.param("kafka", marks=pytest.mark.extra)], indirect=True)
+def test_through_a_crash_and_a_restart_with_a_failing_query(visit, url, topic, tmp_path):
+    def serving(*flags):
+        return running_server(tmp_path, "--lease-duration", 4, *flags, log=url, store=f"file://{store}")
+
+    def stored_skips():
+        found = wire.get("/admin/v2/group", params={"topic": "@streams", "group": query["group"]}).json()
+        return [it["count"] for each in found.get("partitions", ()) for it in each["skipped"]]
+
+    store = tmp_path / "store"
+    with serving() as server, Wire(server) as wire:
+        wire.ksql(
+            f"""CREATE STREAM s (k STRING) WITH (KAFKA_TOPIC = '{topic}', PARTITIONS = 1);
+            CREATE TABLE t WITH (KAFKA_TOPIC = '{topic}-t') AS SELECT k, COUNT(*) AS n FROM s GROUP BY k;
+            INSERT INTO s VALUES (NULL), (NULL);"""
+        )
+        (query,) = wire.call("/admin/v2/queries")["queries"]
+        eventually(stored_skips, [2])
+        location = wire.call(f"{SCHEMAS}/{topic}/metadata")["info"]["location"]
+        page = visit("console", server=server, statuses=["net::ERR_"])
+        expect(page.locator("#user")).to_contain_text("admin")
+        server.process.send_signal(signal.SIGSTOP)
+        with page.expect_request("**/ksql"):
+            run(page, "INSERT INTO s VALUES ('a'); SELECT * FROM s;")
+        server.kill()
+    expect(outcomes(page)).to_have_text(["unknown", "not run"])
+    expect(page.get_by_role("status")).to_have_text("unknown")
+
+    go(page, f"queries/{query['id']}")
+    expect(page.locator("#problem")).to_contain_text("cannot be reached")
+    expect(page.locator("main")).to_be_empty()
+
+    FilePartitionManager(store).delete(location)
+    with EventHubClient(url, topic) as client:
+        client.create_producer(0).send_blocking([EventData('{"K": "b"}')] * 3)
+    with serving("--port", server.port) as server, Wire(server) as wire:
+        expect(page.locator(".title .badge")).to_have_text("error")
+        expect(figure(page, "Lag")).to_have_text("3")
+        expect(row(region(page, "Skipped"), "null key").get_by_role("cell").nth(2)).to_have_text("2")
+        assert wire.ksql("DESCRIBE t EXTENDED;")[0]["sourceDescription"]["errorStats"].count("skipped 2") == 1
+        page.get_by_role("link", name="See its workers").click()
+        expect(region(page, "Workers")).to_be_visible()
+        expect(page.locator(".notice.bad")).to_contain_text("is broken")
+        expect(figure(page, "Lag")).to_have_text("3")
+        if url.startswith("kafka"):  # where the markers of transactions must not count as lag
+            wire.call(f"{SCHEMAS}/{topic}/repair", {})
+            eventually(lambda: wire.rows("SELECT * FROM t;"), [["b", 3]])
+            expect(figure(page, "Lag")).to_have_text("0")
+
+
+def test_a_query_that_has_never_run_shows_its_lag(visit, world):
+    wire = world.wire
+    wire.ksql("CREATE STREAM early (n INT) WITH (PARTITIONS = 2); INSERT INTO early VALUES (1), (2);")
+    # A script's queries start after its last INSERT ... SELECT, or some seconds after it has failed.
+    script = (
+        "CREATE STREAM late AS SELECT * FROM early; TERMINATE push_no; INSERT INTO late SELECT * FROM early;"
+    )
+    (created,) = wire.call("/ksql", {"ksql": script}, 400)["entities"]
+    query = created["commandStatus"]["queryId"]
+    wire.ksql(f"PAUSE {query};")
+    page = visit(f"queries/{query}", statuses=[404])
+    expect(figure(page, "Lag")).to_have_text("2")
+    page.get_by_role("link", name="See its workers").click()
+    expect(page.locator("main")).to_contain_text("It has had no workers yet")
+    expect(figure(page, "Lag")).to_have_text("2")
 
 
 @pytest.fixture

@@ -1,36 +1,54 @@
 // The console: an editor, and the results of its last run.
 
 import { h, update } from "./dom.js";
-import { entityResult, result } from "./entities.js";
+import { entityResult, failureView, outcomeResult, result } from "./entities.js";
 import { rowTable } from "./rows.js";
 import { runScript } from "./sql.js";
-import { badge, block, code, empty, heading, muted, notice } from "./widgets.js";
+import { badge, code, empty, heading, muted } from "./widgets.js";
 
-// One for all visits, so that its text outlasts a look at another page.
-const editor = h("textarea", {
-  "aria-label": "SQL",
-  rows: 6,
-  spellcheck: "false",
-  autocapitalize: "off",
-  placeholder: "SELECT * FROM orders EMIT CHANGES;",
-});
-
-// A caret only points at the right place while its line is not wrapped.
-function failureView({ message }) {
-  const [first, ...more] = message.split("\n");
-  return h("div", { role: "alert" }, notice("bad", first, more.length > 0 && block(more.join("\n"))));
+// Keeps a field's value through a reload. Only for this tab, since SQL may hold private data.
+function remembered(name, field) {
+  const key = `eventproc.console.${name}`;
+  try {
+    field.value = sessionStorage.getItem(key) ?? field.value;
+  } catch {
+    return field; // the browser allows no storage
+  }
+  field.addEventListener("input", () => {
+    try {
+      sessionStorage.setItem(key, field.value);
+    } catch {
+      sessionStorage.removeItem(key); // too long, and an older text must not come back in its place
+    }
+  });
+  return field;
 }
 
-export function consolePage(shell) {
+function newConsole() {
   let running;
-  const start = h(
-    "select",
-    {},
-    h("option", { value: "earliest" }, "the beginning"),
-    h("option", { value: "latest" }, "now"),
+  let changing = false;
+  const editor = remembered(
+    "sql",
+    h("textarea", {
+      "aria-label": "SQL",
+      rows: 6,
+      spellcheck: "false",
+      autocapitalize: "off",
+      placeholder: "SELECT * FROM orders EMIT CHANGES;",
+    }),
   );
+  const start = remembered(
+    "start",
+    h(
+      "select",
+      {},
+      h("option", { value: "earliest" }, "the beginning"),
+      h("option", { value: "latest" }, "now"),
+    ),
+  );
+  const stop = () => running?.abort();
   const runButton = h("button", { class: "primary", onclick: run }, "Run");
-  const stopButton = h("button", { onclick: () => running?.abort(), "aria-disabled": true }, "Stop");
+  const stopButton = h("button", { onclick: stop, "aria-disabled": true }, "Stop");
   const status = h("span", { role: "status" });
   const hint = empty(
     "Results appear here. ",
@@ -42,45 +60,51 @@ export function consolePage(shell) {
   const results = h("div", { class: "stack" }, hint);
 
   async function run() {
-    running?.abort();
+    // A new run would send the same change again, and hide what became of the first.
+    if (changing) return;
+    stop();
     const mine = (running = new AbortController());
     const tables = [];
+    let unknown = false;
     const append = (element) => mine === running && results.append(element);
     const output = {
-      entity: (entity) => append(entityResult(entity)),
+      entity: (statement, entity) => append(entityResult(statement, entity)),
+      outcome(statement, word, error) {
+        unknown ||= word === "unknown";
+        append(outcomeResult(statement, word, error));
+      },
       table(statement, header) {
         tables.push(rowTable(header));
         append(result(statement, tables.at(-1).element));
         return tables.at(-1).add;
       },
+      changing(flag) {
+        if (mine === running) runButton.ariaDisabled = changing = flag;
+      },
     };
     results.replaceChildren();
     update(status, badge("running", "good"));
     stopButton.ariaDisabled = "false";
-    let ending = badge("done");
-    try {
-      await runScript(editor.value, { "auto.offset.reset": start.value }, output, mine.signal);
-    } catch (error) {
-      ending = mine.signal.aborted ? badge("stopped") : badge("failed", "bad");
-      if (!mine.signal.aborted) append(failureView(error));
-      mine.abort();
-    }
+    const properties = { "auto.offset.reset": start.value };
+    const succeeded = await runScript(editor.value, properties, output, mine.signal).catch((error) => {
+      append(failureView(error));
+    });
+    const stopped = mine.signal.aborted;
+    mine.abort();
     if (mine !== running) return;
     for (const table of tables) table.draw();
-    if (!results.firstChild && !mine.signal.aborted)
-      results.append(notice("good", "Done, with nothing to show."));
-    update(status, ending);
+    const failure = unknown ? badge("unknown", "warn") : stopped ? badge("stopped") : badge("failed", "bad");
+    update(status, succeeded ? badge("done") : failure);
     stopButton.ariaDisabled = "true";
   }
 
   function onkeydown(event) {
-    if (event.key === "Escape") running?.abort();
+    if (event.key === "Escape") stop();
     if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
     event.preventDefault();
-    run();
+    if (!event.repeat) run();
   }
 
-  shell.left.addEventListener("abort", () => running?.abort());
   const controls = [
     runButton,
     stopButton,
@@ -97,5 +121,14 @@ export function consolePage(shell) {
     h("div", { class: "card editor" }, editor, h("div", { class: "controls" }, controls)),
     results,
   );
-  return { title: "Console", element, every: 5000 };
+  return { element, stop };
+}
+
+// One for all visits, so that its text and its outcomes outlast a look at another page.
+let shared;
+
+export function consolePage(shell) {
+  shared ??= newConsole();
+  shell.left.addEventListener("abort", shared.stop);
+  return { title: "Console", element: shared.element, every: 5000 };
 }

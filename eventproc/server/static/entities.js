@@ -1,7 +1,7 @@
 // The results of statements other than SELECT.
 
 import { h } from "./dom.js";
-import { badge, block, code, empty, link, notice, table, wrapped } from "./widgets.js";
+import { badge, block, code, empty, link, muted, notice, table, wrapped } from "./widgets.js";
 
 const field = (title, name) => [title, (item) => String(item[name] ?? "")];
 const list = (items, ...columns) =>
@@ -12,6 +12,7 @@ const relations = (items) =>
     field("Name", "name"),
     field("Topic", "topic"),
     field("Key format", "keyFormat"),
+    field("Value format", "valueFormat"),
     field("Windowed", "isWindowed"),
   );
 const pairs = (items) => list(items, field("Name", "name"), field("Value", "value"));
@@ -23,7 +24,7 @@ function typeName({ type, memberSchema, fields, parameters }) {
 }
 
 function columns(fields) {
-  const name = (each) => [each.name, " ", each.type === "KEY" && badge("key")];
+  const name = (each) => [each.name, " ", each.type && badge(each.type.toLowerCase())];
   return (
     fields.length > 0 &&
     list(fields, ["Column", name, "half"], ["Type", (each) => code(typeName(each.schema))])
@@ -88,18 +89,33 @@ const VIEWS = {
       "name",
     ]),
   function_names: ({ functions }) => list(functions, field("Name", "name"), field("Type", "type")),
+  type_list: ({ types }) =>
+    list(Object.entries(types), ["Name", ([name]) => name, "half"], ["Type", ([, it]) => code(typeName(it))]),
   properties: ({ properties }) => pairs(properties),
   variables: ({ variables }) => pairs(variables),
   sourceDescription: ({ sourceDescription }) => description(sourceDescription),
   queryDescription: ({ queryDescription }) => explanation(queryDescription),
 };
 
-export const result = (statement, content) =>
-  h("section", { class: "card result" }, h("h2", { title: statement }, statement), content);
+const TONES = { done: "good", failed: "bad", unknown: "warn" };
+const UNKNOWN = "It may have been applied, or may still be. Check before you run it again.";
 
-export function entityResult(entity) {
-  return result(
-    entity.statementText,
-    VIEWS[entity["@type"]]?.(entity) ?? block(JSON.stringify(entity, null, 2)),
-  );
+export function result({ text, line }, content, word) {
+  const top = [word && badge(word, TONES[word]), h("h2", { title: text }, text), muted(`line ${line}`)];
+  return h("section", { class: "card result" }, h("div", { class: "statement" }, top), content);
+}
+
+// A caret only points at the right place while its line is not wrapped.
+export function failureView({ message }) {
+  const [first, ...more] = message.split("\n");
+  return h("div", { role: "alert" }, notice("bad", first, more.length > 0 && block(more.join("\n"))));
+}
+
+export const outcomeResult = (statement, word, error) =>
+  result(statement, [error && failureView(error), word === "unknown" && notice("warn", UNKNOWN)], word);
+
+export function entityResult(statement, entity) {
+  const content = VIEWS[entity["@type"]]?.(entity) ?? block(JSON.stringify(entity, null, 2));
+  const warnings = entity.warnings.map(({ message }) => notice("warn", message));
+  return result(statement, [content, warnings], "done");
 }

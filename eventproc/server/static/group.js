@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { count, moment, percent, sum } from "./format.js";
 import { APPS, loadQueryFinder } from "./groups.js";
 import { isUnowned, lagOf, Marks, partitionMap, placesOf } from "./ownership.js";
-import { queryName } from "./queries.js";
+import { holdUp, queryName, stateBadge } from "./queries.js";
 import {
   badge,
   beside,
@@ -22,12 +22,14 @@ import {
 } from "./widgets.js";
 
 const MAX_MOVES = 100;
+const UNHEALTHY =
+  "A partition has stalled or keeps failing, or it cannot use the log or the store. Its own log says which.";
 
 function workerState(member) {
   if (member.damaged) return badge("damaged", "bad");
   if (member.state === "dead") return badge("dead", "bad");
   if (member.leaving) return badge("leaving", "warn");
-  if (member.healthy === false) return badge("unhealthy", "warn");
+  if (member.healthy === false) return badge("unhealthy", "bad");
   return member.state === "alive" ? badge("alive", "good") : badge("awaiting heartbeat");
 }
 
@@ -60,6 +62,7 @@ function problemsOf(group) {
     ["Group", "damaged", group.damaged],
     ["Log", "unreadable", group.log_error],
     ...group.members.map((member) => [`Worker ${member.id}`, "damaged", member.damaged]),
+    ...group.unhealthy.map((id) => [`Worker ${id}`, "unhealthy", UNHEALTHY]),
     ...group.partitions.flatMap((each) => {
       const where = `Partition ${each.partition}`;
       return [
@@ -115,7 +118,13 @@ export function groupPage(shell, topic, name) {
   }
 
   function view([group, queryOf]) {
+    const query = queryOf?.({ topic, group: name });
+    const top = query && [
+      heading(queryName(query), { within: "Groups", about: about(query), badges: stateBadge(query) }),
+      holdUp(query),
+    ];
     if (group instanceof Failure) {
+      if (query) return [top, figures(["Lag", count(query.lag)]), empty("It has had no workers yet.")];
       return [
         heading(name, { within: "Groups" }),
         notice("warn", "There is no such group in the store. It may have been deleted."),
@@ -123,18 +132,17 @@ export function groupPage(shell, topic, name) {
     }
     marks.assign(group);
     const { members, partitions } = group;
-    const query = queryOf?.(group);
     const problems = problemsOf(group);
     const parked = partitions.filter((each) => each.parked != null).length;
     const unowned = partitions.filter(isUnowned).length;
     return [
-      heading(query ? queryName(query) : name, { within: "Groups", about: about(query) }),
+      top ?? heading(name, { within: "Groups", about: about() }),
       figures(
         ["Workers", count(members.filter((each) => each.state !== "dead").length)],
         ["Partitions", count(partitions.length)],
-        ["Unowned", count(unowned), unowned && "warn"],
+        ["Unowned", count(unowned), unowned && query?.state !== "PAUSED" && "warn"],
         ["Parked", count(parked), parked && "bad"],
-        ["Lag", count(group.lag)],
+        ["Lag", count((query ?? group).lag)],
       ),
       problems.length > 0 && card("Needs attention", folded(problems, 4, problemList)),
       beside(

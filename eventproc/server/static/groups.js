@@ -2,7 +2,7 @@
 
 import { admin } from "./api.js";
 import { h } from "./dom.js";
-import { plural } from "./format.js";
+import { count, plural } from "./format.js";
 import { queryName } from "./queries.js";
 import { badge, card, code, empty, heading, link, muted, numeric, table } from "./widgets.js";
 
@@ -16,12 +16,14 @@ export async function loadQueryFinder(signal) {
 }
 
 function health(group, query) {
+  const paused = query?.state === "PAUSED";
   const problems = [
     query?.state === "ERROR" && badge("query error", "bad"),
     group.parked > 0 && badge(`${group.parked} parked`, "bad"),
-    group.workers === 0
-      ? badge("no workers", "warn")
-      : group.unowned > 0 && badge(`${group.unowned} unowned`, "warn"),
+    group.unhealthy.length > 0 && badge(plural(group.unhealthy.length, "unhealthy worker"), "bad"),
+    paused && badge("paused"),
+    !paused && group.workers === 0 && badge("no workers", "warn"),
+    !paused && group.workers > 0 && group.unowned > 0 && badge(`${group.unowned} unowned`, "warn"),
     group.error && [badge("has a fault", "warn"), h("div", { class: "muted" }, group.error)],
   ].filter(Boolean);
   return problems.length ? problems : badge("running", "good");
@@ -45,7 +47,7 @@ export function groupsPage() {
       ["Reads", reads],
       numeric("Workers", "workers"),
       numeric("Partitions", "partition_count"),
-      numeric("Lag", "lag"),
+      ["Lag", (group) => count((queryOf(group) ?? group).lag), "number"],
     );
     const none = empty(
       "No groups yet. Run an ",

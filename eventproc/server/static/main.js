@@ -84,11 +84,22 @@ function open() {
       shell.redraw();
     },
     onProblem(text) {
+      if (!latest && !page.element) main.replaceChildren();
       showProblem(latest ? `${text} What you see is stale: it is from ${clockTime(latest.at)}.` : text);
     },
   });
 }
 
+// A button acts once for a double click or a held key, however soon its work is done.
+function ignoreRepeat(event) {
+  const again = event.detail > 1 || (event.repeat && event.key === "Enter");
+  if (!again || !event.target.closest?.("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+addEventListener("click", ignoreRepeat, { capture: true });
+addEventListener("keydown", ignoreRepeat, { capture: true });
 addEventListener("hashchange", () => {
   open();
   scrollTo(0, 0);

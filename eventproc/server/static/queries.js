@@ -3,13 +3,24 @@
 import { admin } from "./api.js";
 import { h } from "./dom.js";
 import { count, rate, sum } from "./format.js";
-import { badge, card, code, empty, heading, link, muted, numeric, table, wrapped } from "./widgets.js";
+import { badge, card, code, empty, heading, link, muted, notice, numeric, table, wrapped } from "./widgets.js";
 
-const TONES = { RUNNING: "good", ERROR: "bad" };
+const TONES = { RUNNING: "good", PAUSED: "plain", ERROR: "bad" };
 
 export const queryName = (query) => (query.dialect === "EPL" ? `${query.sink} (${query.id})` : query.id);
 export const stateBadge = ({ state }) => badge(state.toLowerCase(), TONES[state] ?? "warn");
 export const skipCount = (query) => sum(query.skipped, (each) => each.count);
+
+// Why a query is not moving, if it is known.
+export function holdUp({ id, state, error, servers, waiting_for: awaited }) {
+  if (state === "PAUSED")
+    return notice("plain", "It is paused, and its events wait. ", code(`RESUME ${id};`), " continues it.");
+  if (error) return notice("bad", wrapped(error));
+  if (!Object.values(servers).some((each) => each.tasks))
+    return notice("warn", "It reads nothing just now: no server has taken up its partitions yet.");
+  const slower = awaited.map(([name, partition]) => `partition ${partition} of ${name}`);
+  return slower.length > 0 && notice("warn", `It waits for ${slower.join(", ")}.`);
+}
 
 function persistent(queries) {
   if (!queries.length) {
@@ -59,7 +70,7 @@ function pushed(queries) {
 export function queriesPage() {
   const view = (data) => [
     heading("Queries", {
-      about: "Counts are summed over the servers, each from when it began to run the query.",
+      about: "Events and rows count from when each server began to run the query, and skips from its creation.",
     }),
     card("Persistent queries", persistent(data.queries)),
     card("Open push queries", pushed(data.push_queries)),

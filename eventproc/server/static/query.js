@@ -4,7 +4,7 @@ import { admin } from "./api.js";
 import { h } from "./dom.js";
 import { count, rate } from "./format.js";
 import { APPS } from "./groups.js";
-import { queryName, skipCount, stateBadge } from "./queries.js";
+import { holdUp, queryName, skipCount, stateBadge } from "./queries.js";
 import {
   block,
   card,
@@ -44,7 +44,6 @@ function shares(query, addresses) {
     numeric("Out/s", "rows_per_second", rate),
     numeric("Events in", "events_in"),
     numeric("Rows out", "rows_out"),
-    numeric("Lag", "lag"),
   );
 }
 
@@ -63,7 +62,7 @@ export function queryPage(shell, id) {
     ];
     return [
       heading(queryName(query), { within: "Queries", about, badges: stateBadge(query) }),
-      query.error && notice("bad", wrapped(query.error)),
+      holdUp(query),
       figures(
         ["Events in / s", rate(query.events_per_second)],
         ["Rows out / s", rate(query.rows_per_second)],

@@ -4,6 +4,8 @@ import { admin } from "./api.js";
 import { h } from "./dom.js";
 import { muted, notice } from "./widgets.js";
 
+const UNKNOWN = " Whether the repair was made is unknown: plan it again to see.";
+
 function report({ dry_run: planned, actions, lost_versions: lost, still_broken: broken }) {
   const title = !actions.length
     ? "There is nothing that a repair can do."
@@ -44,7 +46,7 @@ export function repairPanel(shell) {
     shell.redraw();
     const settled = await admin(`${root}/repair`, { body: { dry_run: dryRun } }).then(
       (result) => [result],
-      (error) => [null, error],
+      (error) => [null, error.message + (dryRun || error.status ? "" : UNKNOWN)],
     );
     busy = false;
     show(...settled);
@@ -59,7 +61,7 @@ export function repairPanel(shell) {
       button("Plan a repair", () => run(root, true), { id: "plan" }),
       muted("A dry run comes first. A repair restores records from their spares, and deletes nothing."),
     ),
-    h("div", { role: "status" }, outcome && report(outcome), failure && notice("bad", failure.message)),
+    h("div", { role: "status" }, outcome && report(outcome), failure && notice("bad", failure)),
     outcome?.dry_run &&
       outcome.actions.length > 0 &&
       h(

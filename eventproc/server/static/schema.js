@@ -4,7 +4,7 @@ import { admin, expecting, Failure } from "./api.js";
 import { h } from "./dom.js";
 import { path } from "./format.js";
 import { repairPanel } from "./repair.js";
-import { EVERY_MS, loadSchemas, needsAdmin, statusBadge } from "./schemas.js";
+import { EVERY_MS, loadSchemas, needsAdmin, statusBadge, toneOf } from "./schemas.js";
 import { badge, card, code, empty, heading, notice, table, wrapped } from "./widgets.js";
 
 const rootOf = ({ tenant, namespace, topic }) => path("schemas", tenant, namespace, topic);
@@ -84,6 +84,7 @@ export function schemaPage(shell, topic) {
         "tight",
       ],
       ["Status", statusBadge],
+      ["Spare", (entry) => statusBadge({ status: entry.spare })],
       ["Location in the store", (entry) => code(entry.location), "prose"],
       ["Contents", (entry) => entry.status === "ok" && show(entry), "number"],
     );
@@ -98,7 +99,7 @@ export function schemaPage(shell, topic) {
     const about = `In ${summary.tenant}/${summary.namespace}. Read by ${summary.readers.join(", ") || "no stream or table"}.`;
     const top = [
       heading(topic, { within: "Schemas", about, badges: statusBadge(summary) }),
-      summary.error && notice("bad", summary.error),
+      summary.error && notice(toneOf(summary.status), summary.error),
     ];
     if (metadata.status === 307) return [top, elsewhere(summary)];
     if (metadata.status === 412) return [top, notice("warn", metadata.message)];

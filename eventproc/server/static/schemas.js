@@ -8,7 +8,8 @@ import { badge, card, code, empty, heading, link, muted, notice, numeric, table 
 // The listing reads every record in the store.
 export const EVERY_MS = 10_000;
 
-export const statusBadge = ({ status }) => badge(status, status === "ok" ? "good" : "bad");
+export const toneOf = (status) => ({ ok: "good", degraded: "warn" })[status] ?? "bad";
+export const statusBadge = ({ status }) => badge(status, toneOf(status));
 export const needsAdmin = (role) =>
   notice("warn", `Schemas need the role admin, and you are a ${role}. Ask an admin.`);
 
