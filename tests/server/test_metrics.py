@@ -10,6 +10,7 @@ from eventproc.model.events import EventData
 from eventproc.monitoring.metrics import exposition
 from eventproc.server.app import serving
 from eventproc.server.auth.guard import Guard
+from eventproc.server.errors import RATE_LIMITED, RequestError
 from eventproc.server.settings import ServerSettings
 from tests.conftest import on_logs
 from tests.support.inside_server import inside_server
@@ -80,13 +81,20 @@ def test_text_in_a_label_stays_text():
 
 class OneReader:
     async def role_of(self, name, password):
+        if name == "flood":
+            raise RequestError(RATE_LIMITED, "too many passwords are waiting to be checked")
         return "reader" if (name, password) == ("prometheus", b"secret") else None
 
 
 @on_logs("local")
-async def test_a_scrape_needs_a_login(url):
+async def test_a_scrape_needs_a_login_and_counts_those_that_failed(url):
     async with serving(ServerSettings(log=url, manager=InMemoryPartitionManager())) as app:
         transport = httpx.ASGITransport(Guard(app, max_body=1000, logins=OneReader()))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             assert (await client.get("/metrics")).status_code == 401
-            assert (await client.get("/metrics", auth=("prometheus", "secret"))).status_code == 200
+            for name in "prometheus", "nobody", "nobody", "flood", "flood":
+                assert (await client.get("/info", auth=(name, "guess"))).is_client_error
+            client.auth = "prometheus", "secret"
+            found = await scrape(client)
+    failed = {labels[1]: count for labels, count in found.items() if labels[0] == "failed_logins_total"}
+    assert failed == {"missing": 1, "wrong": 3, "unchecked": 2}

@@ -11,6 +11,8 @@ from eventproc.server.auth.roles import ROLE_KEY, USER_KEY, Role
 from eventproc.server.errors import FORBIDDEN, NOT_AUTHENTICATED, TOO_LARGE, TOO_SLOW, RequestError
 from eventproc.server.http.asgi import Application, Message, Receive, Scope, Send, send_error
 
+#: The key of the guard's counts of failed logins, by reason, in an ASGI scope.
+FAILED_LOGINS_KEY = "eventproc.failed_logins"
 _CHALLENGE = b"www-authenticate", b'Basic realm="eventproc", charset="UTF-8"'
 _POLICY = b"default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'self'"
 _SECURITY_HEADERS = (
@@ -39,6 +41,7 @@ class Guard:
     ) -> None:
         self._app, self._logins, self._max_body, self._body_timeout = app, logins, max_body, body_timeout
         self._hosts = {"localhost", *filter(None, map(host_name, allowed_hosts))}
+        self._failed_logins = {"missing": 0, "wrong": 0, "unchecked": 0}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         def send_guarded(message: Message) -> Awaitable[None]:
@@ -51,6 +54,7 @@ class Guard:
             # A header that is repeated matches nothing that is allowed.
             text = value.decode("latin-1")
             headers[name] = f"{headers[name]}, {text}" if name in headers else text
+        scope[FAILED_LOGINS_KEY] = self._failed_logins
         try:
             scope[ROLE_KEY] = await self._authenticate(scope, headers)
             # That route's body has no end, so it limits each line itself.
@@ -72,10 +76,17 @@ class Guard:
         if not self._logins:
             return "admin"
         if not (credentials := _credentials(headers.get(b"authorization", ""))):
+            self._failed_logins["missing"] += 1
             raise RequestError(
                 NOT_AUTHENTICATED, "this server needs a user name and password, by HTTP basic auth"
             )
-        if not (role := await self._logins.role_of(*credentials)):
+        try:
+            role = await self._logins.role_of(*credentials)
+        except RequestError:
+            self._failed_logins["unchecked"] += 1
+            raise
+        if not role:
+            self._failed_logins["wrong"] += 1
             raise RequestError(NOT_AUTHENTICATED, "the user name or the password is wrong")
         scope[USER_KEY] = credentials[0]
         return role

@@ -11,6 +11,7 @@ from starlette.types import Message, Send
 from eventproc.core.worker.histogram import DURATIONS, Histogram
 from eventproc.model.timing import clock
 from eventproc.monitoring.metrics import CONTENT_TYPE, Samples, exposition
+from eventproc.server.auth.guard import FAILED_LOGINS_KEY
 from eventproc.server.engine.node import ServerNode
 from eventproc.server.engine.persistent import QueryReport
 
@@ -26,6 +27,7 @@ _METRICS = {
     "open_queries": ("gauge", "Open push and pull queries"),
     "max_open_queries": ("gauge", "How many may be open"),
     "requests": ("counter", "Requests, by route and status"),
+    "failed_logins": ("counter", "Requests that were refused at the login, by reason"),
     "request_duration_seconds": ("histogram", "Time from a request until its response began"),
 }
 _STATES = get_args(get_type_hints(QueryReport)["state"])
@@ -55,11 +57,11 @@ class RequestCounts:
 async def metrics(node: ServerNode, request: Request) -> Response:
     counts: RequestCounts = request.scope[COUNTS_KEY]
     durations = [("request_duration_seconds", {"route": at}, it) for at, it in counts.durations.items()]
-    text = exposition("eventproc_server", _METRICS, _samples(node, counts), durations)
+    text = exposition("eventproc_server", _METRICS, _samples(node, request), durations)
     return Response(text, media_type=CONTENT_TYPE)
 
 
-def _samples(node: ServerNode, counts: RequestCounts) -> Samples:
+def _samples(node: ServerNode, request: Request) -> Samples:
     yield "catalog_readable", {}, node.persistent.catalog_error is None
     yield "peers", {}, sum(each.silent_leases <= 1 for each in node.registry.peers.values())
     for name, report in node.persistent.reports().items():
@@ -78,5 +80,7 @@ def _samples(node: ServerNode, counts: RequestCounts) -> Samples:
     for kind in "push", "pull":
         yield "open_queries", {"kind": kind}, sum(it.startswith(kind) for it in node.open_queries.local)
     yield "max_open_queries", {}, node.settings.max_queries
-    for (route, status), count in counts.statuses.items():
+    for (route, status), count in request.scope[COUNTS_KEY].statuses.items():
         yield "requests", {"route": route, "status": str(status)}, count
+    for reason, count in request.scope.get(FAILED_LOGINS_KEY, {}).items():
+        yield "failed_logins", {"reason": reason}, count
