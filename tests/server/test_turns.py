@@ -74,3 +74,16 @@ async def test_a_blocked_call_holds_up_only_its_own_share():
     await turns.share().run(lambda: (order.append("other"), freed.set()))
     await first
     assert order == ["other", True, "second"]
+
+
+async def test_a_query_that_has_used_much_time_goes_on_beside_new_ones():
+    turns, rows = Turns(), [Endless() for _ in range(4)]
+    tasks = [asyncio.create_task(turns.share(is_brief=False).run(row)) for row in rows]
+    try:
+        await until(lambda: all(row.running for row in rows))
+        (busy := turns.share(is_brief=False)).bill(1e9)
+        assert await asyncio.wait_for(busy.run(sum, [1, 2]), 15) == 3
+    finally:
+        for row in rows:
+            row.stop = True
+        await asyncio.gather(*tasks)

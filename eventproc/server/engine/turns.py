@@ -33,6 +33,8 @@ _LARGE, _MAX_LARGE = 4_000_000, 2
 _COSTLY = 1_000_000
 #: After this many seconds, a call that has not given up its turn is waiting for a store or a registry.
 _STUCK = 5.0
+#: One turn in so many goes to the longest wait. Or new queries would halt a busy one until its use had faded.
+_SENIORITY = 4
 _MAX_THREADS = 100_000
 
 
@@ -61,6 +63,7 @@ class _Lane:
     patience: float
     max_running: int
     running: list[_Call] = field(default_factory=list)
+    turns: int = 0
 
     def is_free(self, now: float) -> bool:
         ages = [now - it.began for it in self.running if now < it.began + _STUCK]
@@ -158,8 +161,8 @@ class Turns:
             ]
             if not ready:
                 continue
-            # Waiting lowers a share's use, so nobody starves.
-            call = self._waiting.pop(min(ready)[1])
+            lane.turns += 1
+            call = self._waiting.pop((min(ready) if lane.turns % _SENIORITY else ready[0])[1])
             call.began = now
             lane.running.append(call)
             if call.wants_room:
