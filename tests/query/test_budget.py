@@ -129,3 +129,29 @@ def test_epl_stops_when_one_batch_would_build_too_much():
 def test_epl_charges_for_a_product_of_huge_integers():
     rows = rows_of(f"SELECT {repeated('n', 50, ' * ')} > 0 AS x FROM A", {"n": 10**1000}, {"n": 2})
     assert rows == [{"x": True}]
+
+
+@pytest.mark.usefixtures("small")
+def test_work_that_was_refused_does_not_stop_an_epl_query():
+    events = {"a": 2**200_000}, {"a": 2}, {"a": 3}
+    rows = rows_of(f"SELECT {repeated('a', 10, ' * ')} AS x FROM A.win:length(5)", *events)
+    assert rows == [{"x": 2**10}, {"x": 3**10}]
+
+
+@pytest.mark.usefixtures("small")
+def test_work_that_was_refused_does_not_stop_a_join():
+    desk = Desk(WORDS + WORDS.replace("words", "others"))
+    for size in 1, 600_000, 1, 1:
+        desk.add("OTHERS", k="a", word="x" * size)
+    desk.add("WORDS", k="a")
+    many = f"ARRAY_LENGTH(ARRAY_DISTINCT(ARRAY[{repeated('b.word', 2)}]))"
+    columns = ", ".join(f"{many} AS c{n}" for n in range(12))
+    rows = desk.run(f"SELECT {columns} FROM words a JOIN others b WITHIN 1 HOUR ON a.k = b.k EMIT CHANGES;")
+    assert rows == [[1] * 12, [None] * 12, [1] * 12, [1] * 12]
+
+
+@pytest.mark.usefixtures("small")
+def test_an_epl_event_does_not_pay_for_the_one_before(monkeypatch):
+    monkeypatch.setattr(budget, "RECORD_BUDGET", 500_000)
+    rows = rows_of("SELECT w.toUpperCase().length() AS n FROM A.win:length(5)", *[{"w": "x" * 200_000}] * 2)
+    assert rows == [{"n": 200_000}] * 2

@@ -74,6 +74,7 @@ def charge(units: int) -> None:
     """Call it before the work, so that what is refused is never built."""
     meter.spent = spent = (before := meter.spent) + units
     if spent > ROW_BUDGET:
+        meter.spent = ROW_BUDGET  # what is refused must not use up the record's budget
         raise OverBudgetError(
             f"the row needs more than the limit of {ROW_BUDGET:,} units of work and memory; "
             "use fewer or smaller strings and arrays"

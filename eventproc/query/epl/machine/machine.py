@@ -87,7 +87,7 @@ class Machine:
         context = self.context
         context.horizon, context.repeats = to, MAX_EMPTY_PERIODS
         while context.next_due <= to:
-            context.work, meter.earlier = MAX_WORK, 0
+            context.work, meter.spent, meter.earlier = MAX_WORK, 0, 0
             context.fire()
             if self._join:
                 self._join.flush()
@@ -96,7 +96,7 @@ class Machine:
 
     def feed(self, target: str, values: Row) -> None:
         """Process one event's field values. Call `context.check_state` periodically."""
-        self.context.work, meter.earlier = MAX_WORK, 0
+        self.context.work, meter.spent, meter.earlier = MAX_WORK, 0, 0
         for take in self._consumers[target]:
             take(values)
         if self._join:
