@@ -28,14 +28,21 @@ _INVALID = object()
 class _Numeral(str):
     """A number as it was written, which loses no digit and takes no time to convert."""
 
+    __slots__ = ()
+
+
+def _numeral(text: str) -> _Numeral:
+    """Python code lets other threads run. Given the class, the parser would hold the GIL for a whole text."""
+    return _Numeral(text)
+
 
 def _refuse(_: str) -> NoReturn:
     raise ValueError("JSON has no NaN or Infinity")
 
 
-_decode = json.JSONDecoder(parse_float=_Numeral, parse_int=_Numeral, parse_constant=_Numeral).decode
+_decode = json.JSONDecoder(parse_float=_numeral, parse_int=_numeral, parse_constant=_numeral).decode
 #: For IS_JSON_STRING, since the word NaN in a column is no sign of JSON.
-_decode_standard = json.JSONDecoder(parse_float=_Numeral, parse_int=_Numeral, parse_constant=_refuse).decode
+_decode_standard = json.JSONDecoder(parse_float=_numeral, parse_int=_numeral, parse_constant=_refuse).decode
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 
 
