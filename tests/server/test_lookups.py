@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+import shutil
+import struct
 from contextlib import asynccontextmanager
 
 import pytest
@@ -14,8 +16,10 @@ from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.lookup_keys import lookup_keys
 from eventproc.server.engine.open_queries import OpenQuery
 from eventproc.server.engine.table_copies import TableCopies
+from eventproc.server.engine.table_file import TableFile
 from eventproc.server.engine.transient import Pipeline
 from eventproc.server.settings import ServerSettings
+from eventproc.streams.errors import LocalStateError
 from tests.support.sql import Desk
 
 USERS = "CREATE TABLE t (id STRING PRIMARY KEY, v INT) WITH (KAFKA_TOPIC = 't');"
@@ -95,7 +99,7 @@ async def test_a_restart_reads_only_what_is_new(tmp_path):
         await tables.put("a", None)
     async with serving(tmp_path) as tables:
         assert await tables.values("id IN ('a', 'b')") == [1]
-        assert tables.read == 1
+        assert tables.read == 2  # with the copy's last record, which shows that the log is still the same
 
 
 @pytest.mark.parametrize("change", ["made again", "trimmed", "other columns", "old", "damaged"])
@@ -121,7 +125,7 @@ async def test_a_copy_on_disk_is_not_trusted_after(tmp_path, monkeypatch, change
         await tables.put("c", 3)
         wanted = {"made again": [3], "trimmed": [3], "other columns": ["1", "3", "text"]}.get(change, [1, 3])
         assert await tables.values("id IN ('a', 'b', 'c')") == wanted
-        assert tables.read == (1 if change == "trimmed" else 3)
+        assert tables.read == {"trimmed": 2, "old": 4}.get(change, 3)
 
 
 async def test_a_large_table_is_copied_unasked_and_emptied_when_dropped(tmp_path, monkeypatch):
@@ -132,10 +136,82 @@ async def test_a_large_table_is_copied_unasked_and_emptied_when_dropped(tmp_path
             await tables.copies.keep_up()
             assert not (tmp_path / "s").exists()
             await tables.put(key, number)
-        await tables.copies.keep_up()
-        await asyncio.wait([it for it in asyncio.all_tasks() if it.get_name() == "eventproc-table"])
+        await copied(tables)
         assert tables.read == 3
         assert (await tables.values("id = 'b'"), tables.read) == ([1], 3)
         tables.desk.state.relations.clear()
         await tables.copies.keep_up()
         assert [path.stat().st_size for path in tmp_path.glob("s/*/*.sqlite3")] == [0]
+
+
+async def copied(tables):
+    await tables.copies.keep_up()
+    await asyncio.gather(*[it for it in asyncio.all_tasks() if it.get_name() == "eventproc-table"])
+
+
+async def test_a_copy_is_not_trusted_after_the_log_is_restored_and_grows_again(tmp_path):
+    async with serving(tmp_path) as tables:
+        await tables.put("a", 1)
+    shutil.copytree(tmp_path / "log", tmp_path / "backup")
+    async with serving(tmp_path) as tables:
+        await tables.put("b", 2)
+        assert await tables.values() == [1, 2]
+    shutil.rmtree(tmp_path / "log")
+    (tmp_path / "backup").rename(tmp_path / "log")
+    async with serving(tmp_path) as tables:
+        await tables.put("c", 3)
+        await tables.put("d", 4)
+        assert await tables.values("id IN ('a', 'b', 'c', 'd')") == [1, 3, 4]
+
+
+@pytest.mark.parametrize("change", ["other topic", "made again"])
+async def test_the_disk_is_freed_when_a_table_is_replaced_under_its_name(tmp_path, change):
+    async with serving(tmp_path) as tables:
+        await tables.put("a", 1)
+        assert await tables.values() == [1]
+        if change == "made again":
+            await tables.backend.log.delete_topic("t")
+            await tables.backend.ensure_topic("t", 2)
+        else:
+            tables.backend.commands.state = Desk(USERS.replace("'t'", "'u'")).state
+        await copied(tables)
+        await copied(tables)
+        assert [path.stat().st_size for path in tmp_path.glob("s/*/*.sqlite3")] == [0]
+
+
+async def test_a_table_that_does_not_fit_on_the_disk_is_not_copied_over_and_over(tmp_path, monkeypatch):
+    def write(*_):
+        raise LocalStateError("database or disk is full")
+
+    monkeypatch.setattr(table_copies, "_LARGE", 1)
+    monkeypatch.setattr(table_copies, "_LAG", 0)
+    monkeypatch.setattr(TableFile, "write", write)
+    async with serving(tmp_path) as tables:
+        await tables.put("a", 1)
+        for _ in range(3):
+            await copied(tables)
+        assert tables.read == 1
+
+
+@pytest.mark.parametrize("window", ["TUMBLING (SIZE 1 SECOND, RETENTION 5 SECONDS", "SESSION (1 SECOND"])
+async def test_a_look_up_of_windows_is_right_however_far_the_copy_lags(tmp_path, window):
+    create = f"""CREATE STREAM s (id STRING KEY, n INT) WITH (PARTITIONS = 2);
+        CREATE TABLE t WITH (KAFKA_TOPIC = 't') AS SELECT id, SUM(n) AS v FROM s
+        WINDOW {window}, GRACE PERIOD 0 SECONDS) GROUP BY id;"""
+    rng, model, is_session = random.Random(2), {}, window.startswith("SESSION")
+    async with serving(tmp_path, create) as tables:
+        for step in range(30):
+            number, now = rng.randrange(3), step * 700
+            start, value = max(0, now // 1000 - rng.randrange(3)) * 1000, rng.choice([step, step, None])
+            key = b"k%d" % number + struct.pack(">q", start) * (1 + is_session)
+            body = None if value is None else b'{"V": %d}' % value
+            await tables.backend.log.append("t", {number % 2: [EventData(body, key, timestamp=now)]})
+            model[number, start] = value
+            live = {
+                (key, start): value
+                for (key, start), value in model.items()
+                if value is not None and (is_session or start + 1000 >= now - 5000)
+            }
+            assert await tables.values("id = 'k0'") == sorted(v for (key, _), v in live.items() if key == 0)
+            if step % 12 == 11:
+                assert await tables.values() == sorted(live.values())

@@ -11,13 +11,14 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from eventproc.model.errors import EventProcError, PositionError
+from eventproc.model.errors import EventProcError, PositionError, summary
 from eventproc.model.timing import clock, wall_ms
 from eventproc.query.catalog.relations import Relation
 from eventproc.server.engine.backend import Backend
@@ -42,11 +43,18 @@ _WRITE_ROWS, _WRITE_BYTES = 10_000, 4 << 20
 _COURTESY = 3.0
 
 
+@dataclass
+class _Shared:
+    """What a server's copies know of each other."""
+
+    #: The long searches that are under way.
+    searches: set[object] = field(default_factory=set)
+    #: By table, when to try again after its copy could not be written. It would keep the disk full.
+    retry_at: dict[str, float] = field(default_factory=dict)
+
+
 class TableCopy:
-    def __init__(
-        self, backend: Backend, relation: Relation, identity: str | None, searches: set[object]
-    ) -> None:
-        """`searches` has the server's long searches that are under way."""
+    def __init__(self, backend: Backend, relation: Relation, identity: str | None, shared: _Shared) -> None:
         self.relation, self.identity, self.users, self.used_at = relation, identity, 0, -_MAX_AGE
         self.opened_at, self.is_lost, self.is_large = clock(), False, False
         self.name = f"{_digest(relation.name)}-{_digest((FORMAT, relation.with_registry(None), identity))}"
@@ -55,7 +63,8 @@ class TableCopy:
         self._floors: Sequence[int] = ()
         self._dropped: Sequence[int] = ()
         self._lock, self._opening = asyncio.Lock(), asyncio.Lock()
-        self._searches = searches
+        self._searches, self._retry_at = shared.searches, shared.retry_at
+        self._is_verified = False
         self._file: TableFile | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -69,6 +78,9 @@ class TableCopy:
         async with self._opening:
             if not self._file:
                 await self._share.run(self._open)
+            if not self._is_verified:
+                await self._verify(ends)
+                self._is_verified = True
         positions, age = self.file.progress.positions, (wall_ms() - self.file.progress.current_at) / 1000
         if self._lock.locked():
             return
@@ -131,7 +143,8 @@ class TableCopy:
             await self._read(self.file, ends, self._share)
 
     def catch_up_soon(self) -> None:
-        if not (self._task and not self._task.done()) and not self.is_lost:
+        is_running = self._task and not self._task.done()
+        if not (is_running or self.is_lost or clock() < self._retry_at.get(self.relation.name, 0)):
             self._task = asyncio.create_task(self._keep_up(), name="eventproc-table")
 
     async def close(self) -> None:
@@ -148,9 +161,24 @@ class TableCopy:
 
     def _close(self) -> None:
         if self._file:
-            with closing(self._file), suppress(LocalStateError):
-                if self.is_lost:
-                    self._file.clear()
+            self._file.close()
+        if self.is_lost and (directory := _directory(self._backend)):
+            for path in directory.glob(f"{self.name}.*{SUFFIX}"):
+                _empty(path)
+
+    async def _verify(self, ends: Sequence[int]) -> None:
+        """A log that was restored from a backup keeps its identity, and can grow past the copy again."""
+        if not (lasts := self.file.progress.lasts):
+            return
+        starts = await self._backend.offsets(self.relation.topic, latest=False)
+        stops = list(starts)
+        for number, (first, end) in enumerate(zip(stops, ends, strict=False)):
+            if number in lasts and first <= (offset := lasts[number][0]) < end:
+                starts[number], stops[number] = offset, offset + 1
+        async with aclosing(self._backend.read_range(self.relation.topic, starts, stops)) as batches:
+            async for number, events, _ in batches:  # there is none if compaction has removed it
+                if events and events[0].timestamp != lasts[number][1]:
+                    raise PositionError("the copy of the table has records that its topic has lost")
 
     async def _keep_up(self) -> None:
         backend, topic = self._backend, self.relation.topic
@@ -161,8 +189,11 @@ class TableCopy:
                 if any(firsts) and firsts != self._dropped:
                     await self._share.run(self.file.drop_before, firsts)
                     self._dropped = firsts
-        except (PositionError, LocalStateError):
+        except PositionError:
             self.is_lost = True
+        except LocalStateError as error:
+            self.is_lost, self._retry_at[self.relation.name] = True, clock() + _REFRESH
+            backend.logger.warning("cannot copy a table", table=self.relation.name, error=summary(error))
         except EventProcError:  # it is tried again, and a query on the table says what is wrong
             pass
 
@@ -205,7 +236,7 @@ class TableCopies:
         self._backend = backend
         self._copies: dict[Relation, TableCopy] = {}
         self._outdated: list[TableCopy] = []
-        self._searches: set[object] = set()
+        self._shared = _Shared()
         #: The names of the tables and the copies for which old files were last emptied.
         self._swept: object = None
 
@@ -247,7 +278,8 @@ class TableCopies:
             is_changed = not stored or msgspec.structs.replace(
                 stored, columns=relation.columns
             ) != relation.with_registry(None)
-            if is_changed or copy.is_lost or (is_unused and not copy.is_large):
+            copy.is_lost |= is_changed
+            if copy.is_lost or (is_unused and not copy.is_large):
                 self._outdated.append(self._copies.pop(relation))
         await self._close_outdated()
         await self._sweep({_digest(name) for name in relations})
@@ -290,7 +322,7 @@ class TableCopies:
             self._outdated.append(self._copies.pop(relation))
             await self._close_outdated()  # so that the new copy can have its file
         if relation not in self._copies:
-            self._copies[relation] = TableCopy(self._backend, relation, identity, self._searches)
+            self._copies[relation] = TableCopy(self._backend, relation, identity, self._shared)
         return self._copies[relation]
 
     async def _close_outdated(self) -> None:
@@ -307,14 +339,19 @@ class TableCopies:
 
 
 def _empty_old_files(directory: Path, tables: set[str], names: set[str]) -> None:
-    """Those of tables that are gone, and those that another copy has replaced. A file in use is locked."""
+    """Those of tables that are gone, and those that another copy has replaced."""
     replaced = {name.partition("-")[0] for name in names}
     for path in directory.glob(f"*{SUFFIX}"):
         table, name = path.name.partition("-")[0], path.name.partition(".")[0]
         if table not in tables or (table in replaced and name not in names):
-            with suppress(OSError, LocalStateError), closing(StateFile()) as file:
-                if path.stat().st_size:
-                    file.truncate(path)
+            _empty(path)
+
+
+def _empty(path: Path) -> None:
+    """A file that is in use is locked, and stays as it is."""
+    with suppress(OSError, LocalStateError), closing(StateFile()) as file:
+        if path.stat().st_size:
+            file.truncate(path)
 
 
 def _directory(backend: Backend) -> Path | None:

@@ -45,6 +45,8 @@ class Progress(msgspec.Struct, frozen=True):
     current_at: int = 0
     #: The latest timestamp, by which windows expire.
     newest: int = 0
+    #: By partition, the offset and timestamp of the last record read. A restored log has another there.
+    lasts: dict[int, tuple[int, int]] = {}
 
 
 class TableFile:
@@ -54,7 +56,7 @@ class TableFile:
         self._relation, self._file = relation, StateFile(directory, name, spills=True)
         self._reader, self._write_key = RecordReader(FromItem(relation, "")), codec_of(relation).writer()
         self._retention = relation.window.retention if relation.window else None
-        self._newest = 0
+        self._newest, self._lasts = 0, dict[int, tuple[int, int]]()
         with self._file.transaction() as db:
             db.execute("CREATE TABLE IF NOT EXISTS progress (json)")
             db.execute(
@@ -98,10 +100,12 @@ class TableFile:
             # A row from a wrong clock must not expire all the others.
             if self._retention and max(event.timestamp, bounds[0] if bounds else 0) <= horizon:
                 self._newest = max(self._newest, event.timestamp)
+        self._lasts[partition] = events[-1].offset, events[-1].timestamp
         return [(*primary_key, *row) for primary_key, row in rows.items()]
 
     def write(self, rows: list[Row], positions: Sequence[int], current_at: int) -> None:
-        progress = Progress(tuple(positions), current_at, max(self._newest, self.progress.newest))
+        newest, lasts = max(self._newest, self.progress.newest), self.progress.lasts | self._lasts
+        progress = Progress(tuple(positions), current_at, newest, lasts)
         rows.sort(key=itemgetter(0))  # which keeps the order of each key's rows
         with self._file.lock:
             with self._file.transaction() as db:
@@ -156,13 +160,6 @@ class TableFile:
     def drop_before(self, floors: Sequence[int]) -> None:
         cases = " ".join(f"WHEN {number:d} THEN {floor:d}" for number, floor in enumerate(floors))
         self._file.rows(f"DELETE FROM rows WHERE offset < CASE partition {cases} END")
-
-    def clear(self) -> None:
-        with self._file.lock:
-            with self._file.transaction() as db:
-                db.execute("DELETE FROM rows")
-                db.execute("DELETE FROM progress")
-            self.progress, self._newest = Progress((), wall_ms()), 0
 
     def close(self) -> None:
         self._file.close()
