@@ -13,6 +13,8 @@ from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.sql import syntax
 from eventproc.query.sql.analyser import analyse
 from eventproc.query.sql.formats import UNREADABLE, json_writer
+from eventproc.query.sql.formats.registered.framed import FRAMED
+from eventproc.query.sql.formats.registered.whole import whole_reader
 from eventproc.query.sql.names import FromItem
 from eventproc.query.sql.parser import parse
 from eventproc.query.sql.plan import SelectPlan
@@ -45,6 +47,8 @@ class TopicPrinter:
         #: A stream or table on the topic, which tells what its binary keys and values mean.
         self.relation: Relation | None = None
         self._reader: RecordReader | None = None
+        registry = backend.settings.registry
+        self._by_schema = whole_reader(registry) if registry else lambda _: None
 
     async def open(self) -> None:
         backend, (topic, at) = self._backend, self._statement.topic
@@ -107,11 +111,15 @@ class TopicPrinter:
                 if any(each is not None for each in values):
                     text = _spelled(self.relation.keys, values)
                     return f"[{text}@{bounds[0]}/{bounds[1]}]" if bounds else text
-        return _text_or_hex(key)
+        return self._by_schema(key) or _text_or_hex(key)
 
     def _value(self, body: bytes | None) -> str | None:
         if body is None:
             return None
+        # A KAFKA number can look like a schema's id.
+        is_framed = not self.relation or self.relation.value_format in (*FRAMED, "JSON")
+        if is_framed and (text := self._by_schema(body)):
+            return text
         if self._reader and self.relation and _text(body) is None:
             with suppress(EventProcError):
                 if type(values := self._reader.decode(body)) is tuple:
