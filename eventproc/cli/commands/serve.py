@@ -20,6 +20,7 @@ from eventproc.cli.registry import add_registry, named_registry
 from eventproc.cli.server_access import DEFAULT_LOG, DEFAULT_STORE
 from eventproc.cli.store_access import open_store
 from eventproc.model.forks import SignalHandler
+from eventproc.model.registry.client import catalog_of
 from eventproc.server.auth.guard import Guard, host_name
 from eventproc.server.auth.logins import Logins
 from eventproc.server.http.hosting import Address, hosted, require_extra, tls_context
@@ -53,6 +54,14 @@ def register(commands: Commands) -> None:
         help="a host name that clients use; repeat it for several",
     )
     add_registry(parser, "read and write the formats AVRO, PROTOBUF and JSON_SR")
+    add(
+        "--skip-schema-id",
+        type=number(1, (1 << 32) - 1),
+        action="append",
+        default=[],
+        metavar="ID",
+        help="skip the records with this id while the registry does not know it; repeat it for several",
+    )
     add("--namespaces", metavar="FILE", help="the topics' tenants and namespaces, and their servers, in TOML")
     add("--name", help="this server's name in that file")
     add(
@@ -109,6 +118,10 @@ def _serve(args: Args) -> None:
     if args.name and not args.namespaces:
         raise UsageError("--name is a name in the file of --namespaces, so it needs that")
     namespaces = read_namespaces(args.namespaces, args.name) if args.namespaces else Namespaces()
+    if registry := named_registry(args):
+        catalog_of(registry).skipped_ids = frozenset(args.skip_schema_id)
+    elif args.skip_schema_id:
+        raise UsageError("--skip-schema-id needs --registry")
     require_extra()
     tls = tls_context(args.tls_cert, args.tls_key, args.tls_client_ca) if args.tls_cert else None
     with ExitStack() as stack:
@@ -118,7 +131,7 @@ def _serve(args: Args) -> None:
             log=args.log,
             options=connection_options(args),
             manager=open_store(args),
-            registry=named_registry(args),
+            registry=registry,
             state_dir=Path(args.state_dir),
             namespaces=namespaces,
             max_queries=args.max_queries,

@@ -76,6 +76,8 @@ class Catalog:
 
     def __init__(self, connection: Connection) -> None:
         self.name = connection.name
+        #: A query server skips the records that have one of these ids, for as long as the registry lacks it.
+        self.skipped_ids: frozenset[int] = frozenset()
         self._connection = connection
         self._answers: Fetches[Hashable, dict[str, Any]] = Fetches()
 
@@ -83,7 +85,7 @@ class Catalog:
         missing = (
             f"has no schema with id {id}. Either this is the wrong registry or it has lost schemas, or the "
             "event only looks like the registry's format. If the event is at fault, pass it with `eventproc "
-            "checkpoints skip`"
+            f"checkpoints skip`, or on a query server with `serve --skip-schema-id {id}`"
         )
         answer = self._get(f"/schemas/ids/{id}", serialized, missing)
         return self._resolved(answer | {"id": id}, serialized, (), {})

@@ -82,6 +82,10 @@ class Fetches(Generic[K, V]):
     def start(self, key: K, make: Callable[[], V]) -> Future[V]:
         return self._started(key, make).future
 
+    def forget(self, key: K) -> None:
+        with self._lock:
+            self.ready.pop(key, None)
+
     def _started(self, key: K, make: Callable[[], V]) -> _Fetch[V]:
         fetch, new = self._find(key, make)
         if new:

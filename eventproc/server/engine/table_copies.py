@@ -19,6 +19,7 @@ from typing import Any
 import msgspec
 
 from eventproc.model.errors import EventProcError, PositionError, summary
+from eventproc.model.registry.client import catalog_of
 from eventproc.model.timing import clock, wall_ms
 from eventproc.query.catalog.relations import Relation
 from eventproc.server.engine.backend import Backend
@@ -57,7 +58,11 @@ class TableCopy:
     def __init__(self, backend: Backend, relation: Relation, identity: str | None, shared: _Shared) -> None:
         self.relation, self.identity, self.users, self.used_at = relation, identity, 0, -_MAX_AGE
         self.opened_at, self.is_lost, self.is_large = clock(), False, False
-        self.name = f"{_digest(relation.name)}-{_digest((FORMAT, relation.with_registry(None), identity))}"
+        # A copy that has left out records is not used once they are wanted.
+        registry = relation.value_options.registry or relation.key_options.registry
+        skipped = sorted(catalog_of(registry).skipped_ids) if registry else []
+        contents = FORMAT, relation.with_registry(None), identity, *skipped
+        self.name = f"{_digest(relation.name)}-{_digest(contents)}"
         self._backend, self._share = backend, backend.turns.share(can_abandon=False)
         #: Rows before these offsets had been deleted from the topic when it came into use.
         self._floors: Sequence[int] = ()

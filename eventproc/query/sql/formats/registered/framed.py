@@ -1,6 +1,7 @@
 """What AVRO, PROTOBUF and JSON_SR share: each record starts with the id of its schema in a registry.
 
-What goes wrong with the registry is a RegistryError. That is none of UNREADABLE, so no record is skipped.
+What goes wrong with the registry is a RegistryError. That is none of UNREADABLE, so no record is skipped
+unless the operator has named its id.
 """
 
 import importlib
@@ -9,12 +10,13 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-from eventproc.model.errors import ConfigurationError, RegistryError, SerdeError
+from eventproc.model.errors import ConfigurationError, RegistryError, SerdeError, UnknownSchemaError
 from eventproc.model.registry.client import Catalog, catalog_of
 from eventproc.model.registry.fetches import Fetches
 from eventproc.model.registry.framing import HEADER_SIZE
 from eventproc.model.registry.schema import Schema
 from eventproc.model.serde import SCHEMA_PATIENCE
+from eventproc.model.timing import clock
 from eventproc.query.catalog.types import DataType, TypeMismatchError
 from eventproc.query.sql.coercion import matched
 from eventproc.query.sql.formats.base import ColumnTypeError, Format, Layout, Reader, Writer, column_coercer
@@ -26,6 +28,8 @@ _T = TypeVar("_T")
 NO_REGISTRY = "needs a schema registry; start the server with --registry URL, or set EVENTPROC_REGISTRY"
 #: In seconds. Queries share threads, so one that needs a schema for longer than this waits without one.
 PATIENCE = 0.02
+#: In seconds, how long an id is skipped before the registry is asked again: a later schema may get that id.
+_SKIP_RECHECK = 3.0
 
 
 class Framed(Format):
@@ -128,9 +132,21 @@ def _reader(format: Framed, layout: Layout) -> Reader:
     prepare = partial(_bare_row if format.is_bare(layout) else _row, layout)
 
     def make(id: int) -> Reader:
-        if (schema := format.schema(layout, id)).kind != format.kind:
+        try:
+            schema = format.schema(layout, id)
+        except UnknownSchemaError:
+            if id not in format.catalog(layout).skipped_ids:
+                raise
+            return partial(skip, id, clock() + _SKIP_RECHECK)
+        if schema.kind != format.kind:
             return partial(_refuse, f"it was written with schema {id}, which is {schema.kind}")
         return format.dialect().decoder(schema, prepare)
+
+    def skip(id: int, until: float, data: bytes) -> Any:
+        if clock() < until:
+            _refuse(f"the registry has no schema {id}, and the server has --skip-schema-id {id}")
+        readers.forget(data[:HEADER_SIZE])
+        return read(data)
 
     def read(data: bytes) -> Any:
         if (reader := readers.ready.get(header := data[:HEADER_SIZE])) is None:
