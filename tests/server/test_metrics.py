@@ -56,6 +56,8 @@ async def test_a_query_has_series_until_it_is_dropped(url, topic):
         assert found["query_records_skipped", query, skipped[0].reason] == 1
         assert (found["query_state", query, "RUNNING"], found["query_state", query, "ERROR"]) == (1, 0)
         assert (found["open_queries", "push"], found["open_queries", "pull"]) == (1, 0)
+        await server.ksql("PAUSE ALL;")
+        assert ("query_lag", query) not in await shows(server, {("query_tasks", query): 0})
         await server.ksql("TERMINATE ALL;")
         assert not [each for each in await scrape(server) if query in each]
 

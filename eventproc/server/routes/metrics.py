@@ -69,7 +69,8 @@ def _samples(node: ServerNode, request: Request) -> Samples:
         for state in _STATES:
             yield "query_state", query | {"state": state}, state == report.state
         yield "query_tasks", query, report.tasks
-        yield "query_lag", query, report.lag
+        if report.tasks:  # or a failing or paused query would look caught up
+            yield "query_lag", query, report.lag
         yield "query_events_in", query, report.events_in
         yield "query_rows_out", query, report.rows_out
         skipped = Counter[str]()
