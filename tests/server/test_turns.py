@@ -5,8 +5,11 @@ import threading
 
 import pytest
 
+from checkpoint_stores import InMemoryPartitionManager
 from eventproc.query.common.budget import charge, pause
+from eventproc.server.engine import persistent
 from eventproc.server.engine.turns import Turns
+from tests.support.inside_server import inside_server
 
 
 class Endless:
@@ -87,3 +90,19 @@ async def test_a_query_that_has_used_much_time_goes_on_beside_new_ones():
         for row in rows:
             row.stop = True
         await asyncio.gather(*tasks)
+
+
+async def test_persistent_queries_are_planned_outside_the_lane_of_look_ups(tmp_path, monkeypatch):
+    build_app, lanes = persistent.build_app, []
+
+    def watched(backend, *arguments):
+        lanes.append(len(backend.turns._slow.running))
+        return build_app(backend, *arguments)
+
+    monkeypatch.setattr(persistent, "build_app", watched)
+    async with inside_server(f"local://{tmp_path}/log", InMemoryPartitionManager()) as server:
+        await server.ksql(
+            "CREATE STREAM s (n INT) WITH (PARTITIONS = 1); CREATE STREAM t AS SELECT n FROM s;"
+        )
+        await until(lambda: lanes)
+    assert lanes[0] > 0

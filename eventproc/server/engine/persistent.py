@@ -290,7 +290,8 @@ class _QueryRunner:
         while not self.stopping:
             try:
                 await self._wait_for_readers(query)
-                self.app = await backend.compute(build_app, backend, query, self._causes)
+                share = backend.turns.share(is_brief=False)  # after a restart, all are planned at once
+                self.app = await backend.compute(build_app, backend, query, self._causes, share=share)
                 run_on(self.app, self._host)
                 async with self.app.running(self._guard, stop_timeout=_STOP_TIMEOUT):
                     self._error, failures = None, 0
