@@ -15,7 +15,7 @@ from eventproc.model.json_codec import encode_json
 from eventproc.model.keys import CANONICAL
 from eventproc.model.pydantic_json import encode_with_models
 from eventproc.model.serde import Serde, built_in, for_topic, only_bytes, schemas_of
-from eventproc.model.serdes import for_keys, format_name
+from eventproc.model.serde_forms import for_keys, format_name
 from eventproc.model.text import encode_text
 
 _MAX_WRITERS = 10_000

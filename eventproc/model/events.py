@@ -15,7 +15,7 @@ from eventproc.model.decoders import JSON_VALUES, TEXT_KEYS, Decoder, Failed
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.json_codec import ANY_JSON
 from eventproc.model.serde import Serde, SerdeLike
-from eventproc.model.serdes import optional_serde
+from eventproc.model.serde_forms import optional_serde
 from eventproc.model.text import decode_text, encode_text
 
 if TYPE_CHECKING:  # type checkers bring this module along, and Python 3.11 has no defaults for these

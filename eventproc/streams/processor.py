@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, final
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
 from eventproc.model.serde import Serde, SerdeLike
-from eventproc.model.serdes import (
+from eventproc.model.serde_forms import (
     PLAIN_DATA,
     encoder,
     for_state,

@@ -10,7 +10,8 @@ from typing import Any, Literal, Self, TypeVar, final
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import SerdeLike, for_topic
-from eventproc.model.serdes import READABLE, Serdes, optional_serde, required_serde
+from eventproc.model.serde_forms import READABLE, optional_serde, required_serde
+from eventproc.model.serdes import Serdes
 from eventproc.streams.planning.describe import as_mermaid, as_text
 from eventproc.streams.planning.graph import Node, Sink, Source, check_functions, check_name
 from eventproc.streams.planning.plan import Plan

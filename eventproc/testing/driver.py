@@ -12,7 +12,7 @@ from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData, Origin, make_event
 from eventproc.model.keys import CANONICAL
 from eventproc.model.serde import Serde, SerdeLike, for_topic, waiting_for_schemas
-from eventproc.model.serdes import READABLE, encoder, optional_serde, respeller
+from eventproc.model.serde_forms import READABLE, encoder, optional_serde, respeller
 from eventproc.model.timing import Duration, seconds, wall_ms
 from eventproc.streams.engine.engine import Engine
 from eventproc.streams.engine.inputs import Failure

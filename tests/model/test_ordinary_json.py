@@ -16,7 +16,7 @@ from eventproc import EventData
 from eventproc.ksql import BlockingClient, ClientOptions
 from eventproc.model import plain_data
 from eventproc.model.keys import CANONICAL
-from eventproc.model.serdes import for_keys
+from eventproc.model.serde_forms import for_keys
 from eventproc.query.common import encoding
 from eventproc.streams import SerdeError, Serdes, StreamsBuilder
 from eventproc.testing import TopologyTestDriver

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from eventproc.model.keys import CANONICAL, KeyFormat
-from eventproc.model.serdes import PLAIN_DATA, READABLE, for_keys, for_state, respeller
+from eventproc.model.serde_forms import PLAIN_DATA, READABLE, for_keys, for_state, respeller
 from eventproc.streams import Serdes, Windowed
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)

@@ -8,7 +8,8 @@ import pytest
 
 from eventproc import EventData
 from eventproc.model.keys import CANONICAL
-from eventproc.model.serdes import PLAIN_DATA, Serdes, for_keys
+from eventproc.model.serde_forms import PLAIN_DATA, for_keys
+from eventproc.model.serdes import Serdes
 from eventproc.streams.runtime import key_survey
 from eventproc.streams.runtime.key_survey import KeySurvey
 

@@ -16,7 +16,7 @@ from eventproc import ConfigurationError, EventData, FailurePolicy, RegistryErro
 from eventproc.logs.partitioner import Partitioner
 from eventproc.model.keys import CANONICAL
 from eventproc.model.serde import waiting_for_schemas
-from eventproc.model.serdes import for_keys, for_state, for_stored_keys, layout_of
+from eventproc.model.serde_forms import for_keys, for_state, for_stored_keys, layout_of
 from eventproc.streams import JoinWindow, Serdes, StreamsBuilder, Windows
 from eventproc.streams.engine.table_heads import TableHeads
 from eventproc.streams.runtime import restorer, run_context

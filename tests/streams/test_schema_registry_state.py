@@ -7,7 +7,7 @@ from uuid import UUID
 import pytest
 
 from eventproc import ConfigurationError, EventData, SchemaRegistry, SerdeError, Serdes
-from eventproc.model.serdes import PLAIN_DATA, for_state, for_stored_keys, format_name, same_partitioning
+from eventproc.model.serde_forms import PLAIN_DATA, for_state, for_stored_keys, format_name, same_partitioning
 from eventproc.streams import StreamsBuilder
 from tests.streams import test_schema_registry as base
 from tests.streams.test_schema_registry import ORDER, billed, bills, record, send_customers_and_orders

@@ -29,7 +29,7 @@ from eventproc.model.connection import ConnectionSettings, parse_connection
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.event_serdes import EventSerdes
 from eventproc.model.serde import SerdeLike
-from eventproc.model.serdes import required_serde
+from eventproc.model.serde_forms import required_serde
 from eventproc.model.timing import Duration, seconds
 
 Factory = Callable[[PartitionContext], PartitionProcessor]

@@ -9,7 +9,8 @@ from typing import Any
 from eventproc.model.keys import CANONICAL, Speller
 from eventproc.model.registry.framing import HEADER_SIZE
 from eventproc.model.serde import Serde, built_in
-from eventproc.model.serdes import Serdes, format_name
+from eventproc.model.serde_forms import format_name
+from eventproc.model.serdes import Serdes
 from eventproc.model.text import decode_text
 from eventproc.query.catalog.relations import Relation
 from eventproc.query.catalog.types import TypeMismatchError

@@ -4,7 +4,8 @@ from typing import Any, Self, final
 
 from eventproc.model.endpoints import check_topic
 from eventproc.model.serde import SerdeLike
-from eventproc.model.serdes import Serdes, for_stored_keys, required_serde
+from eventproc.model.serde_forms import for_stored_keys, required_serde
+from eventproc.model.serdes import Serdes
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.late import check_late_steps
 from eventproc.streams.dsl.stream import KStream

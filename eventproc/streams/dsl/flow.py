@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import Serde, SerdeLike
-from eventproc.model.serdes import (
+from eventproc.model.serde_forms import (
     PLAIN_DATA,
     for_state,
     for_stored_keys,

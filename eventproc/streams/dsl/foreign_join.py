@@ -10,7 +10,7 @@ from msgspec import msgpack
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import Serde, built_in
-from eventproc.model.serdes import for_stored_keys, format_name, layout_of
+from eventproc.model.serde_forms import for_stored_keys, format_name, layout_of
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.engine.step import Step
 from eventproc.streams.operators.foreign_join import ForeignJoin, Reply, Request, Side

@@ -10,7 +10,8 @@ from eventproc.model.copies import copy_of
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.plain_data import Windowed
 from eventproc.model.serde import SerdeLike
-from eventproc.model.serdes import Serdes, layout_of
+from eventproc.model.serde_forms import layout_of
+from eventproc.model.serdes import Serdes
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.late import LateSource
 from eventproc.streams.dsl.table import KTable, aggregated

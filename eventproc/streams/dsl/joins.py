@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import Serde
-from eventproc.model.serdes import layout_of, same_partitioning
+from eventproc.model.serde_forms import layout_of, same_partitioning
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.late import LateSource
 from eventproc.streams.dsl.table import GlobalKTable, KTable, past_of

@@ -12,7 +12,7 @@ from eventproc.logs.base import MAX_PARTITIONS
 from eventproc.model.checks import whole_number
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import SerdeLike
-from eventproc.model.serdes import same_partitioning
+from eventproc.model.serde_forms import same_partitioning
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.grouped import KGroupedStream
 from eventproc.streams.dsl.joins import join_streams, join_table, late_for_join

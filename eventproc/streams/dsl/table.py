@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, final
 
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import SerdeLike, built_in
-from eventproc.model.serdes import Serdes, format_name, layout_of, pair_serde, same_partitioning
+from eventproc.model.serde_forms import format_name, layout_of, pair_serde, same_partitioning
+from eventproc.model.serdes import Serdes
 from eventproc.streams.dsl.flow import Flow
 from eventproc.streams.dsl.foreign_join import join_by_foreign_key, with_key
 from eventproc.streams.operators import table_join, tables

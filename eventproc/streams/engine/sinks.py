@@ -4,7 +4,7 @@ from typing import Any
 
 from eventproc.model.events import make_event
 from eventproc.model.json_codec import may_hold_non_finite
-from eventproc.model.serdes import fast_path, for_keys, serialize_error
+from eventproc.model.serde_forms import fast_path, for_keys, serialize_error
 from eventproc.streams.engine.stamps import HEADER, STAMP, Extras, encode_extras
 from eventproc.streams.engine.step import StepContext
 from eventproc.streams.engine.stream_time import StreamTime

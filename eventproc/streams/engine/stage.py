@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eventproc.model.events import EventData
-from eventproc.model.serdes import fast_path
+from eventproc.model.serde_forms import fast_path
 from eventproc.streams.engine.call_queue import CallQueue, WhileRoom
 from eventproc.streams.engine.dated_ahead import DATED_AHEAD
 from eventproc.streams.engine.inputs import Deadline, Failure, SourceStep, StageInput

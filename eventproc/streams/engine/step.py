@@ -8,7 +8,7 @@ from typing import Any
 from eventproc.model.events import EventData
 from eventproc.model.keys import CANONICAL, KeyFormat
 from eventproc.model.serde import Serde
-from eventproc.model.serdes import encoder, for_keys
+from eventproc.model.serde_forms import encoder, for_keys
 from eventproc.streams.engine.inputs import StageInput
 from eventproc.streams.engine.stream_time import StreamTime, TimeSource
 from eventproc.streams.engine.table_heads import TableHeads

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from eventproc.model import plain_data
 from eventproc.model.errors import ConfigurationError
-from eventproc.model.serdes import PLAIN_DATA
+from eventproc.model.serde_forms import PLAIN_DATA
 from eventproc.streams.engine.step import Step
 from eventproc.streams.records import END, NEVER
 from eventproc.streams.state.store import Store

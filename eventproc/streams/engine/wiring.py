@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from eventproc.model.serdes import for_counting
+from eventproc.model.serde_forms import for_counting
 from eventproc.streams.engine.call_queue import CallQueue
 from eventproc.streams.engine.fan_out import connect
 from eventproc.streams.engine.inputs import SourceStep, StageInput

@@ -10,7 +10,7 @@ from typing import Any
 
 from eventproc.model.copies import copy_of
 from eventproc.model.serde import Serde
-from eventproc.model.serdes import state_decoder
+from eventproc.model.serde_forms import state_decoder
 from eventproc.streams.engine.step import Step
 from eventproc.streams.operators.late import LateChannel, reporter
 from eventproc.streams.operators.stateless import Function

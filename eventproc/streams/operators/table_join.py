@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from eventproc.model.copies import copy_of
 from eventproc.model.serde import Serde
-from eventproc.model.serdes import state_decoder
+from eventproc.model.serde_forms import state_decoder
 from eventproc.streams.engine.step import Step
 from eventproc.streams.operators.stateless import Function
 from eventproc.streams.operators.table_history import History, VersionedTable

@@ -7,7 +7,7 @@ from typing import Any
 from eventproc.model.copies import IMMUTABLE, copy_of
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import Serde
-from eventproc.model.serdes import state_decoder
+from eventproc.model.serde_forms import state_decoder
 from eventproc.streams.engine.step import Step
 from eventproc.streams.operators.stateless import Function, as_pair
 from eventproc.streams.operators.table_history import ROW_TIME, ReplacedRows

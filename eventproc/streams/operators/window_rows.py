@@ -12,7 +12,7 @@ from typing import Any, Generic
 
 from eventproc.model.plain_data import Windowed
 from eventproc.model.serde import Serde
-from eventproc.model.serdes import state_decoder
+from eventproc.model.serde_forms import state_decoder
 from eventproc.streams.engine.step import Step
 from eventproc.streams.records import K, V, as_timestamp
 from eventproc.streams.state.timer_queue import TIME_BYTES, time_at, time_bytes

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from eventproc.model.serde import built_in
-from eventproc.model.serdes import for_stored_keys
+from eventproc.model.serde_forms import for_stored_keys
 from eventproc.streams.planning.graph import Node, Operator, Repartition, Source
 from eventproc.streams.records import Forward
 

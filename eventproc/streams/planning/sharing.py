@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from eventproc.model.serdes import is_custom
+from eventproc.model.serde_forms import is_custom
 from eventproc.streams.planning.graph import Node, Repartition, Sink
 from eventproc.streams.planning.plan import Plan
 

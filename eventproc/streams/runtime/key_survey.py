@@ -17,7 +17,8 @@ from eventproc.logs.buffers import wait_for_event
 from eventproc.model.errors import EventProcError, PositionError
 from eventproc.model.keys import KeyFormat
 from eventproc.model.serde import Serde
-from eventproc.model.serdes import PLAIN_DATA, Serdes, for_keys, format_name
+from eventproc.model.serde_forms import PLAIN_DATA, for_keys, format_name
+from eventproc.model.serdes import Serdes
 from eventproc.streams.planning.graph import Sink
 from eventproc.streams.planning.plan import Plan
 

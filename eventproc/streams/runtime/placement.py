@@ -25,7 +25,7 @@ from eventproc.model.connection import PartitionerChoice
 from eventproc.model.errors import EventProcError
 from eventproc.model.keys import KeyFormat
 from eventproc.model.serde import schemas_of
-from eventproc.model.serdes import format_name, respeller
+from eventproc.model.serde_forms import format_name, respeller
 from eventproc.streams.errors import START_AGAIN, PlacementError
 from eventproc.streams.planning.graph import Source, StoreSpec
 from eventproc.streams.planning.moves import stateful_sources

@@ -17,7 +17,7 @@ from eventproc.logs.sampling import sample
 from eventproc.model.errors import LogError, RegistryError, UnknownSchemaError
 from eventproc.model.events import EventData
 from eventproc.model.serde import schemas_of
-from eventproc.model.serdes import format_name, respeller
+from eventproc.model.serde_forms import format_name, respeller
 from eventproc.model.timing import doubling_pause
 from eventproc.streams.planning.graph import LookUp, StoreSpec
 from eventproc.streams.runtime.changelog_ends import ChangelogEnds

@@ -12,7 +12,7 @@ from eventproc.logs.placement import name_of
 from eventproc.model.errors import ConfigurationError, StoreError, TopicExistsError, TopicNotFoundError
 from eventproc.model.keys import CANONICAL
 from eventproc.model.positions import EventPosition
-from eventproc.model.serdes import layout_of
+from eventproc.model.serde_forms import layout_of
 from eventproc.streams.engine.watermarks import FORMAT
 from eventproc.streams.errors import START_AGAIN
 from eventproc.streams.planning.ordering import Ordering, watermark_topic

@@ -8,7 +8,7 @@ from eventproc.logs.partitioner import Partitioner
 from eventproc.model.connection import PartitionerChoice
 from eventproc.model.keys import CANONICAL, KeyFormat
 from eventproc.model.serde import Serde
-from eventproc.model.serdes import encoder, for_keys
+from eventproc.model.serde_forms import encoder, for_keys
 from eventproc.streams.errors import LocalStateError, StateUnavailableError
 from eventproc.streams.records import K, V
 from eventproc.streams.state.file import Table
