@@ -24,7 +24,9 @@ class StateUnavailableError(EventProcError):
         address: str | None = None,
     ) -> None:
         super().__init__(*args, setting=setting)
-        self.partition_id, self.worker, self.address = partition_id, worker, address
+        self.partition_id = partition_id
+        self.worker = worker
+        self.address = address
 
 
 class PartitionCountError(ConfigurationError):
