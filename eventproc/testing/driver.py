@@ -25,7 +25,7 @@ from eventproc.streams.planning.ordering import Ordering
 from eventproc.streams.planning.partitioning import partition_counts
 from eventproc.streams.planning.plan import Plan
 from eventproc.streams.records import MAX_AHEAD_MS, as_timestamp
-from eventproc.streams.state.file import StateFile
+from eventproc.streams.state.file import StateFile, Table
 from eventproc.streams.state.store import CacheBudget, Store
 from eventproc.streams.state.views import CommittedStores
 from eventproc.streams.topology import Topology, nodes_of
@@ -187,10 +187,9 @@ class TopologyTestDriver:
     def store(self, name: str) -> Any:
         """Return a read-only view of the named store, like `StreamsApp.store` but over all partitions."""
         spec = self._plan.store_named(name)
-        owners = [self._globals] if spec in self._globals else self._stores
-        tables = {n: stores[spec].table for n, stores in enumerate(owners) if spec in stores}
         assert spec.view is not None
-        return spec.view(CommittedStores(name, spec.partitioned_by, lambda: (len(tables), tables)))
+        # Through `self`, so that the view keeps the driver alive, and so its state open.
+        return spec.view(CommittedStores(name, spec.partitioned_by, lambda: self._tables_of(spec)))
 
     @waiting_for_schemas()
     def restart(self) -> None:
@@ -202,6 +201,11 @@ class TopologyTestDriver:
         if file := getattr(self, "_file", None):
             file.close()
             self._calls.close()
+
+    def _tables_of(self, spec: StoreSpec) -> tuple[int, dict[int, Table]]:
+        owners = [self._globals] if spec in self._globals else self._stores
+        tables = {n: stores[spec].table for n, stores in enumerate(owners) if spec in stores}
+        return len(tables), tables
 
     def _new_store(self, spec: StoreSpec, partition: int) -> Store:
         return Store(self._file.table(f"{self._plan.store_names[spec]}/{partition}"), CacheBudget())

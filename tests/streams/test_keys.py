@@ -1,5 +1,6 @@
 """Equal values are one key, in every step."""
 
+import gc
 import itertools
 
 import pytest
@@ -112,3 +113,11 @@ def test_in_an_output_topic(serde):
     written = fed(builder, "in").read("out", key_serde=Serdes.bytes)
     assert [each.key for each in written] == [SPELLINGS[0]] * 4
     assert len({each.partition_id for each in written}) == 1
+
+
+def test_a_store_can_be_read_after_its_driver_has_gone_out_of_scope():
+    builder = StreamsBuilder()
+    keyed(builder, "in", "json").group_by_key().count(name="counts")
+    store = fed(builder, "in").store("counts")
+    gc.collect()
+    assert store.get(ANOTHER_ORDER) == fed(builder, "in").store("counts").get(ANOTHER_ORDER) > 0
