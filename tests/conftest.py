@@ -36,6 +36,11 @@ LONGEST = [
     "release/test_packaging.py",
     "docs/test_site.py",
     "docs/test_walkthroughs.py",
+    "release/test_upgrade.py",
+    "server/test_dashboard.py",
+    "server/test_fleet.py",
+    "streams/runtime/test_time.py",
+    "testing/test_conformance.py",
 ]
 
 

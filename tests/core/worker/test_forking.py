@@ -12,7 +12,7 @@ import httpx
 import pytest
 from celery import Celery
 
-from eventproc import EventData, EventHubClient
+from eventproc import EventData, EventHubClient, EventPosition
 from tests.conftest import on_clouds, on_logs
 from tests.support.helpers import until
 from tests.support.query_server import running_server
@@ -43,7 +43,11 @@ async def test_parent_and_children_send_through_one_client(url, topic, client):
     await client.create_topic()
     rounds = {"parent": int(await program("send_while_forking", url, topic))}
     rounds |= {f"child{n}": 5 for n in range(4)}
-    stored = await texts(client)
+    await client.send(EventData("last"))  # commit markers take offsets, so the end tells no count
+    stored = []
+    async with client.create_consumer("g", 0, EventPosition.earliest()) as consumer:
+        while "last" not in stored:
+            stored += [event.text() for event in await consumer.receive_batch(1000)]
     for name, count in rounds.items():
         expected = [f"{name} {how} {n}" for n in range(count) for how in ("sent", "committed")]
         assert [text for text in stored if text.startswith(name)] == expected
