@@ -2,9 +2,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# These have deadlines to meet and leases to keep, so they get the machine to themselves.
+# These have deadlines to meet and leases to keep, so they run last, one at a time.
 ALONE := tests/core/processor/test_busy_handlers.py tests/core/worker/test_fleet.py \
 	tests/long/chaos/test_chaos.py tests/long/chaos_streams/test_chaos.py
+# These only compute, so at the lowest priority they use the time in which those wait.
+BESIDE := tests/long/simulation tests/release/test_packaging.py tests/query/epl/test_properties.py \
+	tests/core/test_typed_options.py tests/query/sql/test_against_sqlite.py
 
 .PHONY: demo check test compile soak chaos chaos-postgres chaos-streams parity lint bench docs
 
@@ -18,8 +21,10 @@ test: compile
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -m "not extra" -n 4 --dist loadfile --no-loadscope-reorder $(ALONE:%=--ignore %)
-	$(BIN)/python -m pytest -m "not extra" $(ALONE)
+	$(BIN)/python -m pytest -m "not extra" -n 3 --dist loadfile --no-loadscope-reorder $(addprefix --ignore ,$(ALONE) $(BESIDE))
+	nice -n 19 $(BIN)/python -m pytest -m "not extra" $(BESIDE) & beside=$$!; \
+	$(BIN)/python -m pytest -m "not extra" $(ALONE); alone=$$?; \
+	wait $$beside && exit $$alone
 endif
 
 # Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source anew.

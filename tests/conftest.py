@@ -30,10 +30,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 #: These start first, or one process would still be at them long after the others have finished.
 LONGEST = [
-    "long/simulation/test_simulation.py",
     "checkpoint_stores/test_object_stores.py",
     "docs/test_samples.py",
-    "release/test_packaging.py",
     "docs/test_site.py",
     "docs/test_walkthroughs.py",
     "release/test_upgrade.py",

@@ -28,7 +28,7 @@ from eventproc import (
 )
 from eventproc.coordination.records import Keys
 from tests import FIXTURES, ROOT
-from tests.conftest import on_clouds, started
+from tests.conftest import extra, on_clouds, started
 from tests.support.helpers import QUICK, checkpoint, fill, numbered, recorder, run_to_end, until
 from tests.support.http_proxy import Reply, refusal
 from tests.support.object_stores import ACCOUNT, ACCOUNT_KEY, running_azurite
@@ -348,7 +348,7 @@ def test_a_large_blob_replaced_between_its_parts_is_not_taken_for_absent(cloud):
         BlobPartitionManager(container).read("k")
 
 
-@on_clouds()
+@on_clouds("s3-proxied", extra("blob-proxied"))
 @pytest.mark.parametrize("partitions", [32, pytest.param(1024, marks=pytest.mark.extra)])
 async def test_a_quiet_group_makes_two_requests_per_worker_per_interval(cloud, client, errors, partitions):
     await client.create_topic(partitions)

@@ -19,7 +19,7 @@ import pytest
 
 from eventproc import EventData, EventHubClient, EventPosition
 from tests import ROOT
-from tests.conftest import on_clouds, on_logs
+from tests.conftest import extra, on_clouds, on_logs
 from tests.support.helpers import until
 from tests.support.query_server import running_server
 from tests.support.servers import free_ports
@@ -77,7 +77,7 @@ def get(port, path):
     return {}
 
 
-@on_logs("local", "kafka")
+@on_logs(extra("local"), "kafka")
 async def test_the_samples(sample, tmp_path):
     def nightly():
         return sum(map(int, re.findall(r": (\d+) orders", output_of(sample("nightly_job")))))

@@ -19,7 +19,7 @@ from checkpoint_stores import FilePartitionManager
 from eventproc.coordination.groups import GroupReader, list_groups
 from eventproc.ksql import BlockingClient, ClientOptions, KsqlError
 from tests import FIXTURES
-from tests.conftest import on_clouds
+from tests.conftest import extra, on_clouds
 from tests.support.servers import free_ports
 from tests.support.sql import eventually
 
@@ -291,7 +291,7 @@ def test_an_endless_sample_reaches_its_result(current, samples, name):
         assert any(ENDLESS[name] in line for line in process.stdout)
 
 
-@pytest.mark.parametrize("name", FINITE)
+@pytest.mark.parametrize("name", [extra(name) if name == "demo" else name for name in FINITE])
 def test_a_finite_sample_ends_with_its_result(current, samples, name):
     assert re.search(FINITE[name], current.run(samples[name]), re.MULTILINE)
 

@@ -14,6 +14,7 @@ from eventproc.query import QueryEngine
 from eventproc.query.catalog.store import CatalogStore
 from eventproc.server.engine.command_log import CatalogState
 from eventproc.server.engine.schema_admin import SchemaAdmin, Upload
+from tests.conftest import extra
 from tests.support import cli as support
 from tests.support import object_stores
 from tests.support.query_server import running_server
@@ -37,7 +38,7 @@ def everything(manager):
     return {key: manager.read(key)[0] for key in manager.list("catalog/topics/")}
 
 
-@pytest.fixture(params=["file", "blob", pytest.param("s3", marks=pytest.mark.extra)])
+@pytest.fixture(params=["file", extra("blob"), extra("s3")])
 def store(request, tmp_path, monkeypatch):
     if request.param == "file":
         yield f"file://{tmp_path}/store"

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.conftest import space_for
+from tests.conftest import extra, space_for
 from tests.support.fleet import Fleet
 from tests.support.fleet_worker import CHECKPOINT_INTERVAL, INTERVAL, LEASE
 from tests.support.http_proxy import Unreliable
@@ -14,7 +14,8 @@ from tests.support.http_proxy import Unreliable
 SETUPS = [
     ("local", "file"),
     pytest.param("local", "postgres", marks=pytest.mark.extra),
-    *(("kafka", store) for store in ("blob-proxied", "s3-proxied")),
+    ("kafka", "blob-proxied"),
+    extra("kafka", "s3-proxied"),  # the chaos test freezes and pauses workers on S3
     # The runs above make the same checks on the same log and stores.
     *(pytest.param("kafka", store, marks=pytest.mark.extra) for store in ("file", "blob", "s3")),
 ]
@@ -100,7 +101,7 @@ async def test_after_kill_9_the_partitions_run_again_in_time_and_nothing_is_lost
     assert all(before.items() <= w.owned().items() for before, w in zip(kept, survivors, strict=True))
 
 
-@pytest.mark.parametrize("in_handler", [True, False], ids=["with an event in flight", "at any point"])
+@pytest.mark.parametrize("in_handler", [True, extra(False)], ids=["with an event in flight", "at any point"])
 async def test_a_frozen_worker_does_no_more_under_its_old_lease(fleet, in_handler):
     frozen, other = workers = await fleet.add(2)
     await fleet.even(workers)
