@@ -1,11 +1,11 @@
 """How the runtime waits for a schema that the work thread has stopped waiting for."""
 
 import asyncio
-from contextlib import suppress
 from copy import copy
 
 from eventproc.core.worker.lease_guard import Gate, LeaseGuard
 from eventproc.model.errors import SchemaPendingError
+from eventproc.model.event_serdes import when_done
 
 
 def pending_in(error: BaseException | None) -> SchemaPendingError | None:
@@ -19,13 +19,8 @@ def pending_in(error: BaseException | None) -> SchemaPendingError | None:
 
 async def fetch_failure(pending: SchemaPendingError, guard: LeaseGuard | None = None) -> Exception | None:
     """Wait until the fetch has ended, or `guard` ends the work. Return the fetch's error, if it has one."""
-    loop, fetch, ended = asyncio.get_running_loop(), pending.fetch, asyncio.Event()
-
-    def wake(_: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(ended.set)
-
-    fetch.add_done_callback(wake)
+    fetch, ended = pending.fetch, asyncio.Event()
+    when_done(fetch, ended)
     while not fetch.done():
         if guard and not guard.allows(Gate.WORK):
             return None
