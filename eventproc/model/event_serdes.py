@@ -14,6 +14,7 @@ from eventproc.model.events import EventData, Origin, Unencoded, make_event
 from eventproc.model.json_codec import encode_json
 from eventproc.model.keys import CANONICAL
 from eventproc.model.pydantic_json import encode_with_models
+from eventproc.model.registry.fetches import result_of
 from eventproc.model.serde import Serde, built_in, for_topic, only_bytes, schemas_of
 from eventproc.model.serde_forms import for_keys, format_name
 from eventproc.model.text import encode_text
@@ -93,7 +94,7 @@ class EventSerdes:
                 return self.encode(events, topic)
             except SchemaPendingError as pending:
                 fetch = pending.fetch
-            _raise_failure(fetch)
+            result_of(fetch)  # raises if it failed
 
     async def encode_async(self, events: Sequence[EventData], topic: str) -> list[EventData]:
         """Pass a `snapshot`, since the values can change while this waits."""
@@ -103,7 +104,7 @@ class EventSerdes:
             except SchemaPendingError as pending:
                 fetch = pending.fetch
             await ended(fetch)
-            _raise_failure(fetch)
+            result_of(fetch)  # raises if it failed
 
     def _write(self, serde: Serde[Any], topic: str, part: str, given: object) -> bytes:
         if (write := self._writers.get((serde, topic, part))) is None:
@@ -164,11 +165,6 @@ def when_done(fetch: Future[object], event: asyncio.Event) -> None:
             loop.call_soon_threadsafe(event.set)
 
     fetch.add_done_callback(wake)
-
-
-def _raise_failure(fetch: Future[object]) -> None:
-    if error := fetch.exception():
-        raise type(error)(*error.args)  # a shared error would collect every caller's traceback
 
 
 def _text_key(key: object) -> bytes:

@@ -63,7 +63,7 @@ class Fetches(Generic[K, V]):
             left = max(0.0, fetch.began + patience - clock())
             if not wait([fetch.future], None if left == math.inf else left).done:
                 raise SchemaPendingError("the schema registry has not answered yet", fetch=fetch.future)  # type: ignore[arg-type]
-            return _outcome(fetch.future)
+            return result_of(fetch.future)
         if not has_running_loop():
             return self.wait(key, make)
         if not (future := self.start(key, make)).done():
@@ -72,12 +72,12 @@ class Fetches(Generic[K, V]):
                 "asyncio.wrap_future(error.fetch) and try again, or make this call in asyncio.to_thread",
                 fetch=future,  # type: ignore[arg-type]
             )
-        return _outcome(future)
+        return result_of(future)
 
     def wait(self, key: K, make: Callable[[], V]) -> V:
         fetch, _ = self._find(key, make)
         self._run(key, fetch)  # also if it is queued: all the threads may be waiting for it
-        return _outcome(fetch.future)
+        return result_of(fetch.future)
 
     def start(self, key: K, make: Callable[[], V]) -> Future[V]:
         return self._started(key, make).future
@@ -135,7 +135,7 @@ class Fetches(Generic[K, V]):
         fetch.future.set_exception(error)
 
 
-def _outcome(future: Future[V]) -> V:
+def result_of(future: Future[V]) -> V:
     if error := future.exception():
         raise type(error)(*error.args)  # a shared error would collect every caller's traceback
     return future.result()
