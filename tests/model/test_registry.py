@@ -373,6 +373,8 @@ def test_a_missing_package_names_its_extra(registry, monkeypatch, package, modul
         name for name in sys.modules if name.startswith((package, f"eventproc.model.registry.{module}"))
     ]:
         monkeypatch.delitem(sys.modules, name)
+    # The failed import leaves a new, empty package on its parent, where later tests would find it.
+    monkeypatch.delattr("eventproc.model.registry.avro", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ConfigurationError, match=f"needs the {extra}"):
         call(client)
