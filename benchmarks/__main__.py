@@ -37,6 +37,7 @@ def parse_options() -> argparse.Namespace:
     add("--broker", metavar="HOST:PORT", help="use this broker, and the topics that earlier runs filled")
     add("--data", type=Path, metavar="DIRECTORY", help="keep the embedded logs here for later runs")
     add("--batch-bytes", type=int, default=topics.BATCH_BYTES, help="in filled topics; default: %(default)s")
+    add("--only", type=re.compile, default="", metavar="PATTERN", help="run those whose labels match")
     add("--skip", type=re.compile, metavar="PATTERN", help="leave out the contenders whose labels match")
     add("--profile", action="store_true", help="show where eventproc's CPU goes, and compare nothing")
     add("--output", type=Path, default=RESULTS, metavar="FILE", help="default: %(default)s")
@@ -49,7 +50,8 @@ def parse_options() -> argparse.Namespace:
 
 
 def chosen(suite: Suite, options: argparse.Namespace) -> list[Contender]:
-    return [each for each in suite.contenders if not (options.skip and options.skip.search(each.label))]
+    wanted = [each for each in suite.contenders if options.only.search(each.label)]
+    return [each for each in wanted if not (options.skip and options.skip.search(each.label))]
 
 
 def measure(suite: Suite, contenders: list[Contender], rounds: int) -> dict[str, Any]:

@@ -98,14 +98,17 @@ class Testbed(ExitStack):
                 )
 
     @contextmanager
-    def empty_topic(self, expected: int) -> Iterator[dict[str, Any]]:
-        """A new topic for one run. Raises unless it holds `expected` events afterwards."""
+    def empty_topic(self, expected: int | tuple[int, int]) -> Iterator[dict[str, Any]]:
+        """A new topic for one run. Raises unless it then has the `expected` count, or count and checksum."""
         place = self.address, f"{topics.PREFIX}-{uuid.uuid4().hex[:12]}"
         asyncio.run(topics.create(*place, workload.PARTITIONS))
         try:
             asyncio.run(topics.count(*place, workload.PARTITIONS))
             yield {"address": place[0], "topic": place[1]}
-            verify("events in the topic", asyncio.run(topics.count(*place, workload.PARTITIONS)), expected)
+            if isinstance(expected, int):
+                verify("events sent", asyncio.run(topics.count(*place, workload.PARTITIONS)), expected)
+            else:
+                self.verify_topic(place[1], expected)
         finally:
             asyncio.run(topics.delete(*place))
 
@@ -153,7 +156,8 @@ def _source(address: str, content: Content) -> dict[str, Any]:
         "topic": content.name,
         "partitions": content.partitions,
         "per_partition": content.per_partition,
-        "body_bytes": content.body_bytes,
+        "body_bytes": content.body_bytes + sum(len(value) for _, value in content.headers_of(0)),
+        "end": content.end,
     }
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
@@ -25,6 +26,10 @@ BATCH_BYTES = 16_384
 _BATCH_HEADER = 61
 _FRAMING = 10
 _TOPIC_EXISTS = 36
+_WRITERS = 8
+_COMMITS_PER_ABORT = 10
+
+_Batch = tuple[int, list[tuple[bytes, bytes]]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,11 @@ class Content:
     unique_keys: bool = False
     #: "avro" or "protobuf", for orders in a registry's format. Then `body_bytes` is their longest.
     format: str | None = None
+    #: Bodies are filled with items, and not with spaces.
+    itemized: bool = False
+    headers: bool = False
+    #: Each transaction writes one batch to each partition. Aborted ones come on top of `per_partition`.
+    transactions: bool = False
 
     @property
     def name(self) -> str:
@@ -45,6 +55,9 @@ class Content:
         return (
             f"{PREFIX}-{shape}-{self.batch_bytes}-{self.compression or 'plain'}"
             + "-unique" * self.unique_keys
+            + "-itemized" * self.itemized
+            + "-headers" * self.headers
+            + "-transactions" * self.transactions
             + (f"-{self.format}" if self.format else "")
         )
 
@@ -55,17 +68,41 @@ class Content:
     @property
     def per_batch(self) -> int:
         key = workload.unique_key(0) if self.unique_keys else workload.key(0)
-        return max(1, (self.batch_bytes - _BATCH_HEADER) // (self.body_bytes + len(key) + _FRAMING))
+        headers = sum(len(name) + len(value) + 2 for name, value in self.headers_of(0))
+        size = self.body_bytes + len(key) + headers + _FRAMING
+        return max(1, (self.batch_bytes - _BATCH_HEADER) // size)
+
+    @property
+    def transacted(self) -> int:
+        """How many of a partition's batches are in committed transactions.
+
+        The last is in none, since readers differ on whether they go past a final marker.
+        """
+        return (self.per_partition - 1) // self.per_batch * self.transactions
+
+    @property
+    def end(self) -> int:
+        """Each partition's end offset. Markers and aborted events have offsets too."""
+        aborted = self.transacted // _COMMITS_PER_ABORT
+        return self.per_partition + self.transacted + aborted * (self.per_batch + 1)
+
+    def headers_of(self, number: int) -> list[tuple[str, bytes]]:
+        return workload.headers(number) if self.headers else []
 
     def __str__(self) -> str:
+        full = f"in batches of {round(self.batch_bytes / 1024, 1):,g} KiB ({self.per_batch:,} events)"
+        batches = full if self.per_batch > 1 else "one in each batch"
         return (
             f"{self.events:,} keyed events of {'up to ' * bool(self.format)}{self.body_bytes:,} bytes in "
             f"{self.partitions:,} partitions, "
-            f"in batches of {self.batch_bytes / 1024:,.0f} KiB ({self.per_batch:,} events), "
-            f"{self.compression or 'uncompressed'}"
+            f"{batches}, {self.compression or 'uncompressed'}"
+            + ", with five headers each"
+            * self.headers
+            + f". {_WRITERS} producers wrote a batch to each partition in each transaction, and aborted one "
+            f"for every {_COMMITS_PER_ABORT} that they committed" * self.transactions
         )
 
-    def batches(self) -> Iterator[tuple[int, list[tuple[bytes, bytes]]]]:
+    def batches(self) -> Iterator[_Batch]:
         """Full batches, as a busy producer writes them. Left to a timer, their size would follow the load."""
         keys, rng, first = _keys_by_partition(self.partitions), random.Random(0), 0
         for offset in range(0, self.per_partition, self.per_batch):
@@ -74,6 +111,8 @@ class Content:
                 numbers = range(first, first + count)
                 if self.format:
                     bodies = [framed_orders.body(self.format, n) for n in numbers]
+                elif self.itemized:
+                    bodies = [workload.itemized(n, self.body_bytes) for n in numbers]
                 else:
                     bodies = [workload.body(n).ljust(self.body_bytes) for n in numbers]
                 if self.unique_keys:
@@ -179,7 +218,7 @@ async def fill_kafka(address: str, content: Content) -> None:
     """Written by aiokafka, so that no change to eventproc's producer can change what the readers get."""
     await create(address, content.name, content.partitions)
     held = await count(address, content.name, content.partitions)
-    if held == content.events:
+    if held == content.end * content.partitions:
         return
     if held:  # an earlier fill was cut short
         await delete(address, content.name)
@@ -187,20 +226,48 @@ async def fill_kafka(address: str, content: Content) -> None:
             await asyncio.sleep(0.5)
         await count(address, content.name, content.partitions)
     print(f"filling Kafka with {content}", file=sys.stderr)
-    async with AIOKafkaProducer(
+    batches, numbers, turns = content.batches(), itertools.count(), iter(range(1, content.transacted + 1))
+    new_producer = partial(
+        AIOKafkaProducer,
         bootstrap_servers=address,
         enable_idempotence=True,
         max_batch_size=content.batch_bytes,
         compression_type=content.compression,
-    ) as producer:
+    )
+
+    async def write(producer: AIOKafkaProducer, some: Iterable[_Batch]) -> None:
         sent = []
-        for partition, records in content.batches():
+        for partition, records in some:
             batch = producer.create_batch()
             for key, body in records:
-                if batch.append(key=key, value=body, timestamp=None) is None:
+                headers = content.headers_of(next(numbers))
+                if batch.append(key=key, value=body, timestamp=None, headers=headers) is None:
                     raise RuntimeError(f"{content.per_batch} events do not fit in a batch")
             sent.append(await producer.send_batch(batch, content.name, partition=partition))
         await asyncio.gather(*sent)
+
+    async def transact(writer: int) -> None:
+        async with new_producer(transactional_id=f"{content.name}-{writer}") as producer:
+            for turn in turns:
+                some = list(itertools.islice(batches, content.partitions))
+                if turn % _COMMITS_PER_ABORT == 0:
+                    await producer.begin_transaction()
+                    # Shorter bodies, so that a reader's total shows any that it was given.
+                    await write(producer, [(at, [(key, body[1:]) for key, body in r]) for at, r in some])
+                    await producer.abort_transaction()
+                async with producer.transaction():
+                    await write(producer, some)
+
+    if content.transacted:
+        await asyncio.gather(*map(transact, range(_WRITERS)))
+        rest = content.per_partition - content.transacted * content.per_batch
+        async with asyncio.timeout(60):  # markers are written after their commit has returned
+            while await count(address, content.name, content.partitions) < (
+                (content.end - rest) * content.partitions
+            ):
+                await asyncio.sleep(0.1)
+    async with new_producer() as producer:
+        await write(producer, batches)
 
 
 async def create_embedded(url: str, name: str, partitions: int) -> None:

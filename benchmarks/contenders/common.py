@@ -16,7 +16,10 @@ class Source:
     topic: str
     partitions: int
     per_partition: int
+    #: With the values of the headers, if there are any.
     body_bytes: int
+    #: Each partition's end offset.
+    end: int
 
     @property
     def events(self) -> int:
@@ -28,7 +31,7 @@ class Source:
 
     def verify(self, size: int, positions: list[int | None]) -> None:
         verify("bytes of bodies", size, self.size)
-        verify("final positions", positions, [self.per_partition] * self.partitions)
+        verify("final positions", positions, [self.end] * self.partitions)
 
 
 class Orders:

@@ -35,6 +35,15 @@ class Dated(Summing):
         self.update_checkpoint(event)
 
 
+class Headers(Summing):
+    async def process_event(self, event: EventData) -> None:
+        size = len(event.body)
+        for value in event.headers.values():
+            size += len(value.decode())
+        self.total += size
+        self.update_checkpoint(event)
+
+
 class Plain(Summing):
     def process_event(self, event: EventData) -> None:
         self.total += len(event.body)
@@ -85,6 +94,7 @@ class Copying(Summing):
 HANDLERS = {
     "each": Each,
     "dated": Dated,
+    "headers": Headers,
     "plain": Plain,
     "batches": Batches,
     "flushing": Flushing,

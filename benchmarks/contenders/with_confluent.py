@@ -22,15 +22,23 @@ def bare_consumer(topic: Source, settings: dict[str, Any]) -> tuple[Consumer, li
     return consumer, [TopicPartition(topic.topic, number, 0) for number in range(topic.partitions)]
 
 
-def read(source: dict[str, Any], at_once: int, settings: dict[str, Any]) -> Figures:
+def read(source: dict[str, Any], at_once: int, settings: dict[str, Any], handler: str = "each") -> Figures:
     topic, meter, total = Source(**source), Meter(), 0
     consumer, partitions = bare_consumer(topic, settings)
     meter.start()
     consumer.assign(partitions)
     while (left := topic.size - total) > 0:
         # Asking for more than is left would sit out the time-out. An error would fail the verification.
-        for message in consumer.consume(min(at_once, -(-left // topic.body_bytes)), 1):
-            total += len(message.value())
+        messages = consumer.consume(min(at_once, -(-left // topic.body_bytes)), 1)
+        if handler == "headers":
+            for message in messages:
+                total += len(message.value())
+                for _, value in message.headers():
+                    total += len(value.decode())
+        else:
+            for message in messages:
+                total += len(message.value())
+        del messages  # or they would live through the next call
     meter.stop()
     topic.verify(total, [partition.offset for partition in consumer.position(partitions)])
     return meter.rates(topic.events)
@@ -39,7 +47,7 @@ def read(source: dict[str, Any], at_once: int, settings: dict[str, Any]) -> Figu
 def send(
     address: str, topic: str, outbox: dict[str, int], batched: bool, settings: dict[str, Any]
 ) -> Figures:
-    """It waits only at the end, and has no delivery callback: the topic's count shows what arrived."""
+    """It waits only at the end, and has no delivery callback: the topic's checksum shows what arrived."""
     pending, meter = Outbox(**outbox), Meter()
     room = {"queue.buffering.max.messages": 0}  # no limit, so produce() never has to be tried again
     producer = Producer({"bootstrap.servers": address} | _DURABLE | room | settings)

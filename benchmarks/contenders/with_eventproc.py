@@ -87,7 +87,7 @@ async def read(
         for each in barrier.handlers:
             while each.total < topic.size // topic.partitions:
                 await asyncio.sleep(_POLL)
-        while any(each.position < topic.per_partition for each in processor.status().partitions.values()):
+        while any(each.position < topic.end for each in processor.status().partitions.values()):
             await asyncio.sleep(_POLL)
         await asyncio.gather(*(each.flush_checkpoint() for each in barrier.handlers))
         meter.stop()

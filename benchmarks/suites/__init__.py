@@ -16,6 +16,10 @@ from benchmarks.testbed import Testbed
 
 SUITES: dict[str, Callable[[Testbed], Suite]] = {
     "read": processor.read,
+    "single": processor.single,
+    "zstd": processor.zstd,
+    "headers": processor.headers,
+    "transactions": processor.transactions,
     "metrics": processor.metrics,
     "stores": processor.stores,
     "json": processor.json,

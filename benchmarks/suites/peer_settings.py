@@ -24,7 +24,8 @@ CONFLUENT_READ: Tunings = {
 }
 
 # librdkafka's guide names linger.ms as the main setting for throughput. Reports of success cost CPU.
-_LINGERING = {"linger.ms": 20, "delivery.report.only.error": True}
+# murmur2 places keys as Java and eventproc do.
+_LINGERING = {"linger.ms": 20, "delivery.report.only.error": True, "partitioner": "murmur2_random"}
 CONFLUENT_SEND: Tunings = {
     "produce()": {"batched": False, "settings": _LINGERING},
     "produce_batch()": {"batched": True, "settings": _LINGERING},

@@ -1,12 +1,15 @@
 """The suites for the throughput and latency of processors and clients."""
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from benchmarks import framed_orders, workload
+from benchmarks import framed_orders, topics, workload
+from benchmarks.contenders.common import Outbox
 from benchmarks.plan import Comparison, Contender, Suite
 from benchmarks.suites import peer_settings
 from benchmarks.testbed import Testbed
+from benchmarks.topics import Content
 
 EVENTS = 2_000_000
 #: 1 GB of bodies.
@@ -39,6 +42,36 @@ def read(testbed: Testbed) -> Suite:
         Comparison("process_event that reads timestamps / aiokafka", dated, aiokafka),
     ]
     return Suite(contenders, comparisons, str(content), rounds=5)
+
+
+def single(testbed: Testbed) -> Suite:
+    """A topic with one event in each batch, beside confluent-kafka"""
+    return _shape(testbed, "one event in each batch", testbed.content(400_000, batch_bytes=0))
+
+
+def zstd(testbed: Testbed) -> Suite:
+    """Events of 1 KB in zstd batches, beside confluent-kafka"""
+    content = testbed.content(600_000, body_bytes=1_000, itemized=True, compression="zstd")
+    return _shape(testbed, "1 KB, zstd", content)
+
+
+def headers(testbed: Testbed) -> Suite:
+    """Events with five headers that the handler decodes, beside confluent-kafka"""
+    return _shape(testbed, "five headers", testbed.content(400_000, headers=True), "headers")
+
+
+def transactions(testbed: Testbed) -> Suite:
+    """A topic written in small transactions, some of them aborted, beside confluent-kafka"""
+    content = testbed.content(400_000, batch_bytes=700, transactions=True)
+    return _shape(testbed, "small transactions", content)
+
+
+def _shape(testbed: Testbed, title: str, content: Content, handler: str = "each") -> Suite:
+    given = {"source": testbed.on_kafka(content), "handler": handler}
+    ours = Contender("eventproc process_event", READ, given)
+    peer = Contender("confluent-kafka", "with_confluent:read", given, virtualenv="confluent")
+    comparison = Comparison(f"process_event / confluent-kafka, {title}", ours.name, peer.name)
+    return Suite([ours, *peer.tuned(peer_settings.CONFLUENT_READ)], [comparison], str(content), rounds=5)
 
 
 def metrics(testbed: Testbed) -> Suite:
@@ -120,12 +153,15 @@ def send(testbed: Testbed) -> Suite:
     events, list_size = testbed.scaled(1_000_000), 10_000
 
     def sender(name: str, module: str, count: int, outbox: dict[str, int], **how: Any) -> Contender:
-        given = {"outbox": {"events": count, "distinct_keys": workload.KEYS, "list_size": list_size} | outbox}
-        topic = partial(testbed.empty_topic, count + 1)  # the first event only connects
-        return Contender(name, f"{module}:send", given, around=topic, **how)
+        outbox = {"events": count, "distinct_keys": workload.KEYS, "list_size": list_size} | outbox
+        expected = topics.digest(chain([(None, b"connect")], *Outbox(**outbox).lists()))
+        topic = partial(testbed.empty_topic, expected)
+        return Contender(name, f"{module}:send", {"outbox": outbox}, around=topic, **how)
 
-    lists, short, fresh = "eventproc send", "eventproc send, lists of 500", "eventproc send, no key twice"
+    lists, short = "eventproc send", "eventproc send, lists of 500"
     aiokafka, confluent, fewer = "aiokafka send()", "confluent-kafka", max(2, events // 4)
+    fresh, fresh_peer = f"{short}, no key twice", f"{confluent}, lists of 500, no key twice"
+    unique = max(2, events // 2), {"list_size": 500, "distinct_keys": max(2, events // 2)}
     contenders = [
         sender(lists, "with_eventproc", events, {}),
         *sender(confluent, "with_confluent", events, {}, virtualenv="confluent").tuned(
@@ -133,14 +169,16 @@ def send(testbed: Testbed) -> Suite:
         ),
         sender(aiokafka, "with_aiokafka", fewer, {}),
         sender(short, "with_eventproc", fewer, {"list_size": 500}),
-        sender(fresh, "with_eventproc", fewer, {"distinct_keys": fewer}),
+        sender(fresh, "with_eventproc", *unique),
+        *sender(fresh_peer, "with_confluent", *unique, virtualenv="confluent").tuned(
+            peer_settings.CONFLUENT_SEND
+        ),
     ]
     comparisons = [
         Comparison("send / aiokafka", lists, aiokafka),
         Comparison("send / confluent-kafka", lists, confluent),
-        # Long lists and keys that repeat suit eventproc. The peers' cost depends on neither.
         Comparison("send, lists of 500 / confluent-kafka", short, confluent),
-        Comparison("send, no key twice / confluent-kafka", fresh, confluent),
+        Comparison("send, lists of 500, no key twice / confluent-kafka", fresh, fresh_peer),
     ]
     described = (
         f"Lists of {list_size:,} events of {workload.BODY_BYTES} bytes, with {workload.KEYS:,} keys, to "

@@ -47,6 +47,16 @@ def test_a_comparison_takes_the_peers_best_tuning_and_ranges_over_rounds():
 
 
 @pytest.mark.extra
+def test_the_benchmarks_of_traffic_shapes_run(broker, tmp_path):
+    suites, skip = ["single", "zstd", "headers", "transactions", "send"], "--skip=short|aiokafka|_batch"
+    small = ["--scale=0.004", "--rounds=1", skip, f"--broker={broker.address}", f"--output={tmp_path / 'o'}"]
+    tables = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", *suites, *small], cwd=ROOT, text=True
+    )
+    assert len(re.findall(r"^\| .* / confluent-kafka.* \| [\d.]+x", tables, re.M)) == 7
+
+
+@pytest.mark.extra
 def test_the_query_benchmark_runs(tmp_path):
     small = ["--scale=0.002", "--rounds=1", "--skip=10,000 groups|100,000", f"--output={tmp_path / 'out'}"]
     tables = subprocess.check_output(
