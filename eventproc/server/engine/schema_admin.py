@@ -76,6 +76,7 @@ class SchemaAdmin:
             place = {"ledgerId": version, "entryId": 0, "version": version}
             return place | {
                 "location": schemas.changes.key(version),
+                "spare": schemas.changes.look(version, spare=True).status,
                 "status": schemas.changes.look(version).status,
             }
 

@@ -167,6 +167,13 @@ def test_a_broken_record_is_named_and_repaired(manager, name, fault):
     assert len(manager.list(f"{ROOT}former-{name}")) == (fault == "altered")
 
 
+def test_the_spare_of_a_change_is_shown(manager):
+    grown(manager)
+    manager.delete(f"{ROOT}change-35-spare")
+    entries = SchemaAdmin(CatalogStore(manager)).metadata("t")["index"]
+    assert [it["spare"] for it in entries] == ["ok"] * 35 + ["missing"] + ["ok"] * 4
+
+
 def test_lost_columns_are_not_replaced_by_older_ones_and_can_come_back(manager):
     opened = grown(manager)
     older, newer = with_column(manager, "OLD"), with_column(manager, "NEW")
