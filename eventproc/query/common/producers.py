@@ -18,7 +18,7 @@ _MAX_DECIMAL_CHARACTERS, _MAX_SCALE = 1000, 1000
 _CONNECT, _DEBEZIUM = "org.apache.kafka.connect.data.", "io.debezium.time."
 _DAY = 86_400 * 10**9
 #: By logical type: what it tells, and its unit in nanoseconds.
-_TIMES = {
+LOGICAL_TIMES = {
     f"{_CONNECT}Date": ("date", _DAY),
     f"{_CONNECT}Time": ("time", 10**6),
     f"{_CONNECT}Timestamp": ("timestamp", 10**6),
@@ -100,12 +100,12 @@ def _decoded(value: Any, schema: Any, exact: bool) -> Any:
     if value is None or schema is None:
         return value
     name, kind = schema.get("name"), schema.get("type")
-    if name in _TIMES and type(value) is int:
-        return LogicalTime(value, *_TIMES[name]) if exact else value
+    if name in LOGICAL_TIMES and type(value) is int:
+        return LogicalTime(value, *LOGICAL_TIMES[name]) if exact else value
     if name == f"{_CONNECT}Decimal" and type(value) is str:
-        return _decimal(value, int(schema["parameters"]["scale"]), exact)
+        return connect_decimal(value, int(schema["parameters"]["scale"]), exact)
     if name == "io.debezium.data.VariableScaleDecimal":
-        return _decimal(value["value"], value["scale"], exact)
+        return connect_decimal(value["value"], value["scale"], exact)
     if kind == "struct":
         fields = {each["field"]: each for each in schema.get("fields", ())}
         return {field: _decoded(each, fields.get(field), exact) for field, each in value.items()}
@@ -117,7 +117,8 @@ def _decoded(value: Any, schema: Any, exact: bool) -> Any:
     return value
 
 
-def _decimal(text: str, scale: int, exact: bool) -> Decimal | float:
+def connect_decimal(text: str, scale: int, exact: bool) -> Decimal | float:
+    """Decode the base64 of an unscaled number. Raises ValueError."""
     if len(text) > _MAX_DECIMAL_CHARACTERS or abs(scale) > _MAX_SCALE:
         raise ValueError
     unscaled = int.from_bytes(base64.b64decode(text, validate=True), signed=True)

@@ -1,9 +1,11 @@
 """AVRO, PROTOBUF and JSON_SR, against confluent-kafka's serializers and a stand-in registry."""
 
+import io
 import json
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
+import fastavro
 import pytest
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
@@ -19,6 +21,7 @@ from eventproc.model.registry.proto_files import load_pool
 from eventproc.query.catalog.types import TypeMismatchError
 from eventproc.query.common.errors import located
 from eventproc.query.sql import definitions
+from eventproc.query.sql.formats.codecs import value_reader, value_writer
 from eventproc.query.sql.formats.inference import check_writable, register_schemas, with_registered_columns
 from eventproc.query.sql.parser import parse
 from tests.support.registry import running_registry
@@ -54,6 +57,11 @@ class Bench(Desk):
 
     def avro(self, schema, value, part="value"):
         return AvroSerializer(self.client, json.dumps(schema))(value, SerializationContext("T", part))
+
+    def framed(self, schema, value, subject="T-value"):
+        """Unlike Confluent's serializer, it takes a union as the whole schema."""
+        fastavro.schemaless_writer(body := io.BytesIO(), schema, value)
+        return self.stand_in.register(subject, schema).to_bytes(5) + body.getvalue()
 
     def message(self, subject, name):
         schema = catalog_of(self.registry).by_subject(subject, serialized=True)
@@ -200,6 +208,103 @@ def test_a_chosen_protobuf_message_with_maps_enums_and_oneofs(bench):
     assert found == kind(m={7: {"a": 1}}, e=1, y=0)
     with pytest.raises(TypeMismatchError, match="only one field of o"):
         bench.add("T", o_0={"x": "", "y": 0})
+
+
+MILLIS, MICROS = ({"type": "long", "logicalType": f"timestamp-{it}"} for it in ("millis", "micros"))
+VERSIONS = [record("v1.Order", at=MILLIS), record("v2.Order", at=MICROS)]
+EVENTS = [record("Paid", id="int", paid="int"), record("Sent", id="int")]
+
+
+def debezium(kind, name):
+    return {"type": kind, "connect.name": f"io.debezium.time.{name}"}
+
+
+@pytest.mark.parametrize(
+    ("columns", "schema", "value", "wanted"),
+    [
+        ("(at TIMESTAMP)", VERSIONS, ("v1.Order", {"at": 5000}), [5000]),
+        ("(at TIMESTAMP)", VERSIONS, ("v2.Order", {"at": 5000}), [5]),
+        ("", VERSIONS, ("v1.Order", {"at": 5000}), [{"AT": 5000}, None]),
+        ("(id INT, paid INT)", EVENTS, ("Paid", {"id": 1, "paid": 2}), [1, 2]),
+        ("(id INT, paid INT)", EVENTS, ("Sent", {"id": 1}), [1, None]),
+        ("(e STRUCT<paid INT>)", record(e=EVENTS), {"e": ("Paid", {"id": 1, "paid": 2})}, [{"PAID": 2}]),
+        ("", EVENTS, ("Paid", {"id": 1, "paid": 2}), [{"ID": 1, "PAID": 2}, None]),
+        ("(at TIMESTAMP)", record(at=debezium("long", "MicroTimestamp")), {"at": 5000}, [5]),
+        ("(at TIMESTAMP)", record(at=debezium("int", "Date")), {"at": 1}, [86_400_000]),
+        ("", record(at=debezium("long", "MicroTimestamp")), {"at": 5000}, [5000]),
+        ("(b STRING)", record(b="bytes"), {"b": b"\xff"}, ["/w=="]),
+        (
+            "(m ARRAY<STRUCT<`VALUE` TIMESTAMP>>)",
+            record(m={"type": "array", "items": record("MapEntry", key="string", value=MICROS)}),
+            {"m": [{"key": "k", "value": 5000}]},
+            [[{"VALUE": 5}]],
+        ),
+    ],
+)
+def test_avro_values_keep_their_meaning(bench, columns, schema, value, wanted):
+    body = bench.framed(schema, value)
+    bench.create(f"CREATE STREAM t {columns} WITH (VALUE_FORMAT = 'AVRO')")
+    bench.raw("T", body)
+    assert bench.run("SELECT * FROM t") == [wanted]
+
+
+def test_a_key_that_is_the_null_of_a_union(bench):
+    bench.create("CREATE STREAM t (id INT KEY, paid INT KEY, v INT) WITH (KEY_FORMAT = 'AVRO')")
+    bench.raw("T", b'{"v": 1}', bench.framed(["null", *EVENTS], None, "T-key"))
+    assert bench.run("SELECT * FROM t") == [[None, None, 1]]
+
+
+def test_connects_json_has_base64_decimals_and_debeziums_times(bench):
+    price = {"title": "org.apache.kafka.connect.data.Decimal", "connect.parameters": {"scale": "2"}}
+    at = {"type": "integer", "title": "io.debezium.time.NanoTimestamp"}
+    id = bench.stand_in.register("T-value", {"properties": {"p": price, "at": at}}, "JSON")
+    bench.create("CREATE STREAM t (p DECIMAL(9, 2), at TIMESTAMP) WITH (VALUE_FORMAT = 'JSON_SR')")
+    for spelled in b'"BNI="', b'"1234"', b"1.5", b'"?"':
+        bench.raw("T", id.to_bytes(5) + b'{"p": %b, "at": 5000000}' % spelled)
+    assert bench.run("SELECT * FROM t") == [[Decimal(it), 5] for it in ("12.34", "-26588.24", "1.50")]
+    assert bench.skipped == {("T.P", "wrong type"): 1}
+
+
+def test_entries_with_one_key_are_not_dropped_from_a_map(bench):
+    text = """syntax = "proto3"; message M { repeated LedgerEntry e = 1; }
+        message LedgerEntry { string key = 1; int64 value = 2; }"""
+    header = bench.stand_in.register("T-value", text, "PROTOBUF").to_bytes(5) + b"\0"
+    bench.create("CREATE STREAM t WITH (VALUE_FORMAT = 'PROTOBUF')")
+    entries = [{"key": "k", "value": 1}, {"key": "k", "value": 2}]
+    bench.raw("T", header + bench.message("T-value", "M")(e=entries).SerializeToString())
+    assert bench.run("SELECT * FROM t") == [] and "ARRAY" in bench.causes["T.E", "wrong type"]
+    bench.create("CREATE STREAM t (e ARRAY<STRUCT<`VALUE` BIGINT>>) WITH (VALUE_FORMAT = 'PROTOBUF')")
+    assert bench.run("SELECT * FROM t") == [[[{"VALUE": 1}, {"VALUE": 2}]]]
+
+
+def result_with(bench, format, schema, column):
+    """The result of a query that writes the column x with this schema."""
+    id = bench.stand_in.register("U-value", schema, format.removesuffix("_SR"))
+    bench.create(f"CREATE STREAM t (x {column}) WITH (VALUE_FORMAT = 'JSON')")
+    text = f"CREATE STREAM u WITH (VALUE_FORMAT = '{format}', VALUE_SCHEMA_ID = {id}) AS SELECT x FROM t"
+    check_writable(result := Desk.create(bench, text).with_registry(bench.registry))
+    return result
+
+
+@pytest.mark.parametrize(
+    ("format", "schema", "column", "value"),
+    [
+        ("AVRO", record(x="double"), "DECIMAL(4, 2)", Decimal("1.25")),
+        ("AVRO", record(x=["float", "double"]), "DOUBLE", 0.1),
+        ("AVRO", record(x=[{"type": "enum", "name": "E", "symbols": ["a"]}, "string"]), "STRING", "b"),
+        ("JSON_SR", {"properties": {"x": {"type": "number"}}}, "DECIMAL(30, 0)", Decimal("7" * 30)),
+        ("JSON_SR", {"properties": {"x": {}}, "required": ["x"]}, "STRING", None),
+    ],
+)
+def test_a_result_that_fits_its_schema_is_written_whole(bench, format, schema, column, value):
+    result = result_with(bench, format, schema, column)
+    assert value_reader(result)(value_writer(result)([value])) == (value,)
+
+
+def test_a_result_must_fit_its_branch_of_a_union(bench):
+    tenths = {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 1}
+    with pytest.raises(TypeMismatchError, match=r"has DECIMAL\(9, 1\) for X"):
+        result_with(bench, "AVRO", record(x=["string", tenths]), "DECIMAL(4, 2)")
 
 
 def test_keys_of_different_schemas_meet(bench):

@@ -15,7 +15,7 @@ from eventproc.query.catalog.types import DataType, TypeMismatchError, common
 from eventproc.query.sql.formats.base import Layout
 from eventproc.query.sql.formats.codecs import key_layout, value_layout
 from eventproc.query.sql.formats.registered.framed import FRAMED, NO_REGISTRY, Framed, subject_of
-from eventproc.query.sql.formats.registered.shapes import Shape, spellings, type_of
+from eventproc.query.sql.formats.registered.shapes import Shape, branch_for, spellings, type_of
 
 _FIELD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -136,8 +136,10 @@ def _misfit(shape: Shape, kind: DataType, name: str) -> str | None:
         return None
     if shape.base == kind.base and kind.member:
         return _misfit(shape.parts()[""], kind.member, name)
-    if shape.is_union and any(each.base == kind.base for each in shape.parts().values()):
-        return None
+    if shape.is_union:
+        if not (branch := branch_for(shape, kind)):
+            return f"has a union with no {kind.base} for {name}"
+        return _misfit(shape.parts()[branch], kind, name)
     if shape.base == kind.base and not shape.precision:
         return None
     held = DataType("STRING" if shape.base == "NULL" else shape.base, shape.precision, shape.scale)

@@ -25,6 +25,7 @@ _BASES: dict[str, Base] = {
     "null": "NULL", "boolean": "BOOLEAN", "int": "INTEGER", "long": "BIGINT", "float": "DOUBLE",
     "double": "DOUBLE", "string": "STRING", "enum": "STRING", "bytes": "BYTES", "fixed": "BYTES",
 }  # fmt: skip
+_NARROW = "float", "enum", "fixed"
 _TIMES: dict[str, Shape] = {
     "int-date": Shape("DATE"),
     "int-time-millis": Shape("TIME"),
@@ -105,16 +106,25 @@ def _plain_types(schema: Schema) -> Types:
         if isinstance(each, dict) and each.get("logicalType", "decimal") != "decimal":
             each[_TIME] = f"{each['type']}-{each.pop('logicalType')}"
         elif isinstance(each, list) and sum(kind_of(it) != "null" for it in each) > 1:
-            each[:] = [_wrapped(it, f"eventproc.branch_{number}_{n}") for n, it in enumerate(each)]
+            branches = enumerate(zip(each, _branch_names(each), strict=True))
+            each[:] = [_wrapped(it, name, f"eventproc.branch_{number}_{n}") for n, (it, name) in branches]
     return Types(types.root)
 
 
-def _wrapped(branch: Any, record: str) -> Any:
+def _branch_names(union: list[Any]) -> list[str]:
+    """Without their namespaces, unless only those tell them apart, as for v1.Order and v2.Order."""
+    full = [each if isinstance(each, str) else each.get("name", each["type"]) for each in union]
+    short = [each.rpartition(".")[2] for each in full]
+    return [
+        name if short.count(name) == 1 else whole.replace(".", "_")
+        for name, whole in zip(short, full, strict=True)
+    ]
+
+
+def _wrapped(branch: Any, name: str, record: str) -> Any:
     if kind_of(branch) == "null":
         return branch
-    name = branch if isinstance(branch, str) else branch.get("name", branch["type"])
-    fields = [{"name": name.rpartition(".")[2], "type": branch}]
-    return {"type": "record", "name": record, "fields": fields}
+    return {"type": "record", "name": record, "fields": [{"name": name, "type": branch}]}
 
 
 def _shape(schema: Any, types: Types) -> Shape:
@@ -135,13 +145,18 @@ def _required(schema: Any, types: Types) -> Shape:
     kind = kind_of(schema)
     if kind == "record":
         return Shape("STRUCT", lambda: {it["name"]: _shape(it["type"], types) for it in schema["fields"]})
-    if kind == "array" and _is_entry(entry := types.defined(schema["items"])):
-        return Shape("MAP", lambda: {"": _shape(entry["fields"][1]["type"], types)}, as_entries=True)
     if kind in CONTENTS:
-        return Shape("MAP" if kind == "map" else "ARRAY", lambda: {"": _shape(schema[CONTENTS[kind]], types)})
+        base: Base = "MAP" if kind == "map" else "ARRAY"
+        shape = Shape(base, lambda: {"": _shape(schema[CONTENTS[kind]], types)})
+        if kind == "array" and _is_entry(entry := types.defined(schema["items"])):
+            return Shape("MAP", lambda: {"": _shape(entry["fields"][1]["type"], types)}, entries=shape)
+        return shape
     if logical_type(schema):
         return Shape("DECIMAL", precision=schema["precision"], scale=schema.get("scale", 0))
-    return (isinstance(schema, dict) and _TIMES.get(schema.get(_TIME, ""))) or Shape(_BASES[kind])
+    given = schema if isinstance(schema, dict) else {}
+    return _TIMES.get(given.get(_TIME, "")) or Shape(
+        _BASES[kind], connect_name=str(given.get("connect.name")), is_narrow=kind in _NARROW
+    )
 
 
 def _is_entry(schema: Any) -> bool:

@@ -21,7 +21,14 @@ from eventproc.query.catalog.types import DataType, TypeMismatchError
 from eventproc.query.sql.coercion import matched
 from eventproc.query.sql.formats.base import ColumnTypeError, Format, Layout, Reader, Writer, column_coercer
 from eventproc.query.sql.formats.json import NoColumnsError
-from eventproc.query.sql.formats.registered.shapes import Convert, Dialect, Shape, reading, writing
+from eventproc.query.sql.formats.registered.shapes import (
+    Convert,
+    Dialect,
+    Shape,
+    names_branches,
+    reading,
+    writing,
+)
 
 _T = TypeVar("_T")
 
@@ -55,9 +62,7 @@ class Framed(Format):
 
     def type_in(self, layout: Layout) -> DataType:
         """The type of a whole key or value."""
-        if self.is_bare(layout):
-            return layout.columns[0].type
-        return DataType("STRUCT", fields=tuple((each.name, each.type) for each in layout.columns))
+        return layout.columns[0].type if self.is_bare(layout) else _struct_of(layout)
 
     def catalog(self, layout: Layout) -> Catalog:
         if layout.options.registry is None:
@@ -223,11 +228,16 @@ def _bare_row(layout: Layout, shape: Shape) -> Convert:
     return lambda found: None if found is None and not layout.is_key else (convert(found),)
 
 
+def _struct_of(layout: Layout) -> DataType:
+    return DataType("STRUCT", fields=tuple((each.name, each.type) for each in layout.columns))
+
+
 def _row(layout: Layout, shape: Shape) -> Convert:
-    if shape.is_union:  # of records, as in a topic with several types of event
+    null = (None,) * len(layout.columns) if layout.is_key else None
+    # A union of records, as in a topic with several types of event.
+    if shape.is_union and not names_branches(shape, _struct_of(layout)):
         rows = {name: _row(layout, each) for name, each in shape.parts().items()}
-        if set(rows).isdisjoint(matched([each.name for each in layout.columns], rows)):
-            return lambda found: found and next(rows[name](each) for name, each in found.items())
+        return lambda found: next(rows[name](each) for name, each in found.items()) if found else null
     names, parts = [each.name for each in layout.columns], shape.parts() if shape.base == "STRUCT" else {}
     known = matched(names, parts)
     converters = _converters(layout, [parts.get(each) for each in known])
@@ -236,7 +246,7 @@ def _row(layout: Layout, shape: Shape) -> Convert:
     def row(found: Any) -> Any:
         if type(found) is not dict:
             if found is None:
-                return (None,) * len(names) if layout.is_key else None
+                return null
             _refuse("it has no fields; for a bare value, declare one column with WRAP_SINGLE_VALUE = false")
         spelled = known if is_known else matched(names, found)  # JSON may have more than its schema names
         if not is_known and found and found.keys().isdisjoint([*spelled, *matched(layout.key_names, found)]):

@@ -118,7 +118,8 @@ class _Shapes:
             if not (objects := [each for each in shapes if each.base == "STRUCT"]):
                 return shapes[0]
             return replace(objects[0], parts=lambda: {n: it for o in objects for n, it in o.parts().items()})
-        return replace(self._single(schema, root), nullable=kind == "null")
+        takes_anything = schema.keys().isdisjoint(("type", "enum", "const", "properties"))
+        return replace(self._single(schema, root), nullable=kind == "null" or takes_anything)
 
     def _single(self, schema: dict[str, Any], root: Any) -> Shape:
         kind, connect = str(schema.get("type")), str(schema.get("connect.type"))
@@ -127,16 +128,18 @@ class _Shapes:
             return Shape("STRUCT", lambda: {name: self.of(each, root) for name, each in ordered})
         if kind == "object":
             return Shape("MAP", lambda: {"": self.of(schema.get("additionalProperties"), root)})
-        if kind == "array" and connect == "map":
-            entry = self.of(schema.get("items"), root)
-            return Shape("MAP", lambda: {"": entry.parts().get("value", _ANYTHING)}, as_entries=True)
         if kind == "array":
-            return Shape("ARRAY", lambda: {"": self.of(schema.get("items"), root)})
-        if (logical := _LOGICAL.get(str(schema.get("title")))) == "DECIMAL":
+            listed = Shape("ARRAY", lambda: {"": self.of(schema.get("items"), root)})
+            if connect != "map":
+                return listed
+            entry = listed.parts()[""]
+            return Shape("MAP", lambda: {"": entry.parts().get("value", _ANYTHING)}, entries=listed)
+        if (logical := _LOGICAL.get(title := str(schema.get("title")))) == "DECIMAL":
             given = schema.get("connect.parameters") or {}
             precision, scale = given.get("connect.decimal.precision", 64), given.get("scale", 0)
             return Shape("DECIMAL", precision=int(precision), scale=int(scale))
-        return Shape(logical or _CONNECT_BASES.get(connect) or _BASES.get(kind, "STRING"))
+        base = logical or _CONNECT_BASES.get(connect) or _BASES.get(kind, "STRING")
+        return Shape(base, connect_name=title, keeps_digits=True)
 
 
 def _index(field: Any) -> int:
@@ -148,5 +151,6 @@ def _either(branches: list[Shape]) -> Shape:
     if len(others) == 1:
         shape = others[0]
     else:
-        shape = Shape("DOUBLE") if {each.base for each in others} == {"BIGINT", "DOUBLE"} else _ANYTHING
+        is_number = {each.base for each in others} == {"BIGINT", "DOUBLE"}
+        shape = Shape("DOUBLE", keeps_digits=True) if is_number else _ANYTHING
     return replace(shape, nullable=any(each.nullable for each in branches))

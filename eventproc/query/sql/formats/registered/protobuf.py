@@ -124,10 +124,10 @@ def _message_shape(message: Any) -> Shape:
 def _field_shape(field: Any) -> Shape:
     if not _is_repeated(field):
         return _single_shape(field)
-    entry = field.message_type
+    entry, listed = field.message_type, Shape("ARRAY", lambda: {"": _single_shape(field)})
     if entry and entry.name.endswith("Entry") and [each.name for each in entry.fields] == ["key", "value"]:
-        return Shape("MAP", lambda: {"": _field_shape(entry.fields[1])}, as_entries=True)
-    return Shape("ARRAY", lambda: {"": _single_shape(field)})
+        return Shape("MAP", lambda: {"": _field_shape(entry.fields[1])}, entries=listed)
+    return listed
 
 
 def _single_shape(field: Any) -> Shape:

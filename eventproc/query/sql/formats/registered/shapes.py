@@ -3,12 +3,16 @@
 A dialect decodes to plain data: dicts, lists, text, bytes, numbers, and times as their numbers.
 """
 
+import base64
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
 from typing import Any, Protocol
 
 from eventproc.model.registry.schema import Schema
 from eventproc.query.catalog.types import DAY, MAX_TYPE_DEPTH, Base, DataType, TypeMismatchError, decimal
+from eventproc.query.common.producers import LOGICAL_TIMES, LogicalTime, connect_decimal
 from eventproc.query.sql.coercion import matched
 from eventproc.query.sql.formats.base import Layout
 
@@ -19,6 +23,7 @@ CONNECT_NAMES = {
     base: f"org.apache.kafka.connect.data.{base.title()}" for base in ("TIMESTAMP", "DATE", "TIME", "DECIMAL")
 }
 _MAX_PARTS = 20_000
+_WHOLE = "INTEGER", "BIGINT"
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,14 @@ class Shape:
     #: How many of a time's units make a millisecond.
     units: int = 1
     nullable: bool = True
-    #: A MAP that is a list of records with a `key` and a `value`.
-    as_entries: bool = False
+    #: Kafka Connect's name for its logical type. Debezium's times are plain numbers apart from this.
+    connect_name: str = ""
+    #: For a MAP that is a list of records with a `key` and a `value`: the shape of that list.
+    entries: "Shape | None" = None
+    #: A float, an enum or a fixed, which holds only some of its base's values.
+    is_narrow: bool = False
+    #: A DOUBLE that is written as text, and so can take all the digits of a DECIMAL.
+    keeps_digits: bool = False
     #: A STRUCT with a field for each branch, of which a value has one.
     is_union: bool = False
     #: A field that can be declared, but that another already stands for.
@@ -83,9 +94,17 @@ def type_of(shape: Shape, *, keeps_case: bool) -> DataType:
 
 def reading(shape: Shape, kind: DataType) -> Convert | None:
     """Return what readies a decoded value for the type's coercer, or None if it needs nothing."""
-    if shape.is_union and not (kind.fields and _shares_a_field(shape, kind)):
+    if shape.is_union and not names_branches(shape, kind):
         branches = {name: reading(each, kind) or _same for name, each in shape.parts().items()}
         return _for(dict, lambda it: next(branches[name](each) for name, each in it.items()))
+    if shape.entries and kind.base == "ARRAY":
+        return reading(shape.entries, kind)
+    if shape.base == "DECIMAL":
+        return _for(str, partial(_decimal, shape.scale))
+    if shape.base == "BYTES" and kind.base == "STRING":
+        return _for(bytes, lambda it: base64.b64encode(it).decode())
+    if (time := LOGICAL_TIMES.get(shape.connect_name)) and kind.temporal and shape.base in _WHOLE:
+        return _for(int, lambda it: LogicalTime(it, *time))
     if shape.base == "DATE" and kind.base == "TIMESTAMP":
         return _for(int, lambda it: it * DAY)
     if shape.base != kind.base and kind.temporal and DataType(shape.base).temporal:
@@ -97,8 +116,8 @@ def reading(shape: Shape, kind: DataType) -> Convert | None:
     if kind.member:
         member = reading(shape.parts()[""], kind.member)
         each = member or _same
-        if shape.as_entries:
-            return _for(list, lambda it: dict(_entry(entry, each) for entry in it))
+        if shape.entries:
+            return _for(list, partial(_map, each))
         if kind.base == "MAP":
             return member and _for(dict, lambda it: {key: each(value) for key, value in it.items()})
         return member and _for(list, lambda it: list(map(each, it)))
@@ -114,17 +133,17 @@ def reading(shape: Shape, kind: DataType) -> Convert | None:
 
 def writing(shape: Shape, kind: DataType) -> Convert:
     """Return what makes a row's value the plain data of this shape. It raises TypeMismatchError."""
-    if shape.is_union and not (kind.fields and _shares_a_field(shape, kind)):
-        for branch, part in shape.parts().items():
-            if part.base == kind.base:
-                return _in_branch(branch, writing(part, kind))
+    if shape.is_union and not names_branches(shape, kind) and (branch := branch_for(shape, kind)):
+        return _in_branch(branch, writing(shape.parts()[branch], kind))
+    if (shape.base, kind.base) == ("DOUBLE", "DECIMAL") and not shape.keeps_digits:
+        return _for(Decimal, float)
     if shape.units != 1 and kind.temporal:
         return _for(int, lambda it: it * shape.units)
     if shape.base != kind.base or not kind.nested:
         return _same
     if kind.member:
         each = writing(shape.parts()[""], kind.member)
-        if shape.as_entries:
+        if shape.entries:
             return _for(dict, lambda it: [{"key": key, "value": each(value)} for key, value in it.items()])
         if kind.base == "MAP":
             return _for(dict, lambda it: {key: each(value) for key, value in it.items()})
@@ -152,8 +171,39 @@ def spellings(shape: Shape, kind: DataType) -> list[str | None]:
     return [each if each in parts else None for each in matched([name for name, _ in kind.fields], parts)]
 
 
-def _shares_a_field(shape: Shape, kind: DataType) -> bool:
-    return any(spellings(shape, kind))
+def names_branches(union: Shape, kind: DataType) -> bool:
+    """Whether the type has a field for each branch, and not the fields of the records in the branches.
+
+    A record may have a field with a branch's name, as the event Paid may have `paid`.
+    """
+    parts, spelled = union.parts(), spellings(union, kind)
+    plain = [
+        name
+        for branch, (name, field) in zip(spelled, kind.fields, strict=True)
+        if field.base != "STRUCT" and not (branch and parts[branch].base == field.base)
+    ]
+    inside = {name for each in parts.values() if each.base == "STRUCT" for name in each.parts()}
+    return any(spelled) and inside.isdisjoint(matched(plain, inside))
+
+
+def branch_for(union: Shape, kind: DataType) -> str | None:
+    """The branch that holds the most of a type's values."""
+    fitting = {name: each for name, each in union.parts().items() if each.base == kind.base}
+    return min(fitting, key=lambda name: fitting[name].is_narrow, default=None)
+
+
+def _decimal(scale: int, text: str) -> Any:
+    """In JSON, Connect writes a decimal as base64 unless it is told otherwise."""
+    try:
+        return connect_decimal(text, scale, exact=True)
+    except ValueError:
+        return text
+
+
+def _map(convert: Convert, entries: list[Any]) -> dict[str, Any]:
+    if len(found := dict(_entry(entry, convert) for entry in entries)) < len(entries):
+        raise TypeMismatchError("two entries of a MAP have the same key; declare it as an ARRAY of STRUCTs")
+    return found
 
 
 def _entry(entry: Any, convert: Convert) -> tuple[str, Any]:
