@@ -9,7 +9,7 @@ ALONE := tests/core/processor/test_busy_handlers.py tests/core/worker/test_fleet
 BESIDE := tests/long/simulation tests/release/test_packaging.py tests/query/epl/test_properties.py \
 	tests/core/test_typed_options.py tests/query/sql/test_against_sqlite.py
 
-.PHONY: demo check test compile soak chaos chaos-postgres chaos-streams parity lint bench docs
+.PHONY: demo check test compile soak fuzz chaos chaos-postgres chaos-streams parity lint bench docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python samples/demo.py
@@ -34,6 +34,9 @@ compile: $(VENV)/.dev-installed
 soak: $(VENV)/.installed
 	$(BIN)/python -m tests.long.simulation --seeds 100000 $(ARGS)
 	$(BIN)/python -m tests.long.simulation.hosted 0 4999
+
+fuzz: $(VENV)/.installed
+	$(BIN)/python -m tests.long.fuzz $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
@@ -62,7 +65,7 @@ chaos-streams: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.long.chaos_streams $(ARGS)
 	$(BIN)/python -m tests.long.event_time $(COMPARISON_ARGS)
 
-$(VENV)/.installed: setup.cfg pyproject.toml
+$(VENV)/.installed: setup.cfg setup.py pyproject.toml eventproc/logs/codec/compiled.c
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("eventproc needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .

@@ -3,11 +3,13 @@ import os
 import signal
 import uuid
 from contextlib import ExitStack, nullcontext
+from importlib import import_module
 
 import pytest
 import structlog
 
 from eventproc import EventHubClient
+from eventproc.logs.codec import IS_BUILT
 from tests.support import object_stores
 from tests.support.helpers import Errors, FlakyManager
 from tests.support.kafka import running_broker
@@ -58,6 +60,12 @@ def extra(*values):
 def missing(reason):
     """A missing tool skips its tests on a developer's machine, and fails them in CI."""
     (pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip)(reason)
+
+
+def codec_named(name):
+    if name == "compiled" and not IS_BUILT:
+        missing("the compiled codec is not built: install gcc and Python's headers, and delete .venv")
+    return import_module(f"eventproc.logs.codec.{name}")
 
 
 def started(server):

@@ -51,8 +51,10 @@ class Chunk(NamedTuple):
     leader_epoch: int | None = None
     #: Given this chunk, returns smaller ones with the events that are left.
     compress: "Callable[[Chunk], list[Chunk]] | None" = None
-    #: That of one of its events, the first if the log knows it without decoding. -1 if there is none.
+    #: That of one of its events, as far as the log knows it without decoding. -1 if there is none.
     timestamp: int = -1
+    #: For a chunk that can span a long time: the same for the events from an offset on.
+    timestamp_at: Callable[[int], int] | None = None
 
 
 class PartitionReader:
@@ -110,8 +112,13 @@ class PartitionReader:
 
     @property
     def next_timestamp(self) -> int:
-        """The `timestamp` of the first chunk that has events left, or -1. Any thread may read it."""
-        left = (chunk.timestamp for chunk in self._chunks.copy() if chunk.next_offset > self.position)
+        """About the timestamp of the next event that is buffered, or -1. Any thread may read it."""
+        position = self.position
+        left = (
+            chunk.timestamp_at(position) if chunk.timestamp_at else chunk.timestamp
+            for chunk in self._chunks.copy()
+            if chunk.next_offset > position
+        )
         return next((timestamp for timestamp in left if timestamp >= 0), -1)
 
     def epoch_before(self, offset: int) -> int | None:

@@ -2,19 +2,15 @@
 
 import operator
 import random
-import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from eventproc.logs.codec import codec
 from eventproc.model.connection import PartitionerChoice
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
-
-#: Hashing in Python costs more than all the rest of a send, so this many short keys are remembered.
-_MAX_KEYS, _MAX_KEY = 1 << 16, 64
-_SEED, _MIX, _32_BITS = 0x9747B28C, 0x5BD1E995, 0xFFFFFFFF
 
 
 class Partitioner:
@@ -35,7 +31,7 @@ class Partitioner:
         self._spreads_empty_key = choice == "crc32" and not pin_empty_key
         # A random start, so that many short-lived clients do not all fill partition 0.
         self._round_robin = random.randrange(1 << 30) if first_turn is None else first_turn
-        self._hashes: dict[bytes | None, int] = {}
+        self._hash: Callable[[bytes], int] = zlib.crc32 if choice == "crc32" else codec.murmur2
 
     def place(
         self, events: Sequence[EventData], partition_count: int, task: int | None = None
@@ -43,9 +39,9 @@ class Partitioner:
         """With a hash, a `task`'s events without a key all go to one partition, and so stay in order."""
         if task is None or callable(self._choice):
             return by_partition(events, self.partitions(events, partition_count))
-        known = self._hashes.get
+        hash_of, spread = self._hash, self._without_key
         numbers = [
-            (known(it.key) or (task if it.key is None else self._hash(it.key))) % partition_count
+            (hash_of(key) if (key := it.key) else task if key is None else spread(key)) % partition_count
             for it in events
         ]
         return by_partition(events, numbers)
@@ -54,24 +50,20 @@ class Partitioner:
         """Each event's partition. Raises ConfigurationError if the user's function fails."""
         if callable(function := self._choice):
             return [_ask(function, event.key, count) for event in events]
-        known = self._hashes.get
-        return [(known(event.key) or self._hash(event.key)) % count for event in events]
+        hash_of, spread = self._hash, self._without_key
+        return [(hash_of(key) if (key := event.key) else spread(key)) % count for event in events]
 
     def partition(self, key: bytes | None, count: int) -> int:
         if callable(self._choice):
             return _ask(self._choice, key, count)
-        return (self._hashes.get(key) or self._hash(key)) % count
+        return (self._hash(key) if key else self._without_key(key)) % count
 
-    def _hash(self, key: bytes | None) -> int:
-        if key is None or (not key and self._spreads_empty_key):
+    def _without_key(self, key: bytes | None) -> int:
+        """For a key that is None or empty."""
+        if key is None or self._spreads_empty_key:
             self._round_robin += 1
             return self._round_robin - 1
-        number = zlib.crc32(key) if self._choice == "crc32" else murmur2(key) & 0x7FFFFFFF
-        if len(key) <= _MAX_KEY:
-            if len(self._hashes) >= _MAX_KEYS:
-                self._hashes.clear()
-            self._hashes[key] = number
-        return number
+        return self._hash(key)
 
 
 def by_partition(events: Iterable[EventData], partitions: Iterable[int]) -> dict[int, list[EventData]]:
@@ -103,16 +95,3 @@ def _ask(function: Callable[[bytes | None, int], Any], key: bytes | None, count:
         f"{count} partition{'s' * (count > 1)}",
         setting="partitioner",
     )
-
-
-def murmur2(key: bytes) -> int:
-    """Kafka's key hash. It reads whole words, which is several times faster than aiokafka's."""
-    words, rest = divmod(len(key), 4)
-    state = _SEED ^ len(key)
-    for word in struct.unpack_from(f"<{words}I", key):
-        word = word * _MIX & _32_BITS
-        state = (state * _MIX ^ (word ^ word >> 24) * _MIX) & _32_BITS
-    if rest:
-        state = (state ^ int.from_bytes(key[-rest:], "little")) * _MIX & _32_BITS
-    state = (state ^ state >> 13) * _MIX & _32_BITS
-    return int(state ^ state >> 15)

@@ -1,13 +1,10 @@
 import copy
-import random
 from datetime import UTC, datetime
 
 import pytest
-from aiokafka.partitioner import murmur2
 
 import eventproc
 from eventproc import ConfigurationError, EventData, EventPosition, EventProcError
-from eventproc.logs import partitioner
 from eventproc.model.connection import parse_connection
 
 
@@ -118,12 +115,3 @@ def test_bad_connection_strings_are_explained_and_not_repeated(text, topic, word
 def test_every_exported_error_is_an_eventproc_error():
     exported = [getattr(eventproc, name) for name in eventproc.__all__ if name.endswith("Error")]
     assert exported and all(issubclass(error, EventProcError) for error in exported)
-
-
-def test_keys_of_every_length_hash_as_in_aiokafka_and_few_are_remembered(monkeypatch):
-    monkeypatch.setattr(partitioner, "_MAX_KEYS", 10)
-    keys = [random.Random(size).randbytes(size) for size in range(100)] * 2
-    placer = partitioner.Partitioner()
-    placed = placer.place([EventData(None, key) for key in keys], 1009)
-    assert all((murmur2(e.key) & 0x7FFFFFFF) % 1009 == n for n, events in placed.items() for e in events)
-    assert sum(map(len, placed.values())) == 200 and len(placer._hashes) <= 10

@@ -1,56 +1,33 @@
-"""Decodes the record batches of a fetch reply, as a read_committed consumer must.
+"""Buffers the record batches of a fetch reply, as a read_committed consumer must.
 
-`decode_batches` checks and decompresses each batch, skips aborted transactions, and buffers the rest as
-chunks. `BatchDecoder` turns a batch's records into events only when the reader takes them.
+The codec checks and decompresses the batches, skips aborted transactions, and joins the rest into *runs*.
+Each run is one chunk, so that many small batches cost no more than a large one. Its records become events
+only when the reader takes them.
 """
 
-import struct
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, dropwhile, islice
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from operator import itemgetter
 
-from aiokafka import codec
-from aiokafka.record.default_records import DefaultRecordBatch
+import cramjam
 from aiokafka.record.legacy_records import LegacyRecordBatch
-from aiokafka.record.util import calc_crc32c, decode_varint
+from aiokafka.record.util import decode_varint
 
 from eventproc.logs.buffers import CHUNK_OVERHEAD, Chunk, PartitionReader
+from eventproc.logs.codec import codec, layout
+from eventproc.logs.kafka.decompression import MIN_LIMIT, TooLargeError, decompress
 from eventproc.model.errors import LogError
-from eventproc.model.events import EventData, Origin, RawHeaders, make_event, make_lean_event
+from eventproc.model.events import EventData, Origin, make_event
 
-try:  # uses the CPU's CRC instruction. Without this extension, aiokafka's lookup table is faster
-    from google_crc32c.cext import value as _crc32c
-except ImportError:
-    _crc32c = calc_crc32c
-
-# Offsets in a batch: https://kafka.apache.org/documentation/#recordbatch
-_FRAME = struct.Struct(">qi")  # base offset, and the length of the rest
-#: Base offset, leader epoch, CRC, attributes, last delta, first and highest timestamp, and producer.
-_HEADER = struct.Struct(">q4xixIhiqqq")
-_MAGIC_AT = 16
-_CHECKED_FROM = 21
-_CODEC_AT = 22  # the low byte of the attributes
-COUNT_AT = 57
-RECORDS_AT = 61
-_CODEC_BITS, _APPEND_TIME, _TRANSACTIONAL, _CONTROL = 0x07, 0x08, 0x10, 0x20
-_ABORT_KEY = b"\x00\x00"  # follows the version in a control record's key
-
-#: Compressing a smaller batch would save too little.
+#: A run ends with the batch that takes it to this size. So does a piece, with such a record.
+_RUN_BYTES = 64 << 10
+#: Compressing a smaller run would save too little.
 _MIN_COMPRESSIBLE = 4096
-_PIECE_BYTES = 64 << 10
-#: A lean event decodes its timestamp and headers on demand, so it keeps its whole batch alive. Once users
-#: hold this many bytes that way, events are built in full.
-MAX_PINNED = 16 << 20
-#: Lean events would save too little in a smaller batch, or with larger events.
-_LEAN_FROM, _MAX_LEAN = 2048, 4096
-#: The memory that each lean event of a batch takes once any one's timestamp or headers are read.
-_DETAILS_BYTES = 250
-_DECOMPRESS: dict[int, Callable[[Any], Any]] = {
-    1: codec.gzip_decode,
-    2: codec.snappy_decode,
-    3: codec.lz4_decode,
-    4: codec.zstd_decode,
-}
+#: The memory that the Python objects of one header take.
+_HEADER_BYTES = 100
+#: In a message from before Kafka 0.11: where its attributes are, and where its key begins in each version.
+_OLD_ATTRIBUTES_AT, _OLD_KEY_AT = 17, (18, 26)
 
 
 def decode_batches(
@@ -60,198 +37,176 @@ def decode_batches(
 
     `aborted` lists the (producer id, first offset) of the aborted transactions that touch `data`.
     """
-    upcoming = sorted(aborted, key=lambda transaction: transaction[1], reverse=True)
+    upcoming = sorted(aborted, key=itemgetter(1), reverse=True)
     aborting: set[int] = set()
+    limit = max(reader.buffers.budget, MIN_LIMIT)
     held, at = reader.held, 0
-    while at + _FRAME.size <= len(data) and reader.room:
-        base_offset, length = _FRAME.unpack_from(data, at)
-        end = at + _FRAME.size + length
+    while at + layout.FRAME.size <= len(data) and reader.room:
+        base_offset, length = layout.FRAME.unpack_from(data, at)
+        last, end = at, at + layout.FRAME.size + length
         if end > len(data):  # the broker cuts the last batch off at the size asked for
             break
-        raw = bytes(data[at : max(at, end)])
         try:
-            if raw[_MAGIC_AT] < 2:
-                chunk = _decode_message_set(reader, raw)
+            if end > at + layout.MAGIC_AT and data[at + layout.MAGIC_AT] < 2:
+                chunk = _old_chunk(reader, bytes(data[at:end]), limit)
             else:
-                while upcoming and upcoming[-1][1] <= base_offset:
-                    aborting.add(upcoming.pop()[0])
-                chunk = _decode_batch(reader, raw, aborting)
-        except Exception as error:  # each codec has errors of its own
+                chunk, last, end = _next_chunk(reader, data, at, upcoming, aborting, limit)
+        except TooLargeError:
+            reader.fail(_too_large(reader.origin, base_offset, limit))
+            break
+        except Exception as error:
             raise _corrupt(reader.origin, base_offset, error) from error
         if chunk.next_offset > reader.fetch_offset:
             reader.put(chunk)
-        reader.batch_bytes, at = end - at, end
+        reader.batch_bytes, at = end - last, end
     if at:
         reader.inflation = max(1.0, (reader.held - held) / at)
 
 
-def _decode_batch(reader: PartitionReader, raw: bytes, aborting: set[int]) -> Chunk:
-    base, epoch, crc, attributes, last_delta, first_time, max_time, producer = _HEADER.unpack_from(raw)
-    if _crc32c(raw[_CHECKED_FROM:]) != crc:
-        raise ValueError("its CRC does not match")
-    next_offset, epoch = base + last_delta + 1, epoch if epoch >= 0 else None
-    count = int.from_bytes(raw[COUNT_AT:RECORDS_AT])
-    if base > reader.fetch_offset or count <= last_delta:
-        reader.note_gap(next_offset)
-    if attributes & _CONTROL:
-        # Compaction can leave a control batch with no record in it.
-        if any(record.key[2:4] == _ABORT_KEY for record in DefaultRecordBatch(raw)):
-            aborting.discard(producer)
-        return Chunk(lambda _: [], next_offset, CHUNK_OVERHEAD, 0, epoch)
-    if attributes & _TRANSACTIONAL and producer in aborting:
-        return Chunk(lambda _: [], next_offset, CHUNK_OVERHEAD, 0, epoch)
-    if attributes & _CODEC_BITS:
-        # Decompressed here and not by aiokafka, so that the budget counts the real size.
-        header = bytearray(raw[:RECORDS_AT])
-        header[_CODEC_AT] &= ~_CODEC_BITS
-        raw = b"".join((header, _DECOMPRESS[attributes & _CODEC_BITS](raw[RECORDS_AT:])))
-    decoder = BatchDecoder(reader, base, raw, reader.fetch_offset)
-    event_bytes = len(raw) // max(1, count)
-    compress = decoder.compress if len(raw) >= _MIN_COMPRESSIBLE else None
-    timestamp = max_time if attributes & _APPEND_TIME else first_time
-    return Chunk(
-        decoder.take, next_offset, len(raw) + CHUNK_OVERHEAD, event_bytes, epoch, compress, timestamp
+def _next_chunk(
+    reader: PartitionReader,
+    data: bytes | memoryview,
+    at: int,
+    upcoming: list[tuple[int, int]],
+    aborting: set[int],
+    limit: int,
+) -> tuple[Chunk, int, int]:
+    """Also returns where its last batch begins and ends."""
+    from_offset, max_bytes = reader.fetch_offset, min(reader.room, _RUN_BYTES)
+    batches, last, end, next_offset, epoch, count, headers, timestamp, gap_before = codec.read_run(
+        data, at, from_offset, max_bytes, upcoming, aborting, partial(decompress, limit)
     )
+    if headers * _HEADER_BYTES > limit:
+        raise TooLargeError
+    reader.note_gap(gap_before)
+    run = _Run(reader, batches, count, from_offset)
+    chunk = Chunk(
+        run.take,
+        next_offset,
+        len(batches) + CHUNK_OVERHEAD,
+        len(batches) // max(1, count) + headers * _HEADER_BYTES,
+        epoch if epoch >= 0 else None,
+        run.compress if len(batches) >= _MIN_COMPRESSIBLE else None,
+        timestamp,
+        run.timestamp_at,
+    )
+    return chunk, last, end
 
 
-def _decode_message_set(reader: PartitionReader, raw: bytes) -> Chunk:
+class _Run:
+    __slots__ = ("_batches", "_from_offset", "_reader", "_records")
+
+    def __init__(self, reader: PartitionReader, batches: bytes, count: int, from_offset: int) -> None:
+        self._reader, self._batches, self._from_offset = reader, batches, from_offset
+        self._records = codec.Records(batches, count, from_offset, reader)
+
+    def take(self, n: int) -> list[EventData]:
+        try:
+            events = self._records.take(n)
+        except ValueError as error:
+            raise _corrupt(self._reader.origin, self._from_offset, error) from error
+        if events:
+            self._from_offset = events[-1].offset + 1
+        return events
+
+    def timestamp_at(self, offset: int) -> int:
+        return _timestamp_at(self._batches, offset)
+
+    def compress(self, whole: Chunk) -> list[Chunk]:
+        """Recompress what is left, when its slow reader keeps others from fetching.
+
+        A producer's batch can be many times a reader's share. Dropping it would mean fetching and
+        decompressing all of it again for every few events, whereas each piece can be decompressed by itself.
+        """
+        pieces = []
+        try:
+            for batches, count, next_offset in _pieces(self._batches, whole.next_offset):
+                if next_offset > self._from_offset:
+                    piece = _Piece(self._reader, batches, count, self._from_offset)
+                    pieces.append(
+                        whole._replace(
+                            take=piece.take,
+                            next_offset=next_offset,
+                            size=len(piece.data) + CHUNK_OVERHEAD,
+                            event_bytes=max(whole.event_bytes, len(batches) // count),
+                            timestamp_at=piece.timestamp_at,
+                        )
+                    )
+        except (ValueError, IndexError):
+            pieces = []  # `take` reports a corrupt batch, when its turn comes
+        return pieces or [whole]
+
+
+class _Piece:
+    """Decompresses its run at each use, so that only the compressed bytes are kept."""
+
+    def __init__(self, reader: PartitionReader, batches: bytes, count: int, from_offset: int) -> None:
+        self.data = bytes(cramjam.zstd.compress(batches, level=1))
+        self._reader, self._count, self._from_offset = reader, count, from_offset
+
+    def take(self, n: int) -> list[EventData]:
+        if events := _Run(self._reader, self._batches(), self._count, self._from_offset).take(n):
+            self._from_offset = events[-1].offset + 1
+        return events
+
+    def timestamp_at(self, offset: int) -> int:
+        return _timestamp_at(self._batches(), offset)
+
+    def _batches(self) -> bytes:
+        return bytes(cramjam.zstd.decompress(self.data))
+
+
+def _pieces(run: bytes, next_offset: int) -> Iterator[tuple[bytes, int, int]]:
+    """Cut a run into smaller runs, each with its number of records and its next offset.
+
+    Only its last batch can be large, so the others go with the first part of that one.
+    """
+    *earlier, batch = layout.batches_in(run)
+    before, count_before = b"".join(earlier), sum(map(_count_of, earlier))
+    start = at = layout.RECORDS_AT
+    count, left = 0, _count_of(batch)
+    while at < len(batch):
+        length, record = decode_varint(batch, at)
+        at, count = record + length, count + 1
+        if not record < at <= len(batch):
+            raise ValueError("a record's length is wrong")
+        if at - start >= _RUN_BYTES or at == len(batch):
+            part = layout.uncompressed_batch(batch[: layout.COUNT_AT] + count.to_bytes(4), batch[start:at])
+            offset_delta, _ = decode_varint(batch, decode_varint(batch, record + 1)[1])
+            end = next_offset if at == len(batch) else layout.FRAME.unpack_from(batch)[0] + offset_delta + 1
+            yield before + part, count_before + count, end
+            before, count_before, start, count, left = b"", 0, at, 0, left - count
+    if left:
+        raise ValueError("the number of records is wrong")
+
+
+def _count_of(batch: bytes) -> int:
+    return int.from_bytes(batch[layout.COUNT_AT : layout.RECORDS_AT])
+
+
+def _timestamp_at(run: bytes, offset: int) -> int:
+    """That of the first batch that reaches `offset`, or -1."""
+    for batch in layout.batches_in(run):
+        base, _, _, flags, last_delta, first_time, max_time, _, _ = layout.HEADER.unpack_from(batch)
+        if base + last_delta >= offset:
+            return int(max_time if flags & layout.APPEND_TIME else first_time)
+    return -1
+
+
+def _old_chunk(reader: PartitionReader, message: bytes, limit: int) -> Chunk:
     """A message set from before Kafka 0.11. Old segments still hold them."""
-    batch = LegacyRecordBatch(raw, raw[_MAGIC_AT])
+    batch = LegacyRecordBatch(message, magic := message[layout.MAGIC_AT])
     if not batch.validate_crc():
         raise ValueError("its CRC does not match")
+    if compression := message[_OLD_ATTRIBUTES_AT] & layout.COMPRESSION:
+        # Only to find its size, as aiokafka decompresses without a limit.
+        key_at = _OLD_KEY_AT[magic]
+        value_at = key_at + 8 + max(0, int.from_bytes(message[key_at : key_at + 4], signed=True))
+        decompress(limit, compression, message[value_at:])
     events = [make_event(r.value, r.key, r.offset, r.timestamp, (), reader.origin) for r in batch]
     size = sum(CHUNK_OVERHEAD + len(event.body or b"") + len(event.key or b"") for event in events)
     remaining = iter([event for event in events if event.offset >= reader.fetch_offset])
     return Chunk(lambda n: list(islice(remaining, n)), events[-1].offset + 1, size, size // len(events))
-
-
-class BatchDecoder:
-    """Builds events only as they are taken, since they are much larger than their bytes."""
-
-    __slots__ = ("_details", "_records", "base", "from_offset", "raw", "reader")
-
-    def __init__(self, reader: PartitionReader, base_offset: int, raw: bytes, from_offset: int) -> None:
-        """`raw` is checked and decompressed. Records before `from_offset` are skipped."""
-        self.reader = reader
-        self.from_offset = from_offset
-        self.base = base_offset
-        self.raw = raw
-        self._records: Iterator[Any] | None = None
-        self._details: _Details | None = None
-
-    def take(self, n: int) -> list[EventData]:
-        try:
-            try:
-                return self._build(self._records or self._open(), n)
-            except UnicodeDecodeError:
-                # aiokafka gives up on a header name that is not UTF-8, which would block the partition.
-                return self._build(self._read_from(_parse_leniently(self.raw)), n)
-        except Exception as error:
-            raise _corrupt(self.reader.origin, self.base, error) from error
-
-    def compress(self, whole: Chunk) -> list[Chunk]:
-        return compress_in_pieces(whole, self)
-
-    def _open(self) -> Iterator[Any]:
-        reader, raw = self.reader, self.raw
-        count = int.from_bytes(raw[COUNT_AT:RECORDS_AT])
-        size = len(raw) + _DETAILS_BYTES * count
-        if (
-            not reader.wants_details
-            and _LEAN_FROM <= len(raw) <= count * _MAX_LEAN
-            and reader.buffers.pinned + size <= MAX_PINNED
-        ):
-            self._details = _Details(reader, raw, size)
-        return self._read_from(DefaultRecordBatch(self.raw))
-
-    def _read_from(self, records: Iterable[Any]) -> Iterator[Any]:
-        from_offset = self.from_offset
-        # Either wrapper calls iter() just once, as aiokafka's batches demand.
-        self._records = (
-            dropwhile(lambda r: r.offset < from_offset, records)
-            if self.base < from_offset
-            else chain(records)
-        )
-        return self._records
-
-    def _build(self, records: Iterator[Any], n: int) -> list[EventData]:
-        origin, details = self.reader.origin, self._details
-        if details:
-            events = [make_lean_event(r.value, r.key, r.offset, origin, details) for r in islice(records, n)]
-        else:
-            # The garbage collector stops tracking a tuple of headers, but would scan a list again and again.
-            events = [
-                make_event(
-                    r.value, r.key, r.offset, r.timestamp, tuple(r.headers) if r.headers else (), origin
-                )
-                for r in islice(records, n)
-            ]
-        if events:
-            self.from_offset = events[-1].offset + 1
-        return events
-
-
-class _Details:
-    """Decodes a batch again on demand, for its lean events' timestamps and headers. Any thread may use it."""
-
-    __slots__ = ("_found", "_raw", "_reader", "_size")
-
-    def __init__(self, reader: PartitionReader, raw: bytes, size: int) -> None:
-        self._reader, self._raw, self._size = reader, raw, size
-        self._found: dict[int, tuple[int, RawHeaders]] | None = None
-        reader.buffers.pinned += size
-
-    def __del__(self) -> None:
-        self._reader.buffers.pinned -= self._size
-
-    def of(self, offset: int) -> tuple[int, RawHeaders]:
-        if self._found is None:
-            self._reader.wants_details = True  # so later batches are read once, in full
-            try:
-                self._found = {r.offset: (r.timestamp, r.headers) for r in DefaultRecordBatch(self._raw)}
-            except UnicodeDecodeError:
-                self._found = {r.offset: (r.timestamp, r.headers) for r in _parse_leniently(self._raw)}
-        return self._found[offset]
-
-    def peek_timestamp(self, offset: int) -> int:
-        try:
-            return int(next(r.timestamp for r in DefaultRecordBatch(self._raw) if r.offset == offset))
-        except UnicodeDecodeError:
-            return self.of(offset)[0]
-
-
-class _Record(NamedTuple):
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes | None
-    headers: RawHeaders
-
-
-def _parse_leniently(raw: bytes) -> Iterator[_Record]:
-    """Parse a decompressed batch in Python. Bad bytes in header names become U+FFFD, as in Java."""
-    batch, buffer, at = DefaultRecordBatch(raw), bytearray(raw), RECORDS_AT
-
-    def number() -> int:
-        nonlocal at
-        value, at = decode_varint(buffer, at)
-        return int(value)
-
-    def blob() -> bytes | None:
-        nonlocal at
-        if (size := number()) < 0:
-            return None
-        at += size
-        return raw[at - size : at]
-
-    for _ in range(int.from_bytes(raw[COUNT_AT:RECORDS_AT])):
-        number()  # the record's length
-        at += 1  # its attributes
-        created = batch.first_timestamp + number()
-        offset = batch.base_offset + number()
-        key, value = blob(), blob()
-        headers = [((blob() or b"").decode(errors="replace"), blob()) for _ in range(number())]
-        yield _Record(offset, batch.max_timestamp if batch.timestamp_type else created, key, value, headers)
 
 
 def _corrupt(origin: Origin, offset: int, cause: Exception) -> LogError:
@@ -261,58 +216,9 @@ def _corrupt(origin: Origin, offset: int, cause: Exception) -> LogError:
     )
 
 
-def compress_in_pieces(whole: Chunk, decoder: BatchDecoder) -> list[Chunk]:
-    """Recompress what is left of a buffered batch, when its slow reader keeps others from fetching.
-
-    A producer's batch can be many times a reader's share. Dropping it would mean fetching and decompressing
-    all of it again for every few events, whereas each piece can be decompressed by itself.
-    """
-    raw, pieces = decoder.raw, []
-    try:
-        for start, end, count, last_delta in _piece_bounds(raw):
-            next_offset = whole.next_offset if end == len(raw) else decoder.base + last_delta + 1
-            if next_offset > decoder.from_offset:
-                batch = raw[:COUNT_AT] + count.to_bytes(4) + raw[start:end]
-                piece = _Piece(decoder.reader, decoder.base, batch, decoder.from_offset)
-                size, event_bytes = len(piece.data) + CHUNK_OVERHEAD, len(batch) // count
-                pieces.append(
-                    Chunk(
-                        piece.take, next_offset, size, event_bytes, whole.leader_epoch, None, whole.timestamp
-                    )
-                )
-    except (ValueError, IndexError):
-        pieces = []  # the decoder reports a corrupt batch, when its turn comes
-    return pieces or [whole]
-
-
-def _piece_bounds(raw: bytes) -> Iterator[tuple[int, int, int, int]]:
-    """For each piece: its start and end in `raw`, its number of records, and its last offset delta."""
-    start = at = RECORDS_AT
-    count, left = 0, int.from_bytes(raw[COUNT_AT:RECORDS_AT])
-    while at < len(raw):
-        length, record = decode_varint(raw, at)
-        at, count = record + length, count + 1
-        if not record < at <= len(raw):
-            raise ValueError("a record's length is wrong")
-        if at - start >= _PIECE_BYTES or at == len(raw):
-            _, after_timestamp = decode_varint(raw, record + 1)
-            yield start, at, count, decode_varint(raw, after_timestamp)[0]
-            start, count, left = at, 0, left - count
-    if left:
-        raise ValueError("the number of records is wrong")
-
-
-class _Piece:
-    def __init__(self, reader: PartitionReader, base_offset: int, batch: bytes, from_offset: int) -> None:
-        self.data = bytes(codec.zstd_encode(batch, level=1))
-        self._reader = reader
-        self._base = base_offset
-        self._from_offset = from_offset
-
-    def take(self, n: int) -> list[EventData]:
-        """Decompresses the piece each time, so that only the compressed bytes are kept."""
-        raw = bytes(codec.zstd_decode(self.data))
-        decoder = BatchDecoder(self._reader, self._base, raw, self._from_offset)
-        events = decoder.take(n)
-        self._from_offset = decoder.from_offset
-        return events
+def _too_large(origin: Origin, offset: int, limit: int) -> LogError:
+    return LogError(
+        f"the batch at offset {offset} of topic {origin.topic!r} partition {origin.partition_id} takes more "
+        f"than {limit / 2**20:,.0f} MiB in memory: raise max_buffered_bytes to read it, or "
+        "reset the checkpoint to a later offset"
+    )

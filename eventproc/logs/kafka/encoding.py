@@ -1,20 +1,19 @@
 """Encodes submitted events as Kafka record batches, and compresses those."""
 
-# `_headers` avoids the copy that `raw_headers` makes for each event.
-# ruff: noqa: SLF001
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 import google_crc32c
-from aiokafka import codec as codecs
+from aiokafka import codec as compressors
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from eventproc.logs.base import SendCallback
 from eventproc.logs.chain import ChainLink
+from eventproc.logs.codec import codec, layout
 from eventproc.model.connection import ConnectionSettings
 from eventproc.model.errors import RefusedError
 from eventproc.model.events import EventData, is_compressible
@@ -26,13 +25,11 @@ ProducerId = tuple[int, int]
 BATCH_BYTES = 256 << 10
 #: Each codec's number in a batch's attributes. aiokafka's own levels for gzip and lz4 are the slowest ones.
 _CODECS: dict[str, tuple[int, Callable[[bytes], Any]]] = {
-    "gzip": (1, partial(codecs.gzip_encode, compresslevel=6)),
-    "snappy": (2, codecs.snappy_encode),
-    "lz4": (3, partial(codecs.lz4_encode, level=0)),
-    "zstd": (4, codecs.zstd_encode),
+    "gzip": (1, partial(compressors.gzip_encode, compresslevel=6)),
+    "snappy": (2, compressors.snappy_encode),
+    "lz4": (3, partial(compressors.lz4_encode, level=0)),
+    "zstd": (4, compressors.zstd_encode),
 }
-#: Where a batch's fields begin. The length counts from the leader's epoch, and the CRC from the attributes.
-_LENGTH, _LEADER_EPOCH, _CRC, _ATTRIBUTES, _RECORDS = 8, 12, 17, 21, 61
 #: Kafka's default for socket.request.max.bytes.
 _KAFKA_REQUEST_BYTES = 100 << 20
 #: An upper bound on a request's size, apart from the event and the client's ids.
@@ -100,14 +97,16 @@ class Batch:
         """Any thread may call it. A batch that would not get smaller is left as it is."""
         assert self.codec
         number, encode = _CODECS[self.codec]
-        header, records = self.plain[:_RECORDS], bytes(encode(bytes(memoryview(self.plain)[_RECORDS:])))
-        if _RECORDS + len(records) >= len(self.plain):
+        header = self.plain[: layout.RECORDS_AT]
+        records = bytes(encode(bytes(memoryview(self.plain)[layout.RECORDS_AT :])))
+        if layout.RECORDS_AT + len(records) >= len(self.plain):
             self.data = self.plain
             return
-        header[_LENGTH:_LEADER_EPOCH] = (_RECORDS - _LEADER_EPOCH + len(records)).to_bytes(4)
-        header[_ATTRIBUTES + 1] |= number
-        crc = google_crc32c.extend(google_crc32c.value(bytes(header[_ATTRIBUTES:])), records)
-        header[_CRC:_ATTRIBUTES] = crc.to_bytes(4)
+        length = layout.RECORDS_AT - layout.EPOCH_AT + len(records)
+        header[layout.LENGTH_AT : layout.EPOCH_AT] = length.to_bytes(4)
+        header[layout.ATTRIBUTES_AT + 1] |= number
+        crc = google_crc32c.extend(google_crc32c.value(bytes(header[layout.ATTRIBUTES_AT :])), records)
+        header[layout.CRC_AT : layout.ATTRIBUTES_AT] = crc.to_bytes(4)
         self.data = bytes(header) + records
 
 
@@ -124,39 +123,24 @@ def take_batch(
 
     It ends before a submission that is to be dropped, which `PartitionQueue.drop` then finds first.
     """
-    builder: Any = DefaultRecordBatchBuilder(
-        magic=2,
-        compression_type=0,
-        is_transactional=int(transactional),
-        producer_id=identity[0],
-        producer_epoch=identity[1],
-        base_sequence=sequence % (1 << 31),
-        batch_size=max_bytes,
-    )
-    append, count = builder.append, 0
+
+    def offered() -> Iterator[tuple[Sequence[EventData], int, int]]:
+        for number, submission in enumerate(waiting):
+            if number and (number >= max_submissions or (submission.link and submission.link.dropped)):
+                return
+            yield submission.events, submission.batched, submission.timestamp
+
+    data, count = codec.encode_batch(offered(), max_bytes, *identity, sequence % (1 << 31), transactional)
     parts: list[tuple[Submission, int]] = []
-    no_headers: list[object] = []
-    for submission in waiting:
-        if submission.link and count and submission.link.dropped:
-            break
-        events, now, before = submission.events, submission.timestamp, count
-        for index in range(submission.batched, len(events)):
-            event = events[index]
-            timestamp = now if event.timestamp is None else event.timestamp
-            headers = list(event._headers) if event._headers else no_headers
-            if append(count, timestamp, event.key, event.body, headers) is None:
-                break
-            count += 1
-        if count > before:
-            parts.append((submission, count - before))
-        if submission.batched + count - before < len(events) or len(parts) >= max_submissions:
-            break
-    batch = Batch(builder.build(), parts, sequence + count, count)
-    for submission, taken in parts:  # only now, so that an exception above loses nothing
-        submission.batched += taken
+    left = count
+    while left:  # only now, so that an exception above loses nothing
+        submission = waiting[0]
+        taken = min(left, len(submission.events) - submission.batched)
+        parts.append((submission, taken))
+        submission.batched, left = submission.batched + taken, left - taken
         if submission.batched == len(submission.events):
             waiting.popleft()
-    return batch
+    return Batch(data, parts, sequence + count, count)
 
 
 def max_event_bytes(settings: ConnectionSettings, transactional_id: str | None) -> int:
@@ -166,7 +150,7 @@ def max_event_bytes(settings: ConnectionSettings, transactional_id: str | None) 
 
 
 def size_of(event: EventData) -> int:
-    return int(DefaultRecordBatchBuilder.size_of(event.key, event.body, list(event._headers)))
+    return int(DefaultRecordBatchBuilder.size_of(event.key, event.body, list(event.raw_headers)))
 
 
 def check_sizes(

@@ -11,23 +11,28 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 from aiokafka.record.util import calc_crc32c
 
-from eventproc import (
-    EventData,
-    LogError,
-)
-from eventproc.logs.buffers import Buffers, Chunk
+from eventproc import EventData, LogError
+from eventproc.logs.buffers import Buffers
+from eventproc.logs.codec import records
 from eventproc.logs.kafka import decoding
-from eventproc.logs.kafka.decoding import (
-    COUNT_AT,
-    RECORDS_AT,
-    BatchDecoder,
-    compress_in_pieces,
-    decode_batches,
-)
+from eventproc.logs.kafka.decoding import decode_batches
+from tests.conftest import codec_named
+from tests.support import batches
+
+pytestmark = pytest.mark.usefixtures("codec")
+
+
+@pytest.fixture(params=["python", "compiled"])
+def codec(request, monkeypatch):
+    monkeypatch.setattr(decoding, "codec", codec_named(request.param))
+
+
+def reader_at(offset=0, budget=1 << 20):
+    return Buffers(budget).open("t", 0, offset, asyncio.Event())
 
 
 def decoded(data, offset=0):
-    reader = Buffers(1 << 20).open("t", 0, offset, asyncio.Event())
+    reader = reader_at(offset)
     decode_batches(reader, bytes(data), [])
     return [event for _ in range(10) for event in reader.take(2)]
 
@@ -46,6 +51,7 @@ def test_a_header_name_that_is_not_utf8_loses_no_event(start):
     assert [event.headers for event in events[-3:]] == [{"\ufffda": b"v"}, {"ok": None}, {"ok": b"v"}]
 
 
+@pytest.mark.parametrize("codec", ["python"], indirect=True)
 def test_lean_events_have_every_field_and_keep_a_bounded_amount_alive(monkeypatch):
     def batch(base):
         builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 1 << 20)
@@ -56,7 +62,8 @@ def test_lean_events_have_every_field_and_keep_a_bounded_amount_alive(monkeypatc
         struct.pack_into(">I", data, 17, calc_crc32c(bytes(data[21:])))
         return bytes(data)
 
-    monkeypatch.setattr(decoding, "MAX_PINNED", 35_000)
+    monkeypatch.setattr(records, "MAX_PINNED", 35_000)
+    monkeypatch.setattr(decoding, "_RUN_BYTES", 1)
     buffers = Buffers(1 << 20)
     reader = buffers.open("t", 0, 0, asyncio.Event())
     decode_batches(reader, b"".join(map(batch, range(0, 100, 10))), [])
@@ -71,11 +78,16 @@ def test_lean_events_have_every_field_and_keep_a_bounded_amount_alive(monkeypatc
     assert buffers.pinned == 0
 
 
-def test_message_sets_from_old_brokers_are_read():
-    builder = LegacyRecordBatchBuilder(1, 0, 1 << 20)
+@pytest.mark.parametrize("compression", range(4))
+def test_message_sets_from_old_brokers_are_read(compression):
+    builder = LegacyRecordBatchBuilder(1, compression, 1 << 20)
     for n in range(4):
         builder.append(n, 1000, b"k", b"%d" % n)
-    assert [(event.offset, event.body) for event in decoded(builder.build(), 2)] == [(2, b"2"), (3, b"3")]
+    data = builder.build()
+    if compression:  # a broker gives the wrapper the offset of its last message
+        struct.pack_into(">q", data, 0, 3)
+    data += batches.batch(4, [batches.record(0, value=b"4")])
+    assert [(event.offset, event.body) for event in decoded(data, 2)] == [(2, b"2"), (3, b"3"), (4, b"4")]
 
 
 def reader_of(offsets, body, start):
@@ -105,12 +117,98 @@ def test_compressing_a_buffered_batch_changes_no_event(seed):
     assert (reader.position, reader.held) == (offsets[-1] + 1, 0)
 
 
+@pytest.mark.parametrize("first_seed", [0, 50, 100])
+def test_a_reply_gives_its_committed_events_however_it_is_fetched_and_taken(first_seed, monkeypatch):
+    monkeypatch.setattr(decoding, "_MIN_COMPRESSIBLE", 1)
+    for seed in range(first_seed, first_seed + 50):
+        log = batches.RandomLog(rng := random.Random(seed))
+        monkeypatch.setattr(decoding, "_RUN_BYTES", rng.choice([1, 300, 64 << 10]))
+        start = max(0, log.end - rng.randint(1, 200))
+        reader, events = reader_at(start, rng.choice([4000, 1 << 20])), []
+        while reader.position < log.end:
+            decode_batches(reader, *log.fetch(reader.fetch_offset, rng.choice([1, 500, 1 << 20])))
+            if rng.random() < 0.2:
+                reader.compress()
+            events += reader.take(rng.randint(1, 30))
+            if rng.random() < 0.1:
+                reader.drop(keep=rng.choice([0, 2000]))
+            assert not reader.failure, seed
+        assert list(map(batches.fields, events)) == [each for each in log.committed if each[0] >= start], seed
+        assert all(reader.epoch_before(e.offset + 1) == log.epochs[e.offset] for e in events), seed
+
+
+def one_by_one(count):
+    return [batches.batch(n, [batches.record(0, value=bytes(100))], time=1000 * n) for n in range(count)]
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_small_batches_share_a_chunk_and_lag_still_counts_from_the_next_one(compressed):
+    decode_batches(reader := reader_at(), b"".join(one_by_one(300)), [])
+    assert len(reader._chunks) == 1
+    if compressed:
+        reader.compress()
+    assert (len(reader.take(200)), reader.next_timestamp) == (200, 200_000)
+    assert (len(reader.take(200)), reader.next_timestamp, reader.last_timestamp) == (100, -1, 299_000)
+
+
+def test_the_events_before_a_corrupt_batch_are_read_and_the_error_names_that_batch():
+    data = one_by_one(10)
+    data[7] = data[7][:-2] + b"!\0"
+    with pytest.raises(LogError, match=r"offset 7 of topic 't' partition 0 is corrupt \(its CRC"):
+        decode_batches(reader := reader_at(), b"".join(data), [])
+    assert ([event.offset for event in reader.take(100)], reader.fetch_offset) == (list(range(7)), 7)
+
+
 @pytest.mark.parametrize("damage", ["count", "length"])
-def test_a_malformed_batch_is_not_compressed_and_is_reported(damage):
-    reader, raw = reader_of(range(100), lambda _: bytes(2000), 0)
-    raw = raw[:COUNT_AT] + (101).to_bytes(4) + raw[RECORDS_AT:] if damage == "count" else raw[:-5]
-    decoder = BatchDecoder(reader, 0, raw, 0)
-    whole = Chunk(decoder.take, 100, len(raw), 2000)
-    assert compress_in_pieces(whole, decoder) == [whole]
+def test_a_malformed_batch_with_a_right_crc_is_reported(damage):
+    encoded = [batches.record(n, value=bytes(2000)) for n in range(100)]
+    encoded[-1] = b"" if damage == "count" else encoded[-1][:-5]
     with pytest.raises(LogError, match="is corrupt"):
-        whole.take(200)
+        decode_batches(reader := reader_at(), batches.batch(0, encoded), [])
+        held = reader.held
+        reader.compress()
+        assert reader.held == held and not reader.take(200)
+        raise reader.failure
+
+
+@pytest.mark.parametrize("compression", batches.COMPRESSORS)
+@pytest.mark.parametrize("size", [900_000, 2_000_000, 4_000_000])
+def test_a_batch_may_decompress_to_the_budget_and_no_further(compression, size, monkeypatch):
+    monkeypatch.setattr(decoding, "MIN_LIMIT", 1 << 20)
+    large = batches.batch(1, [batches.record(0, value=bytes(size))], compression=compression)
+    decode_batches(reader := reader_at(budget=3 << 20), one_by_one(1)[0] + large, [])
+    sizes = [len(event.body) for event in reader.take(10)]
+    if size < 3 << 20:
+        assert (sizes, reader.failure) == ([100, size], None)
+    else:
+        assert (sizes, reader.position) == ([100], 1)
+        assert "offset 1 of topic 't' partition 0 takes more than 3 MiB" in str(reader.failure)
+        assert "raise max_buffered_bytes" in str(reader.failure)
+
+
+def test_an_old_message_set_has_the_same_limit(monkeypatch):
+    monkeypatch.setattr(decoding, "MIN_LIMIT", 1 << 20)
+    builder = LegacyRecordBatchBuilder(1, 1, 1 << 30)
+    builder.append(0, 1000, None, bytes(2_000_000))
+    decode_batches(reader := reader_at(), bytes(builder.build()), [])
+    assert "takes more than 1 MiB" in str(reader.failure)
+
+
+@pytest.mark.parametrize("compression", batches.COMPRESSORS)
+def test_compressed_data_that_is_cut_short_is_corrupt(compression):
+    body = random.Random(1).randbytes(300)
+    whole = batches.batch(0, [batches.record(0, value=body)], compression=compression)
+    with pytest.raises(LogError, match="is corrupt"):
+        decode_batches(reader := reader_at(), batches.sealed(whole[:-40]), [])
+        assert not reader.take(1)
+        raise reader.failure
+
+
+@pytest.mark.parametrize("codec", ["compiled"], indirect=True)
+def test_headers_count_against_the_budget(monkeypatch):
+    monkeypatch.setattr(decoding, "MIN_LIMIT", 1 << 20)
+    many = [batches.record(n, headers=[(b"", None)] * 2000) for n in range(50)]
+    too_many = batches.batch(50, [batches.record(0, headers=[(b"", None)] * 20_000)])
+    decode_batches(reader := reader_at(), batches.batch(0, many) + too_many, [])
+    assert 1 < len(reader.take(50)) < 5
+    assert "offset 50 of topic 't' partition 0 takes more than 1 MiB" in str(reader.failure)

@@ -1,0 +1,58 @@
+"""Runs the compiled codec again and again, through its errors too, and measures what it keeps."""
+
+import gc
+import sys
+import tracemalloc
+from contextlib import suppress
+
+from eventproc.model.events import make_event
+from tests.long.fuzz import trials
+
+#: Each is refused at another point of the encoding.
+WRONG_EVENTS = [
+    object(),
+    make_event(b"", b"", None, "noon", (), None),
+    make_event(b"", b"", None, 2**70, (), None),
+    make_event("text", b"", None, None, (), None),
+    make_event(b"", 5, None, None, (), None),
+    make_event(b"", b"", None, None, 5, None),
+    make_event(b"", b"", None, None, [("name", 5)], None),
+    make_event(b"", b"", None, None, [("\ud800", b"")], None),
+]
+
+
+def inputs(seed):
+    return trials.reply(seed), trials.outgoing(seed), WRONG_EVENTS[seed % len(WRONG_EVENTS)]
+
+
+def use(codec, reply, outgoing, wrong_event):
+    trials.read(codec, *reply, 1 << 20)
+    trials.read_unchecked(codec, reply[0])
+    codec.encode_batch(*outgoing)
+    codec.murmur2(reply[0])
+    with suppress(TypeError, ValueError, AttributeError, OverflowError):
+        codec.encode_batch([([wrong_event], 0, 0)], *outgoing[1:])
+
+
+def growth(codec, seeds):
+    """The bytes that stay allocated, and the references to shared objects that are gained or lost."""
+
+    def state(seeds):
+        for seed in seeds:
+            use(codec, *inputs(seed))  # new inputs, so that a leaked reference to one keeps memory
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], list(map(sys.getrefcount, shared))
+
+    shared = [None, (), b"", make_event, trials.READER.origin, *WRONG_EVENTS]
+    tracemalloc.start()
+    try:
+        before = state(seeds[:50])
+        after = state(seeds)
+    finally:
+        tracemalloc.stop()
+    return after[0] - before[0], max(abs(a - b) for a, b in zip(after[1], before[1], strict=True))
+
+
+def is_noise(kept_bytes, references):
+    """Python's own caches vary by this much, however long the run."""
+    return kept_bytes < 3000 and references < 30
