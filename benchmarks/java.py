@@ -1,5 +1,6 @@
-"""Builds the Kafka Streams contender on demand, with jars in the cache."""
+"""Builds the Kafka Streams contender on demand, in the cache."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -14,14 +15,17 @@ CONTENDER = "streams_java:run"
 _SOURCE = Path(__file__).with_name("contenders") / "KafkaStreamsJobs.java"
 
 
-def build(classes: Path) -> str:
-    """Compile into `classes`, and return the class path."""
+def class_path() -> str:
     kafka.require_java()
     for tool, package in ("javac", "default-jdk-headless"), ("mvn", "maven"):
         if not shutil.which(tool):
             raise MissingTool(f"Kafka Streams needs {tool}: install it, e.g. apt-get install {package}")
     jars = cached(f"bench-kafka-streams-{kafka.VERSION}", _fetch) / "*"
-    subprocess.run(["javac", "-cp", jars, "-d", classes, _SOURCE], check=True)
+    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:8]
+    classes = cached(
+        f"bench-kafka-streams-{kafka.VERSION}-{digest}",
+        lambda target: subprocess.run(["javac", "-cp", jars, "-d", target, _SOURCE], check=True),
+    )
     return f"{classes}{os.pathsep}{jars}"
 
 

@@ -32,6 +32,9 @@ class Contender:
     def ours(self) -> bool:
         return self.name.startswith("eventproc")
 
+    def in_release(self) -> "Contender":
+        return replace(self, name=self.name.replace("eventproc", "the release"), released=True)
+
     def tuned(self, tunings: Mapping[str, Mapping[str, Any]]) -> list["Contender"]:
         """One contender for each set of further arguments."""
         return [

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from benchmarks import framed_orders, java, topics, workload
+from benchmarks import framed_orders, topics, workload
 from benchmarks.meter import verify
 from benchmarks.relay import Relay, running_relay
 from benchmarks.topics import Content
@@ -51,10 +51,6 @@ class Testbed(ExitStack):
     @cached_property
     def data(self) -> Path:
         return Path(self._data or self.enter_context(tempfile.TemporaryDirectory())).resolve()
-
-    @cached_property
-    def class_path(self) -> str:
-        return java.build(Path(self.enter_context(tempfile.TemporaryDirectory())))
 
     def scaled(self, count: int) -> int:
         return max(2, round(count * self.scale))

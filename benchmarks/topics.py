@@ -48,6 +48,10 @@ class Content:
     headers: bool = False
     #: Each transaction writes one batch to each partition. Aborted ones come on top of `per_partition`.
     transactions: bool = False
+    #: How many keys there are to choose from, unless they are unique.
+    keys: int = workload.KEYS
+    #: Ends the name, for a second topic with the same events.
+    suffix: str = ""
 
     @property
     def name(self) -> str:
@@ -59,6 +63,8 @@ class Content:
             + "-headers" * self.headers
             + "-transactions" * self.transactions
             + (f"-{self.format}" if self.format else "")
+            + f"-{self.keys}-keys" * (self.keys != workload.KEYS)
+            + self.suffix
         )
 
     @property
@@ -67,7 +73,7 @@ class Content:
 
     @property
     def per_batch(self) -> int:
-        key = workload.unique_key(0) if self.unique_keys else workload.key(0)
+        key = workload.unique_key(0) if self.unique_keys else workload.key(self.keys - 1)
         headers = sum(len(name) + len(value) + 2 for name, value in self.headers_of(0))
         size = self.body_bytes + len(key) + headers + _FRAMING
         return max(1, (self.batch_bytes - _BATCH_HEADER) // size)
@@ -104,7 +110,7 @@ class Content:
 
     def batches(self) -> Iterator[_Batch]:
         """Full batches, as a busy producer writes them. Left to a timer, their size would follow the load."""
-        keys, rng, first = _keys_by_partition(self.partitions), random.Random(0), 0
+        keys, rng, first = _keys_by_partition(self.partitions, self.keys), random.Random(0), 0
         for offset in range(0, self.per_partition, self.per_batch):
             count = min(self.per_batch, self.per_partition - offset)
             for partition in range(self.partitions):
@@ -123,12 +129,12 @@ class Content:
                 first += count
 
 
-def _keys_by_partition(partitions: int) -> list[list[bytes]]:
+def _keys_by_partition(partitions: int, at_least: int) -> list[list[bytes]]:
     """Keys that Java's partitioner puts in each partition."""
     keys: list[list[bytes]] = [[] for _ in range(partitions)]
     numbers, place = list(range(partitions)), DefaultPartitioner()
     for number in itertools.count():
-        if number >= workload.KEYS and all(keys):
+        if number >= at_least and all(keys):
             break
         keys[place(workload.key(number), numbers, numbers)].append(workload.key(number))
     return keys

@@ -12,6 +12,7 @@ import java.util.HashMap;
 import java.util.Map;
 import java.util.Properties;
 import java.util.concurrent.CompletableFuture;
+import java.util.function.ToLongFunction;
 import org.apache.kafka.clients.consumer.ConsumerInterceptor;
 import org.apache.kafka.clients.consumer.ConsumerRecords;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
@@ -25,22 +26,37 @@ import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.Topology;
 import org.apache.kafka.streams.errors.StreamsUncaughtExceptionHandler.StreamThreadExceptionResponse;
 import org.apache.kafka.streams.kstream.Consumed;
+import org.apache.kafka.streams.kstream.JoinWindows;
 import org.apache.kafka.streams.kstream.KStream;
 import org.apache.kafka.streams.kstream.Materialized;
 import org.apache.kafka.streams.kstream.Produced;
+import org.apache.kafka.streams.kstream.SlidingWindows;
+import org.apache.kafka.streams.kstream.StreamJoined;
+import org.apache.kafka.streams.kstream.TimeWindowedKStream;
 import org.apache.kafka.streams.kstream.TimeWindows;
 import org.apache.kafka.streams.processor.api.ContextualFixedKeyProcessor;
 import org.apache.kafka.streams.processor.api.FixedKeyRecord;
 
 /** The jobs of jobs.py on one stream thread, at least once. It takes JSON, and prints its figures as JSON. */
 public class KafkaStreamsJobs {
-    public record Order(long id, String customer, long amount, String currency, String status) {}
+    public record Order(long id, String customer, long amount, String currency, String status) {
+        long orderedAt() {
+            return FIRST_MS + 10 * id;
+        }
+
+        long paidAt() {
+            return orderedAt() + 20_000 + amount % 1000;
+        }
+    }
+
+    public record Receipt(long order, long payment, long cents) {}
 
     public record Invoice(long order, String customer, long cents) {}
 
     public record Total(long start, long end, long value) {}
 
     static final long WINDOW_MS = 50_000, FIRST_MS = 1_700_000_000_000L;
+    static final Duration JOIN = Duration.ofMinutes(1), SLIDING = Duration.ofMinutes(5), GRACE = Duration.ofMinutes(2);
     static final ObjectMapper JSON = new ObjectMapper();
     static final ObjectReader ORDERS = JSON.readerFor(Order.class);
     static final Serde<Order> ORDER = Serdes.serdeFrom((topic, order) -> write(order), (topic, data) -> read(data));
@@ -104,6 +120,22 @@ public class KafkaStreamsJobs {
         public void close() {}
     }
 
+    static KStream<Bytes, Order> dated(StreamsBuilder builder, String topic, ToLongFunction<Order> time) {
+        var orders = Consumed.with(Serdes.Bytes(), ORDER);
+        return builder.stream(topic, orders.withTimestampExtractor((each, latest) -> time.applyAsLong((Order) each.value())))
+                .processValues(() -> new Counting<Order>());
+    }
+
+    static KStream<Bytes, byte[]> totals(TimeWindowedKStream<Bytes, Order> windows) {
+        return windows.aggregate(
+                        () -> 0L,
+                        (key, order, total) -> total + order.amount(),
+                        Materialized.with(Serdes.Bytes(), Serdes.Long()))
+                .toStream()
+                .map((at, total) ->
+                        KeyValue.pair(at.key(), write(new Total(at.window().start(), at.window().end(), total))));
+    }
+
     static Topology topology(String job, String input, String output) {
         var builder = new StreamsBuilder();
         var orders = Consumed.with(Serdes.Bytes(), ORDER);
@@ -118,18 +150,18 @@ public class KafkaStreamsJobs {
                     .count(Materialized.with(Serdes.Bytes(), Serdes.Long()))
                     .toStream()
                     .mapValues(count -> count.toString().getBytes());
-            case "window" -> builder
-                    .stream(input, orders.withTimestampExtractor((each, latest) -> FIRST_MS + ((Order) each.value()).id()))
-                    .processValues(() -> new Counting<Order>())
+            case "window" -> totals(dated(builder, input, order -> FIRST_MS + order.id())
                     .groupByKey()
-                    .windowedBy(TimeWindows.ofSizeWithNoGrace(Duration.ofMillis(WINDOW_MS)))
-                    .aggregate(
-                            () -> 0L,
-                            (key, order, total) -> total + order.amount(),
-                            Materialized.with(Serdes.Bytes(), Serdes.Long()))
-                    .toStream()
-                    .map((at, total) ->
-                            KeyValue.pair(at.key(), write(new Total(at.window().start(), at.window().end(), total))));
+                    .windowedBy(TimeWindows.ofSizeWithNoGrace(Duration.ofMillis(WINDOW_MS))));
+            case "sliding" -> totals(dated(builder, input, Order::orderedAt)
+                    .groupByKey()
+                    .windowedBy(SlidingWindows.ofTimeDifferenceAndGrace(SLIDING, GRACE)));
+            case "join" -> dated(builder, input, Order::orderedAt)
+                    .join(
+                            dated(builder, input + "-payments", Order::paidAt),
+                            (order, payment) -> write(new Receipt(order.id(), payment.id(), payment.amount() * 100)),
+                            JoinWindows.ofTimeDifferenceAndGrace(JOIN, GRACE).before(Duration.ZERO),
+                            StreamJoined.with(Serdes.Bytes(), ORDER, ORDER));
             default -> throw new IllegalArgumentException("no job is called " + job);
         };
         results.to(output, Produced.with(Serdes.Bytes(), Serdes.ByteArray()));
@@ -138,7 +170,8 @@ public class KafkaStreamsJobs {
 
     static Map<String, Number> run(JsonNode given, String application, String output) {
         JsonNode source = given.get("source");
-        span = new Span(source.get("partitions").asLong() * source.get("per_partition").asLong());
+        int inputs = given.get("job").asText().equals("join") ? 2 : 1;
+        span = new Span(inputs * source.get("partitions").asLong() * source.get("per_partition").asLong());
         var settings = new Properties();
         given.get("settings").properties().forEach(each -> settings.put(each.getKey(), each.getValue().asText()));
         settings.putAll(Map.of(

@@ -10,7 +10,7 @@ from benchmarks import jobs
 from benchmarks.contenders.common import Source
 from benchmarks.meter import Figures, Meter, peak_mb, verify
 from checkpoint_stores import FilePartitionManager
-from eventproc.streams import KStream, Serdes, StreamsApp, StreamsBuilder, Windows
+from eventproc.streams import JoinWindow, KStream, Serdes, StreamsApp, StreamsBuilder, Windows
 
 _POLL = 0.02
 
@@ -34,9 +34,20 @@ def _results(builder: StreamsBuilder, topic: str, job: jobs.Job, meter: Meter) -
     if job == "map":
         orders = builder.stream(topic, value_serde=Serdes.json).peek(_starting(meter))
         return orders.filter(lambda _, order: jobs.is_large(order)).map_values(jobs.invoice)
-    orders = builder.stream(topic, value_serde=Serdes.json, timestamp=lambda _, order: jobs.event_time(order))
-    orders, windows = orders.peek(_starting(meter)), Windows.tumbling(jobs.WINDOW_MS / 1000)
-    if job == "window":
+    start, grace = _starting(meter), jobs.GRACE_MS / 1000
+
+    def dated(name: str, time: Callable[[jobs.Order], int]) -> KStream[bytes, Any]:
+        return builder.stream(name, value_serde=Serdes.json, timestamp=lambda _, each: time(each)).peek(start)
+
+    if job == "join":
+        orders, payments = dated(topic, jobs.ordered_at), dated(topic + jobs.PAYMENTS, jobs.paid_at)
+        in_time = JoinWindow(jobs.JOIN_MS / 1000, before=0, grace=grace)
+        return orders.join(payments, jobs.receipt, window=in_time)
+    if job == "sliding":
+        orders, windows = dated(topic, jobs.ordered_at), Windows.sliding(jobs.SLIDING_MS / 1000, grace=grace)
+    else:
+        orders, windows = dated(topic, jobs.event_time), Windows.tumbling(jobs.WINDOW_MS / 1000)
+    if job in ("window", "sliding"):
         by_window = orders.group_by_key().windowed_by(windows)
         totals = by_window.aggregate(
             int, lambda _, order, total: total + order["amount"], value_serde=Serdes.long
@@ -61,7 +72,7 @@ async def _caught_up(app: StreamsApp, topic: Source, checkpoints: str) -> AsyncI
         read = [task.positions[topic.topic, id_] for id_, task in tasks]
         if read != [topic.per_partition] * topic.partitions:
             return False
-        # A repartition has an offset for each record, and more for transactions.
+        # A join's payments have an offset for each order. So has a repartition, and more for transactions.
         behind = sum(sum(task.positions.values()) for _, task in tasks) - topic.events
         has_one = any(len(task.positions) > 1 for _, task in tasks)
         return not has_one or (behind >= topic.events and all(task.lag == 0 for _, task in tasks))
@@ -87,7 +98,7 @@ async def run(
     )
     async with _caught_up(app, topic, "checkpoints"):
         meter.stop()
-    return meter.rates(topic.events)
+    return meter.rates(topic.events * (2 if job == "join" else 1))
 
 
 async def count_keys(source: dict[str, Any], application: str, checkpoints: str) -> Figures:

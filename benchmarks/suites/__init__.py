@@ -43,6 +43,8 @@ SUITES: dict[str, Callable[[Testbed], Suite]] = {
     "tenfold": scalability.tenfold,
     "embedded": scalability.embedded,
     "streams": streaming.streams,
+    "join": streaming.join,
+    "sliding": streaming.sliding,
     "keys": streaming.keys,
     "release": event_time.release,
     "repartition": event_time.repartition,

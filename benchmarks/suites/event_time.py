@@ -28,7 +28,7 @@ def release(testbed: Testbed) -> Suite:
     for job, title in _JOBS.items():
         for guarantee, exactly_once in GUARANTEES.items():
             ours = _job(testbed, f"eventproc {title}, {guarantee}", content, job, exactly_once)
-            contenders += [ours, theirs := _released(ours)]
+            contenders += [ours, theirs := ours.in_release()]
             comparisons.append(Comparison(f"{title} / the release, {guarantee}", ours.name, theirs.name))
     return Suite(contenders, comparisons, f"{content}, with {workload.KEYS:,} keys")
 
@@ -52,7 +52,7 @@ def repartition(testbed: Testbed) -> Suite:
         given = {"events": testbed.scaled(events), "rate": rate, "busy_partitions": partitions}
         around = partial(_application, testbed, workload.PARTITIONS)
         ours = Contender(f"eventproc, {load}", "event_time:latency", given, around=around)
-        contenders += [ours, theirs := _released(ours)]
+        contenders += [ours, theirs := ours.in_release()]
         for name, figure in ("median", "p50_ms"), ("p99", "p99_ms"):
             label, how = (
                 f"{name} delay above the release's, {load}",
@@ -93,10 +93,6 @@ def _job(testbed: Testbed, name: str, content: Content, job: jobs.Job, exactly_o
     given = {"source": testbed.on_kafka(content), "job": job, "exactly_once": exactly_once}
     around = partial(verified_run, testbed, expected, stateful=True)
     return Contender(name, "streams_eventproc:run", given, around=around)
-
-
-def _released(ours: Contender) -> Contender:
-    return replace(ours, name=ours.name.replace("eventproc", "the release"), released=True)
 
 
 @contextmanager

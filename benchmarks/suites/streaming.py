@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from benchmarks.meter import verify
 from benchmarks.plan import Comparison, Contender, Suite
 from benchmarks.suites import peer_settings
 from benchmarks.testbed import Testbed
+from benchmarks.topics import Content
 
 _JOBS: dict[jobs.Job, str] = {"map": "filter and map", "count": "count", "window": "windowed sum"}
 GUARANTEES = {"at least once": False, "exactly once": True}
@@ -50,6 +52,51 @@ def streams(testbed: Testbed) -> Suite:
         ]
     windows = f"A window spans {jobs.WINDOW_MS:,} events, and the aggregates emit every update"
     return Suite(contenders, comparisons, f"{content}, with {workload.KEYS:,} keys. {windows}")
+
+
+def join(testbed: Testbed) -> Suite:
+    """A join of orders with their payments, beside the last release and Kafka Streams"""
+    content = testbed.content(120_000, keys=testbed.scaled(300_000))
+    testbed.on_kafka(replace(content, suffix=jobs.PAYMENTS))
+    work = (
+        f"{content}, with keys at random from {content.keys:,}, and as many payments. Orders are 10 ms "
+        f"apart, and join their key's payments of the next {jobs.JOIN_MS // 1000} s. Rates count both inputs"
+    )
+    return _operator(testbed, "join", "stream join", content, work)
+
+
+def sliding(testbed: Testbed) -> Suite:
+    """A sum over a sliding window, beside the last release and Kafka Streams"""
+    content = testbed.content(120_000)
+    work = (
+        f"{content}, with {content.keys:,} keys. Orders are 10 ms apart, and a window spans "
+        f"{jobs.SLIDING_MS // 1000} s, so an order updates about four windows. Every update is emitted"
+    )
+    return _operator(testbed, "sliding", "sliding window", content, work)
+
+
+def _operator(testbed: Testbed, job: jobs.Job, title: str, content: Content, work: str) -> Suite:
+    expected = topics.digest(jobs.expected(job, (event for _, batch in content.batches() for event in batch)))
+    given = {"source": testbed.on_kafka(content), "job": job}
+    around = partial(verified_run, testbed, expected, stateful=True)
+    plain, exact = (
+        Contender(f"eventproc, {name}", "streams_eventproc:run", given | {"exactly_once": on}, around=around)
+        for name, on in GUARANTEES.items()
+    )
+    release = plain.in_release()
+    kafka_streams = Contender(
+        "Kafka Streams, at least once",
+        java.CONTENDER,
+        given | {"settings": peer_settings.KAFKA_STREAMS},
+        around=partial(_java_run, testbed, around),
+    )
+    comparisons = [
+        Comparison(f"{title} / the release, at least once", plain.name, release.name),
+        Comparison(f"{title} / Kafka Streams, at least once", plain.name, kafka_streams.name),
+        Comparison(f"{title}, exactly once / at least once", exact.name, plain.name),
+    ]
+    work += f". The grace is {jobs.GRACE_MS // 1000} s, and there are {expected[0]:,} results"
+    return Suite([plain, release, exact, kafka_streams], comparisons, work)
 
 
 def keys(testbed: Testbed) -> Suite:
@@ -105,4 +152,4 @@ def _java_run(
     """The passes that warm the JVM have an application and an output of their own."""
     with around() as given, testbed.application() as name:
         warm_up = {"application": name, "output": testbed.new_topic(f"{name}-output"), "passes": _WARM_UPS}
-        yield given | {"class_path": testbed.class_path, "warm_up": warm_up}
+        yield given | {"class_path": java.class_path(), "warm_up": warm_up}
