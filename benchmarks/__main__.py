@@ -16,10 +16,11 @@ from benchmarks import environment, runner, topics
 from benchmarks.comparisons import evaluate
 from benchmarks.plan import Contender, Suite
 from benchmarks.profile import profile
-from benchmarks.report import RESULTS, all_comparisons
+from benchmarks.report import RESULTS, all_comparisons, setting
 from benchmarks.suites import SUITES
 from benchmarks.tables import comparisons_table, suite_section
 from benchmarks.testbed import Testbed
+from eventproc.logs import codec
 from tests.support.servers import MissingTool
 
 
@@ -65,6 +66,7 @@ def compare(testbed: Testbed, options: argparse.Namespace) -> None:
         "date": date.today().isoformat(),
         "machine": environment.machine(),
         "versions": environment.own_versions(not options.broker),
+        "codec": codec.NAME,  # contenders have this process's checkout and environment
         "scale": options.scale,
         "suites": {},
         "failed": [],
@@ -84,7 +86,7 @@ def compare(testbed: Testbed, options: argparse.Namespace) -> None:
             results["versions"] |= environment.peer_versions(contenders)
             print(suite_section(name, measured), end="\n\n", flush=True)
         options.output.write_text(json.dumps(results, indent=1) + "\n")
-    print(comparisons_table(all_comparisons(results)))
+    print(setting(results), comparisons_table(all_comparisons(results)), sep="\n\n")
     if results["failed"]:
         sys.exit(f"failed to run: {', '.join(results['failed'])}")
 

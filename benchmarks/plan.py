@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -19,6 +19,8 @@ class Contender:
     virtualenv: str | None = None
     #: Whether it imports the last release of eventproc, and not this checkout.
     released: bool = False
+    #: Further environment variables.
+    variables: Mapping[str, str] = field(default_factory=dict)
     #: Wraps each run, and gives it further arguments, such as a topic of its own.
     around: Callable[[], AbstractContextManager[Mapping[str, Any]]] = lambda: nullcontext({})
     #: Seconds, after which a run is killed.
@@ -34,6 +36,9 @@ class Contender:
 
     def in_release(self) -> "Contender":
         return replace(self, name=self.name.replace("eventproc", "the release"), released=True)
+
+    def with_python_codec(self) -> "Contender":
+        return replace(self, name=f"{self.name}, Python codec", variables={"EVENTPROC_CODEC": "python"})
 
     def tuned(self, tunings: Mapping[str, Mapping[str, Any]]) -> list["Contender"]:
         """One contender for each set of further arguments."""

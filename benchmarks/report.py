@@ -15,9 +15,14 @@ def all_comparisons(results: dict[str, Any]) -> list[dict[str, Any]]:
     return [each for suite in results["suites"].values() for each in suite["comparisons"]]
 
 
-def markdown(results: dict[str, Any]) -> str:
+def setting(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    parts = [f"{results['machine']}, on {results['date']}. {versions}."]
+    codec = f"eventproc used its {results['codec']} codec, unless a row names another."
+    return f"{results['machine']}, on {results['date']}. {versions}. {codec}"
+
+
+def markdown(results: dict[str, Any]) -> str:
+    parts = [setting(results)]
     if results["scale"] != 1:
         parts.append(f"These runs were at {results['scale']:g} times the full size.")
     if results["failed"]:

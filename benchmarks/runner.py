@@ -26,7 +26,7 @@ def run_once(contender: Contender, under: Sequence[str | Path] = ()) -> Figures:
         arguments = json.dumps({**contender.arguments, **more})
         command = [*under, python, "-m", "benchmarks.child", contender.function, arguments, result]
         paths = [installed_release() / "packages", ROOT] if contender.released else [ROOT]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+        environment = {**os.environ, **contender.variables, "PYTHONPATH": os.pathsep.join(map(str, paths))}
         with log.open("wb") as output:
             process = subprocess.Popen(
                 command, cwd=home, env=environment, stdout=output, stderr=output, process_group=0

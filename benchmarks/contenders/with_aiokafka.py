@@ -51,7 +51,7 @@ async def call(address: str, topic: str, load: dict[str, int], settings: dict[st
         return await Callers(**load).on_tasks(lambda key, body: producer.send_and_wait(topic, body, key))
 
 
-async def delay(address: str, topic: str, batched: bool, **traffic: int) -> Figures:
+async def delay(address: str, topic: str, batched: bool, **traffic: Any) -> Figures:
     delays = Delays(address, topic, **traffic)
 
     async def receive() -> None:

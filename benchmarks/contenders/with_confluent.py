@@ -6,8 +6,10 @@ from typing import Any
 
 from confluent_kafka import Consumer, Producer, TopicPartition
 
+from benchmarks import workload
 from benchmarks.contenders.callers import Callers
 from benchmarks.contenders.common import Outbox, Source
+from benchmarks.contenders.latency import Delays
 from benchmarks.meter import Figures, Meter, verify
 
 _SAFE = {"check.crcs": True, "isolation.level": "read_committed"}
@@ -83,3 +85,18 @@ def call(address: str, topic: str, load: dict[str, int], settings: dict[str, Any
 
     threading.Thread(target=poll, daemon=True).start()
     return Callers(**load).on_threads(send)
+
+
+async def delay(address: str, topic: str, settings: dict[str, Any], **traffic: Any) -> Figures:
+    """It polls for one message at a time, since `consume` waits until it has as many as it asked for."""
+    delays = Delays(address, topic, **traffic)
+    consumer = Consumer({"bootstrap.servers": address} | _SAFE | _BARE | settings)
+    consumer.assign([TopicPartition(topic, number, 0) for number in range(workload.PARTITIONS)])
+
+    def receive() -> None:
+        while True:
+            if (message := consumer.poll(1)) is not None:
+                delays.note(message.value())
+
+    threading.Thread(target=receive, daemon=True).start()
+    return await delays.measure()

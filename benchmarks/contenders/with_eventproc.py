@@ -168,7 +168,7 @@ def call_blocking(address: str, topic: str, load: dict[str, int]) -> Figures:
         return Callers(**load).on_threads(lambda key, body: client.send_blocking(EventData(body, key)))
 
 
-async def delay(address: str, topic: str, **traffic: int) -> Figures:
+async def delay(address: str, topic: str, **traffic: Any) -> Figures:
     delays = Delays(address, topic, **traffic)
 
     class Noting(PartitionProcessor):

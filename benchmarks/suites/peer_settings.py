@@ -23,6 +23,11 @@ CONFLUENT_READ: Tunings = {
     "consume(500), short queue": {"at_once": 500, "settings": _SHORT_QUEUE},
 }
 
+CONFLUENT_DELAY: Tunings = {
+    f"fetch.wait.max.ms={n}": {"settings": _PROMPT | {"socket.nagle.disable": True, "fetch.wait.max.ms": n}}
+    for n in (10, 500)
+}
+
 # librdkafka's guide names linger.ms as the main setting for throughput. Reports of success cost CPU.
 # murmur2 places keys as Java and eventproc do.
 _LINGERING = {"linger.ms": 20, "delivery.report.only.error": True, "partitioner": "murmur2_random"}

@@ -1,5 +1,7 @@
 """The suites for the throughput and latency of processors and clients."""
 
+import sys
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -41,7 +43,7 @@ def read(testbed: Testbed) -> Suite:
         Comparison("plain def / async def", plain, each),
         Comparison("process_event that reads timestamps / aiokafka", dated, aiokafka),
     ]
-    return Suite(contenders, comparisons, str(content), rounds=5)
+    return _and_python_codec(Suite(contenders, comparisons, str(content), rounds=5), confluent)
 
 
 def single(testbed: Testbed) -> Suite:
@@ -71,7 +73,18 @@ def _shape(testbed: Testbed, title: str, content: Content, handler: str = "each"
     ours = Contender("eventproc process_event", READ, given)
     peer = Contender("confluent-kafka", "with_confluent:read", given, virtualenv="confluent")
     comparison = Comparison(f"process_event / confluent-kafka, {title}", ours.name, peer.name)
-    return Suite([ours, *peer.tuned(peer_settings.CONFLUENT_READ)], [comparison], str(content), rounds=5)
+    suite = Suite([ours, *peer.tuned(peer_settings.CONFLUENT_READ)], [comparison], str(content), rounds=5)
+    return _and_python_codec(suite, peer.name)
+
+
+def _and_python_codec(suite: Suite, peer: str) -> Suite:
+    """Repeat the comparisons with `peer` for an eventproc that was installed without a compiler."""
+    by_name = {each.name: each for each in suite.contenders}
+    for comparison in [each for each in suite.comparisons if each.against == peer]:
+        suite.contenders.append(ours := by_name[comparison.ours].with_python_codec())
+        label = f"{comparison.label}, Python codec"
+        suite.comparisons.append(replace(comparison, label=label, ours=ours.name))
+    return suite
 
 
 def metrics(testbed: Testbed) -> Suite:
@@ -184,7 +197,7 @@ def send(testbed: Testbed) -> Suite:
         f"Lists of {list_size:,} events of {workload.BODY_BYTES} bytes, with {workload.KEYS:,} keys, to "
         f"{workload.PARTITIONS} partitions: idempotent, with acks=all, uncompressed"
     )
-    return Suite(contenders, comparisons, described)
+    return _and_python_codec(Suite(contenders, comparisons, described), fresh_peer)
 
 
 def concurrency(testbed: Testbed) -> Suite:
@@ -202,15 +215,22 @@ def concurrency(testbed: Testbed) -> Suite:
 
 
 def latency(testbed: Testbed) -> Suite:
-    """The delay from send to handler at 1,000 events a second, beside aiokafka"""
-    traffic = {"events": testbed.scaled(5_000), "warm_up": 1_000, "rate": 1_000}
+    """The delay from send to handler at 1,000 events a second, beside aiokafka and confluent-kafka"""
+    traffic = {"events": testbed.scaled(5_000), "warm_up": 1_000, "rate": 1_000, "sender": sys.executable}
     topic = partial(testbed.empty_topic, traffic["events"] + traffic["warm_up"])
-    ours, aiokafka = "eventproc process_event", "aiokafka"
+    ours, aiokafka, confluent = "eventproc process_event", "aiokafka", "confluent-kafka"
     contenders = [
         Contender(aiokafka, "with_aiokafka:delay", traffic | {"batched": True}, "getmany()", around=topic),
         Contender(ours, "with_eventproc:delay", traffic, around=topic),
         Contender(aiokafka, "with_aiokafka:delay", traffic | {"batched": False}, "async for", around=topic),
+        *Contender(confluent, "with_confluent:delay", traffic, virtualenv="confluent", around=topic).tuned(
+            peer_settings.CONFLUENT_DELAY
+        ),
     ]
-    comparison = Comparison("p99 latency minus aiokafka's", ours, aiokafka, "p99_ms", "difference", " ms")
+    comparisons = [
+        Comparison(f"{name} latency minus {peer}'s", ours, peer, figure, "difference", " ms")
+        for peer in (aiokafka, confluent)
+        for name, figure in (("median", "p50_ms"), ("p99", "p99_ms"))
+    ]
     described = f"aiokafka sends {traffic['rate']:,} keyed events a second. The first second is left out"
-    return Suite(contenders, [comparison], described)
+    return Suite(contenders, comparisons, described)

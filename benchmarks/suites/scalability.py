@@ -42,7 +42,7 @@ def flush(testbed: Testbed) -> Suite:
 
 def idle(testbed: Testbed) -> Suite:
     """One worker's CPU with 1,000 quiet partitions, on Kafka and the embedded log"""
-    content, seconds = testbed.content(_EVENTS, _MANY), testbed.scaled(10)
+    content, seconds = testbed.content(10 * _MANY, _MANY), testbed.scaled(10)
     contenders, comparisons = [], []
     for log, fill in _LOGS.items():
         name, given = f"eventproc on {log}", {"source": fill(testbed, content), "seconds": seconds}

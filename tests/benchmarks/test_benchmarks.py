@@ -11,13 +11,14 @@ import pytest
 from benchmarks import testbed, topics
 from benchmarks.comparisons import evaluate
 from benchmarks.plan import Comparison, Contender
+from eventproc.logs import codec
 from tests import ROOT
 from tests.support.kafka import API_VERSIONS
 
 
 def test_the_benchmark_runs(broker, tmp_path):
     results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
-    small = ["--scale=0.002", "--rounds=1", "--skip=confluent", f"--broker={broker.address}"]
+    small = ["--scale=0.002", "--rounds=1", "--skip=confluent|codec", f"--broker={broker.address}"]
     bench = [sys.executable, "-m", "benchmarks", "read", "embedded", *small, f"--output={results}"]
     subprocess.run(bench, cwd=ROOT, check=True)
     report = [sys.executable, "-m", "benchmarks.report", results, f"--chart={chart}"]
@@ -53,7 +54,28 @@ def test_the_benchmarks_of_traffic_shapes_run(broker, tmp_path):
     tables = subprocess.check_output(
         [sys.executable, "-m", "benchmarks", *suites, *small], cwd=ROOT, text=True
     )
-    assert len(re.findall(r"^\| .* / confluent-kafka.* \| [\d.]+x", tables, re.M)) == 7
+    assert len(re.findall(r"^\| .* / confluent-kafka.* \| [\d.]+x", tables, re.M)) == 12
+    assert f"eventproc used its {codec.NAME} codec" in tables
+
+
+@pytest.mark.extra
+def test_the_latency_benchmark_runs(broker, tmp_path):
+    only = "--only=eventproc|=500"
+    small = ["--scale=0.02", "--rounds=1", only, f"--broker={broker.address}", f"--output={tmp_path / 'out'}"]
+    tables = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", "latency", *small], cwd=ROOT, text=True
+    )
+    assert re.findall(r"^\| (\w+) latency minus confluent-kafka's", tables, re.M) == ["median", "p99"]
+
+
+@pytest.mark.extra
+def test_the_join_and_sliding_benchmarks_run(broker, tmp_path):
+    only = "--only=eventproc, exactly"
+    small = ["--scale=0.02", "--rounds=1", only, f"--broker={broker.address}", f"--output={tmp_path / 'out'}"]
+    tables = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", "join", "sliding", *small], cwd=ROOT, text=True
+    )
+    assert re.findall(r"^\| eventproc, exactly once \| ([\d,]+)", tables, re.M) == ["4,800", "2,400"]
 
 
 @pytest.mark.extra
