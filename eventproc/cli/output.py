@@ -19,7 +19,12 @@ _NOT_ASCII = re.compile(r"[^ -~]")
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _CLEAR_LINE = "\r\x1b[K"
 #: The command line's names for what `EventProcError.setting` can name.
-_FLAGS = {"create_topic": "`eventproc topics create`", "max_state": "--max-state", "trust_store": "--ca"}
+_FLAGS = {
+    "create_topic": "`eventproc topics create`",
+    "max_state": "--max-state",
+    "max_state_bytes": "--max-state-bytes",
+    "trust_store": "--ca",
+}
 
 
 class ReaderGoneError(Exception):

@@ -7,6 +7,7 @@ from typing import Any
 
 from eventproc.coordination.store import PartitionManager
 from eventproc.model.registry.client import SchemaRegistry
+from eventproc.query.common.budget import MAX_STATE_BYTES
 from eventproc.server.namespaces import Namespaces
 
 
@@ -24,6 +25,8 @@ class ServerSettings:
     max_queries: int = 1000
     #: The limit in bytes for a request's body, and for one line of /inserts-stream.
     max_body: int = 1 << 20
+    #: The limit for the state of a push query, and for that of all the shards of an EPL query.
+    max_state_bytes: int = MAX_STATE_BYTES
     #: A query ends if its client reads nothing for this many seconds.
     write_timeout: float = 30.0
     #: The seconds after which a server that has gone silent loses its share of the persistent queries.

@@ -1,6 +1,7 @@
 """What a push query may hold: state, the rows of one record, and rows that its client has yet to take."""
 
 import asyncio
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -28,11 +29,14 @@ async def backend(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("limit", "groups", "message"),
-    [("MAX_ENTRY_BYTES", 1, "a group or row"), ("MAX_STATE_BYTES", 100, "the query's state")],
+    ("groups", "message"),
+    [(1, "a group or row"), (100, "the query's state")],
 )
-async def test_a_query_ends_when_its_state_outgrows(backend, monkeypatch, limit, groups, message):
-    monkeypatch.setattr(transient, limit, 200_000)
+async def test_a_query_ends_when_its_state_outgrows(backend, monkeypatch, groups, message):
+    if groups == 1:
+        monkeypatch.setattr(transient, "MAX_ENTRY_BYTES", 200_000)
+    else:
+        backend.settings = replace(backend.settings, max_state_bytes=200_000)
     backend.budget = CacheBudget(64 << 10, 0)
     desk = Desk(WORDS)
     plan = desk.plan("SELECT k, COLLECT_LIST(word) FROM words GROUP BY k EMIT CHANGES;")

@@ -73,6 +73,7 @@ def register(commands: Commands) -> None:
     for name, kind, unit, about in (
         ("max_queries", number(1, 1_000_000), "N", "push and pull queries open at once"),
         ("max_body", number(1), "BYTES", "of a request, or of one streamed row"),
+        ("max_state_bytes", number(1), "BYTES", "of the state of one push query or EPL query"),
         ("write_timeout", _seconds, "SECONDS", "until a client that does not read loses its query"),
         ("lease_duration", _seconds, "SECONDS", "until a silent server loses its share of the work"),
     ):
@@ -136,6 +137,7 @@ def _serve(args: Args) -> None:
             namespaces=namespaces,
             max_queries=args.max_queries,
             max_body=args.max_body,
+            max_state_bytes=args.max_state_bytes,
             write_timeout=args.write_timeout,
             lease_duration=args.lease_duration,
         )

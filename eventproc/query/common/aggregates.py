@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from sortedcontainers import SortedList
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.common.sums import ExactSum
 from eventproc.query.common.values import ROUNDED, rank
 
@@ -28,6 +29,10 @@ class Accumulator:
 
     #: How many values it holds, counted against max_state.
     size = 0
+
+    def weight(self) -> int:
+        """The bytes of what it holds, if it never retracts. A value adds at most 3 times its `bytes_of`."""
+        return 0
 
     def add(self, value: Any, number: int) -> None:
         raise NotImplementedError
@@ -83,6 +88,9 @@ class _Sum(Accumulator):
     def __init__(self) -> None:
         self.count, self.sum = 0, ExactSum()
 
+    def weight(self) -> int:
+        return self.sum.weight
+
     def add(self, value: Any, number: int) -> None:
         self.count += 1
         self.sum.add(value)
@@ -124,6 +132,9 @@ class _Deviation(_Sum):
         super().__init__()
         self.squares = ExactSum()
 
+    def weight(self) -> int:
+        return self.sum.weight + self.squares.weight
+
     def add(self, value: Any, number: int) -> None:
         super().add(value, number)
         self.squares.add_product(value, value)
@@ -153,6 +164,9 @@ class _DecimalSum(Accumulator):
     def __init__(self, average: bool) -> None:
         self._average, self._count, self._sum = average, 0, Decimal(0)
 
+    def weight(self) -> int:
+        return bytes_of((self._sum,))
+
     def add(self, value: Any, number: int) -> None:
         self._count, self._sum = self._count + 1, _EXACT.add(self._sum, value)
 
@@ -176,11 +190,15 @@ class _DecimalSum(Accumulator):
 
 class _Median(Accumulator):
     def __init__(self) -> None:
-        self._ranks = SortedList()
+        self._ranks, self._weight = SortedList(), 0
+
+    def weight(self) -> int:
+        return self._weight
 
     def add(self, value: Any, number: int) -> None:
         self._ranks.add(value if value == value else math.inf)
         self.size += 1
+        self._weight += bytes_of((value,))
 
     def remove(self, value: Any, number: int) -> None:
         self._ranks.remove(value if value == value else math.inf)
@@ -203,6 +221,9 @@ class _Extreme(Accumulator):
         self.greatest, self.paired = greatest, paired
         self.beats = operator.gt if greatest else operator.lt
         self._best: Any = None
+
+    def weight(self) -> int:
+        return bytes_of((self._best,))
 
     def rank(self, value: Any) -> Any:
         return rank(value[0] if self.paired else value)
@@ -275,6 +296,9 @@ class _FirstOrLast(Accumulator):
     def __init__(self, last: bool, retracts: bool) -> None:
         self._last, self._leaves = last, retracts
         self._values: OrderedDict[int, Any] = OrderedDict()
+
+    def weight(self) -> int:
+        return bytes_of(self._values.values())
 
     def add(self, value: Any, number: int) -> None:
         if self._leaves or self._last or not self._values:

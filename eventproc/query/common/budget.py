@@ -6,6 +6,7 @@ ten nanoseconds. Each thread has its own count, as it works on one row at a time
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
+from decimal import Decimal
 from typing import Any, TypeVar
 
 from eventproc.query.common.errors import QueryLimitError
@@ -15,6 +16,8 @@ _T = TypeVar("_T")
 ROW_BUDGET = 128_000_000
 #: For all the rows that one record leads to. Rows that cost less than `_CHEAP` do not count.
 RECORD_BUDGET, _CHEAP = 1_000_000_000, 10_000
+#: A query's state: on disk for a push query, and in memory for EPL.
+MAX_STATE_BYTES = 4 << 30
 #: The units for an element of an array, a map or a struct, for one term in a loop, and for a call.
 ELEMENT, STEP, CALL = 50, 10, 100
 #: A server may interrupt a row each time that its count passes a multiple of 2 to this power.
@@ -111,6 +114,28 @@ def size_of(value: Any) -> int:
         if size > pause_at:
             pause_at = size + (1 << _PAUSE_BITS)
             pause(size)
+    return size
+
+
+def bytes_of(values: Collection[Any]) -> int:
+    """About the memory that these values take. Unlike `size_of`, it counts long numbers and wide characters.
+
+    It goes by the values alone, so it is the same after they have been stored and loaded.
+    """
+    size = ELEMENT * len(values)
+    for each in values:
+        if (kind := type(each)) is str:
+            size += len(each) if each.isascii() else 2 * len(each)
+        elif kind is int:
+            size += each.bit_length() >> 3
+        elif kind in _NESTED:
+            size += (inner := bytes_of((*each, *each.values()) if kind is dict else each))
+            if inner >> _PAUSE_BITS:
+                pause()
+        elif kind is bytes:
+            size += len(each)
+        elif kind is Decimal and each.is_finite():
+            size += (max(0, each.adjusted()) - min(0, int(each.as_tuple().exponent))) >> 1
     return size
 
 

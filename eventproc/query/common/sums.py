@@ -76,6 +76,11 @@ class ExactSum:
         except OverflowError:
             return math.inf if top > 0 else -math.inf
 
+    @property
+    def weight(self) -> int:
+        """The bytes of the one part that has no bound."""
+        return self._integers.bit_length() >> 3
+
     def dump(self) -> list[Any]:
         return [self._integers, self._numerator, self._denominator, self._floats, self._nonfinite]
 

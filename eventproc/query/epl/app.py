@@ -18,6 +18,7 @@ from eventproc.model.timing import Duration, seconds
 from eventproc.query.catalog.catalog import Catalog
 from eventproc.query.catalog.fields import declared_fields
 from eventproc.query.catalog.targets import check_target
+from eventproc.query.common.budget import MAX_STATE_BYTES
 from eventproc.query.common.errors import QueryLimitError, located
 from eventproc.query.common.status import EVENTS_IN, ROWS_OUT
 from eventproc.query.epl.analyser import analyse
@@ -65,6 +66,7 @@ class QueryApp(StreamsApp):
         functions: Maps names to your own functions and `Aggregate`s. They are called again when state is
             restored, so they must give the same result each time.
         max_state: How many events, groups, values and partial matches each shard may hold.
+        max_state_bytes: How many bytes these may take in each shard.
         grace: How far out of order a partition's events may be, and still run in order of time. It is in
             seconds or a timedelta. The default is 2 minutes for a query with `win:time_batch` or an
             `ext_timed` view, and otherwise 0.
@@ -92,6 +94,7 @@ class QueryApp(StreamsApp):
         fields: Mapping[str, Mapping[str, str]] | None = None,
         functions: Mapping[str, Registered] | None = None,
         max_state: int = DEFAULT_STATE,
+        max_state_bytes: int = MAX_STATE_BYTES,
         grace: Duration | None = None,
         max_delay: Duration | None = None,
         idle_timeout: Duration | None = 1,
@@ -110,6 +113,7 @@ class QueryApp(StreamsApp):
             topics={check_target(name): check_topic(named.get(name, name)) for name in plan.scans},
             fields={name: declared_fields(each) for name, each in declared.items()},
             max_state=whole_number("max_state", max_state, 1),
+            max_state_bytes=whole_number("max_state_bytes", max_state_bytes, 1),
             timing=timing_of(
                 plan,
                 grace=_ms("grace", grace, allow_zero=True),

@@ -21,6 +21,7 @@ from eventproc.model.timing import wall_ms
 from eventproc.query.catalog.catalog import Catalog
 from eventproc.query.catalog.fields import declared_fields
 from eventproc.query.catalog.targets import Target, check_target
+from eventproc.query.common.budget import MAX_STATE_BYTES
 from eventproc.query.common.errors import TextError, located
 from eventproc.query.epl.analyser import analyse
 from eventproc.query.epl.explain import explain
@@ -116,6 +117,7 @@ class QueryEngine:
         partition_manager: Stores the catalog of targets and field types, which all engines and workers on
             that store then share. By default the catalog is in memory.
         max_state: A query stops once it holds more events, groups, values and partial matches than this.
+        max_state_bytes: A query stops once these take more bytes than this.
         max_waiting: A query stops once more rows than this are waiting to be fetched.
     """
 
@@ -125,6 +127,7 @@ class QueryEngine:
         clock: Clock | None = None,
         partition_manager: PartitionManager | None = None,
         max_state: int = DEFAULT_STATE,
+        max_state_bytes: int = MAX_STATE_BYTES,
         max_waiting: int = DEFAULT_WAITING,
     ) -> None:
         if clock is not None and not callable(getattr(clock, "now_ms", None)):
@@ -133,7 +136,11 @@ class QueryEngine:
             check_manager(partition_manager)
         self._now: Callable[[], int] = clock.now_ms if clock else wall_ms
         self._catalog = Catalog(partition_manager or InMemoryPartitionManager())
-        self._limits = whole_number("max_state", max_state, 1), whole_number("max_waiting", max_waiting, 1)
+        self._limits = (
+            whole_number("max_state", max_state, 1),
+            whole_number("max_waiting", max_waiting, 1),
+            whole_number("max_state_bytes", max_state_bytes, 1),
+        )
         self._functions: dict[str, Registered] = {}
         self._targets: dict[str, Target] = {}
         self._queries: dict[str, RunningQuery] = {}

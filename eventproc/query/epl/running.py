@@ -28,9 +28,9 @@ class RunningQuery:
         group: str | None,
         plan: QueryPlan,
         targets: Mapping[str, Target],
-        limits: tuple[int, int],
+        limits: tuple[int, int, int],
     ) -> None:
-        """`limits` are max_state and max_waiting."""
+        """`limits` are max_state, max_waiting and max_state_bytes."""
         self.name, self.group, self.plan = name, group, plan
         self.error: Exception | None = None
         self._logger = Logger({"query": name})
@@ -41,6 +41,7 @@ class RunningQuery:
             term.kind in ("array", "hash", "any") for _, term in plan.columns
         )
         self._machine: Machine | None = Machine(plan, self.counters, limits[0], self._check_output)
+        self._machine.context.memory.limit = limits[2]
         self.waiting = self._machine.output
         self._watch_mismatches = mismatch_watcher(plan, targets, self.counters.causes)
         self._readers = field_readers(plan, targets, self.counters)

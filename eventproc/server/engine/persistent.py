@@ -123,7 +123,7 @@ def build_app(backend: Backend, query: StoredQuery, causes: Causes) -> StreamsAp
     state = backend.commands.state
     if query.dialect == "SQL":
         return StreamsApp(_sql_topology(backend, state, query, causes), log, query.application_id, **options)
-    options["max_delay"] = query.max_delay
+    options |= {"max_delay": query.max_delay, "max_state_bytes": backend.settings.max_state_bytes}
     upstream = state.upstream(query.reads.values())
     writers = (
         _sql_topology(backend, state, each, {}) for each in state.sql_queries if each.topic in upstream

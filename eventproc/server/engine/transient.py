@@ -37,8 +37,8 @@ Batches = AsyncGenerator[list[Any], None]
 _TIME_SLICE, _PARTITION_CHECK_INTERVAL = 0.02, 5.0
 #: In seconds, how often a query that merges other queries' output checks whether one has been terminated.
 _WRITER_CHECK_INTERVAL = 0.5
-#: A push query's state, and one entry of it, such as a group's aggregates.
-MAX_STATE_BYTES, MAX_ENTRY_BYTES = 4 << 30, 16 << 20
+#: One entry of a push query's state, such as a group's aggregates.
+MAX_ENTRY_BYTES = 16 << 20
 
 
 class Pipeline:
@@ -108,10 +108,10 @@ class Pipeline:
                     "values, or add a WINDOW"
                 )
             self._stores[spec].committed({})
-        if self._file and self._file.size > MAX_STATE_BYTES:
+        if self._file and self._file.size > (limit := self._backend.settings.max_state_bytes):
             raise QueryLimitError(
-                f"the query's state has grown past {MAX_STATE_BYTES >> 30} GiB; narrow its windows, or make "
-                "it a persistent query"
+                f"the query's state has grown past {limit:,} bytes; narrow its windows, or make it a "
+                "persistent query"
             )
         try:
             return self.finish(self._rows) if self._rows else []

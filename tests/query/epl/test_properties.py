@@ -94,6 +94,8 @@ def survives_restarts(query, steps):
             state, size = pack(restarted.machine.dump()), restarted.machine.size
             restarted = running(query, state)
             assert restarted.machine.size == size
+            steady.machine.context.memory.settle()
+            assert restarted.machine.context.memory.held == steady.machine.context.memory.held
         try:
             found, wanted = restarted.step(step), steady.step(step)
         except QueryLimitError:

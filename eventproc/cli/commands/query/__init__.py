@@ -39,7 +39,10 @@ def register(commands: Commands) -> None:
         metavar="NAME=TYPE",
         help="declare a field as string, boolean, integer, float, hash or array",
     )
-    parser.add_argument("--max-state", type=number(1), metavar="N", help="how much the query may hold")
+    parser.add_argument(
+        "--max-state", type=number(1), metavar="N", help="how many entries the query may hold"
+    )
+    parser.add_argument("--max-state-bytes", type=number(1), metavar="BYTES", help="and how many bytes")
     topics = parser.add_argument_group("for topics")
     topics.add_argument(
         "--topic", action="append", metavar="[TARGET=]TOPIC", help="a target's topic, if it has another name"

@@ -21,6 +21,7 @@ from eventproc.model.timing import wall_ms
 from eventproc.query.catalog.catalog import Catalog
 from eventproc.query.catalog.fields import FieldType
 from eventproc.query.catalog.targets import Target
+from eventproc.query.common.budget import MAX_STATE_BYTES
 from eventproc.query.common.errors import located
 from eventproc.query.epl.plan import QueryPlan
 from eventproc.query.epl.running import DEFAULT_STATE, DEFAULT_WAITING, RunningQuery
@@ -41,9 +42,8 @@ class _LineFeeder:
         max_state = args.max_state or DEFAULT_STATE
         with located(args.text):
             # A batch view can emit one row for each item of its state.
-            self.query = RunningQuery(
-                "query", None, plan, self._targets, (max_state, max(max_state, DEFAULT_WAITING))
-            )
+            limits = max_state, max(max_state, DEFAULT_WAITING), args.max_state_bytes or MAX_STATE_BYTES
+            self.query = RunningQuery("query", None, plan, self._targets, limits)
         self._printer = printer
         # Several targets have to take turns, and a join or a pattern can give many rows for one event.
         self._one_at_a_time = len(self._targets) > 1 or len(plan.sources) > 1 or bool(plan.sources[0].pattern)

@@ -16,6 +16,7 @@ from eventproc.model.errors import LogError, PositionError, StallError, TopicNot
 from eventproc.model.positions import EventPosition
 from eventproc.query.catalog.catalog import Catalog
 from eventproc.query.catalog.fields import FieldType
+from eventproc.query.common.budget import MAX_STATE_BYTES
 from eventproc.query.epl.app import QueryApp
 from eventproc.query.epl.machine.output import Output
 from eventproc.query.epl.plan import QueryPlan
@@ -75,6 +76,7 @@ def query_topics(args: Args, plan: QueryPlan, fields: Mapping[str, FieldType], p
         topics=topics,
         fields=dict.fromkeys(topics, fields),
         max_state=args.max_state or DEFAULT_STATE,
+        max_state_bytes=args.max_state_bytes or MAX_STATE_BYTES,
         max_delay=args.max_delay,
         initial_position=args.start or EventPosition.earliest(),
         **connection_options(args) | options,

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.epl.machine.context import MAX_EMPTY_PERIODS, Context, Timer
+from eventproc.query.epl.machine.memory import ENTRY
 from eventproc.query.epl.machine.rows import as_key, getter
 from eventproc.query.epl.plan import Row, View
 
@@ -22,6 +24,12 @@ class _BatchState:
     timer: Timer | None = None
     #: For win:ext_timed_batch: where period 0 starts, and the number of the open period.
     span: list[int] | None = None
+    #: The bytes of `previous`.
+    previous_weight: int = 0
+
+    @property
+    def own_weight(self) -> int:
+        return 3 * ENTRY + bytes_of((self.key,))
 
     def dump(self) -> list[Any]:
         counts, due = (self.count, self.previous_count), self.timer and self.timer[0]
@@ -51,6 +59,7 @@ class BatchWindow:
     def batch(self, key: Any) -> _BatchState:
         if (batch := self.batches.get(key)) is None:
             batch = self.batches[key] = _BatchState(key, self.context.number())
+            self.context.memory.hold(batch.own_weight)
         return batch
 
     def batch_for(self, row: Row) -> _BatchState | None:
@@ -81,11 +90,13 @@ class BatchWindow:
         batch.timer, batch.rows, batch.previous = None, {}, new
         batch.count, batch.previous_count = 0, batch.count
         self.previous_rows += len(new) - len(old)
+        self._weigh_previous(batch)
         if any_rows or self.view.force:
             self.schedule(batch)
             self._emit(new, old, timed)
         elif batch.span is None:
             del self.batches[batch.key]
+            self.context.memory.held -= batch.own_weight
 
     def open_batches(self) -> Iterator[_BatchState]:
         """The batches that are only waiting for time to pass."""
@@ -100,8 +111,15 @@ class BatchWindow:
             batch = _BatchState(as_key(key), number, count, previous_count, held, previous, None, span)
             self.batches[batch.key] = batch
             self.previous_rows += len(previous)
+            self.context.memory.held += batch.own_weight
+            self._weigh_previous(batch)
             if due is not None:
                 self._set(batch, due)
+
+    def _weigh_previous(self, batch: _BatchState) -> None:
+        """The limit is not checked, since the views are about to release these rows."""
+        before, batch.previous_weight = batch.previous_weight, bytes_of(batch.previous)
+        self.context.memory.held += batch.previous_weight - before
 
     def _set(self, batch: _BatchState, due: int) -> None:
         batch.timer = self.context.set((due, self._rank, batch.number), partial(self.flush, batch, True))

@@ -11,6 +11,7 @@ from eventproc.query.common.budget import next_row, pause
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.expressions import Code, Compiler, indented
 from eventproc.query.common.terms import Term
+from eventproc.query.epl.machine.memory import Memory
 from eventproc.query.epl.plan import Period
 from eventproc.query.epl.status import QueryCounters
 
@@ -33,6 +34,7 @@ class Context:
         self.counters, self.check_output = counters, check_output
         self.code = Code(next_row)
         self.code.now = f"{self.code.bind(self)}.now"
+        self.memory = Memory()
         self.now = 0
         #: When the query began, and the time from which its batches are counted.
         self.began = self.origin = 0

@@ -8,7 +8,9 @@ from typing import Any
 
 from sortedcontainers import SortedList
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.epl.machine.context import Context, Timer
+from eventproc.query.epl.machine.memory import ENTRY
 from eventproc.query.epl.machine.rows import getter, ordering
 from eventproc.query.epl.plan import Row, Rows, View
 
@@ -73,7 +75,9 @@ class _FirstTime(DataWindow):
     def accepts(self, row: Row) -> bool:
         config, began = self.config, self.config.context.began
         if self.view.groupwin:
-            began = config.began.setdefault(config.group_of(row), row[1])
+            if (group := config.group_of(row)) not in config.began:
+                config.context.memory.hold(ENTRY + bytes_of((group,)))
+            began = config.began.setdefault(group, row[1])
         return bool(row[1] < self.view.period.after(began))
 
 

@@ -6,9 +6,11 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.common.expressions import width_of
 from eventproc.query.common.terms import Term, all_of, conjuncts, parts_in
 from eventproc.query.epl.machine.context import MAX_WORK, Context
+from eventproc.query.epl.machine.memory import ENTRY
 from eventproc.query.epl.machine.rows import id_getter, parts_of
 from eventproc.query.epl.plan import QueryPlan, Row, Rows, SourcePlan, as_lookup
 
@@ -16,6 +18,8 @@ from eventproc.query.epl.plan import QueryPlan, Row, Rows, SourcePlan, as_lookup
 _Downstream = Callable[[Row, int], None]
 #: A source's index, its inserted and retracted rows, and whether to force output.
 _Update = tuple[int, Rows, Rows, bool]
+#: The bytes for each value of a row that shares them with others.
+_POINTER = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +27,7 @@ class _JoinRow:
     row: Row
     key: Row | None
     partners: int = 0
+    weight: int = 0
 
 
 _UNKNOWN = _JoinRow((), None)
@@ -68,11 +73,14 @@ class _JoinStage:
         if sign > 0:
             entry = own.rows[own.id_of(row)] = _JoinRow(row, self._guarded(own.key_of, row))
             own.index.setdefault(entry.key, {})[entry] = None
+            entry.weight = 2 * ENTRY + bytes_of(row + (entry.key or ()))
+            self._context.memory.hold(entry.weight)
             if not len(own.rows) % 1024:
                 self._context.check_state()
         elif (entry := own.rows.pop(own.id_of(row), _UNKNOWN)) is _UNKNOWN:
             return  # a user's function was not deterministic
         else:
+            self._context.memory.held -= entry.weight
             del own.index[entry.key][entry]
             if not own.index[entry.key]:
                 del own.index[entry.key]
@@ -181,3 +189,4 @@ class JoinProcessor:
             self._changes[row_id] = row, sign
             if sign > 0 and not len(self._changes) % 1024:
                 self._context.check_state(len(self._changes) // 2)  # up to half may be retractions
+                self._context.memory.check(len(self._changes) * len(row) * _POINTER)

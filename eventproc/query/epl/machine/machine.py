@@ -136,7 +136,7 @@ class Machine:
         def accumulating(names: list[str], plain: frozenset[str]) -> list[str]:
             compiler = Compiler(code, {source.events[0]: names}, plain=plain)
             filtering = context.filter_lines(compiler, "filter", source.filter, "skipped += 1")
-            lines = filtering + select.lines(compiler)
+            lines = filtering + select.lines(compiler, in_bulk=True)
             return code.budgeted(lines, begin_record) + lines
 
         def send(events: Sequence[dict[str, Any]]) -> None:

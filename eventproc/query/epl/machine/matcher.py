@@ -12,10 +12,12 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.common.expressions import start_of, width_of
 from eventproc.query.common.terms import Part
 from eventproc.query.epl.machine.context import Context, Timer
+from eventproc.query.epl.machine.memory import ENTRY
 from eventproc.query.epl.plan import OnRow, Pattern, Row, as_lookup
 
 #: Active copies of one EVERY's operand. If the operand can match more than once, they keep doubling.
@@ -37,6 +39,8 @@ class _Attempt:
     found: dict[int, list[Row]] = field(default_factory=dict)
     timer: Timer | None = None
     key: Row | None = None
+    #: Its bytes, with those of `found`.
+    weight: int = 0
 
 
 class _EventIndex:
@@ -111,6 +115,7 @@ class Matcher:
             attempt.found = {operand: list(map(tuple, matches)) for operand, matches in found}
             self.size += sum(map(len, attempt.found.values()))
             self._register(attempt, due)
+            self._hold(attempt, sum(map(bytes_of, attempt.found.values())))
 
     def _candidates(self, target: str, event: Row) -> Iterator[_Attempt]:
         for node, index in self._indexes.items():
@@ -162,9 +167,16 @@ class Matcher:
             except Exception as error:
                 self._context.counters.fail("pattern", error)
             index.waiting.setdefault(attempt.key, {})[attempt.number] = attempt
+        shared = attempt.parent and attempt.match is attempt.parent.match
+        self._hold(attempt, 3 * ENTRY + bytes_of((() if shared else attempt.match) + (attempt.key or ())))
+
+    def _hold(self, attempt: _Attempt, size: int) -> None:
+        attempt.weight += size
+        self._context.memory.hold(size)
 
     def _end(self, attempt: _Attempt) -> None:
         attempt.alive = False
+        self._context.memory.held -= attempt.weight
         self.size -= 1 + sum(map(len, attempt.found.values()))
         for child in list(attempt.children.values()):
             self._end(child)
@@ -224,6 +236,7 @@ class Matcher:
         # Kept only if another operand can still match, or `every A and not B` would keep every A.
         if any(n not in both.found or (n in active and operands[n].op != "not") for n in others):
             both.found.setdefault(index, []).append(match)
+            self._hold(both, bytes_of((match,)))
             self.size += 1
         choices = [both.found.get(n, []) for n in others]
         left = math.prod(map(len, choices))

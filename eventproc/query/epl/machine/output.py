@@ -146,6 +146,8 @@ class AggregateProcessor(SelectProcessor):
             retracts=not batched and (joins or first.removes),
             in_order=not joins and first.removes_in_order,
             report=partial(context.counters.fail, "aggregate"),
+            memory=context.memory,
+            keyed=bool(plan.keys),
         )
         compiler, self._per_group = self.compiler, plan.per_group
         values = in_tuple(compiler.value(each.args[0]) for each in self.aggregates)

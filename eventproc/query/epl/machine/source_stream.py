@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from typing import Any
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.common.expressions import in_tuple
 from eventproc.query.epl.machine.context import Context
 from eventproc.query.epl.machine.matcher import Matcher
@@ -78,12 +79,15 @@ class _PrevPrior:
         self._recent: deque[Row] = deque(maxlen=1 + furthest)
         groupwin = source.views[-1].groupwin if source.views else ()
         self._group_of = getter(source.derived_start, groupwin)
-        self._counters, self._emit = context.counters, emit
+        self._counters, self._memory, self._emit = context.counters, context.memory, emit
 
     def update(self, new: Rows, old: Rows, force: bool = False, silent: bool = False) -> None:
         extended, batches = [], defaultdict[Any, list[Row]](list)
         for row in new:
+            if len(self._recent) == self._recent.maxlen:
+                self._memory.held -= bytes_of(self._recent.pop())
             self._recent.appendleft(row)
+            self._memory.hold(bytes_of(row))
             (batch := batches[self._group_of(row)]).append(row)
             values = []
             for lag, value_of in self._wanted:
@@ -107,3 +111,4 @@ class _PrevPrior:
 
     def load(self, state: list[Any]) -> None:
         self._recent.extend(map(tuple, state))
+        self._memory.held += sum(map(bytes_of, state))

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.common.sums import ExactSum
 from eventproc.query.epl.machine.context import Context
+from eventproc.query.epl.machine.memory import ENTRY
 from eventproc.query.epl.machine.rows import Emit, as_key, getter
 from eventproc.query.epl.plan import Row, Rows, SourcePlan
 
@@ -74,8 +76,8 @@ STATISTICS: dict[str, dict[str, Callable[[_Moments], _Number]]] = {
 
 
 class _GroupSums:
-    def __init__(self, width: int) -> None:
-        self.points = 0
+    def __init__(self, key: Any, width: int) -> None:
+        self.key, self.points, self.weight = key, 0, 0
         self.sums = [ExactSum() for _ in range(5)]
         self.carried: list[Any] = [None] * width
         self.last_row: Row | None = None
@@ -90,6 +92,12 @@ class _GroupSums:
             self.sums[1].add(y, sign)
             for total, pair in zip(self.sums[2:], ((x, x), (y, y), (x, y)), strict=True):
                 total.add_product(*pair, sign)
+
+    def weigh(self) -> int:
+        """Return how many bytes it has grown by since the last call."""
+        before, values = self.weight, (self.key, self.carried, self.last_row)
+        self.weight = 6 * ENTRY + bytes_of(values) + sum(each.weight for each in self.sums)
+        return self.weight - before
 
 
 class Statistics:
@@ -120,8 +128,10 @@ class Statistics:
         if self._name == "size":
             groups = [each for each in groups if each.points != (each.last_row[2] if each.last_row else 0)]
         former = [group.last_row for group in groups if group.last_row]
-        if groups:
-            self._emit([self._row_of(group) for group in groups], former, silent=silent)
+        current = [self._row_of(group) for group in groups]
+        self._context.memory.hold(sum(group.weigh() for group in touched.values()))
+        if current:
+            self._emit(current, former, silent=silent)
 
     def dump(self) -> list[Any]:
         return [
@@ -135,10 +145,11 @@ class Statistics:
             group.points, group.carried, group.last_row = points, carried, last_row and tuple(last_row)
             for total, dumped in zip(group.sums, sums, strict=True):
                 total.load(dumped)
+            self._context.memory.held += group.weigh()
 
     def _group(self, key: Any) -> _GroupSums:
         if key not in self._groups:
-            self._groups[key] = _GroupSums(len(self._carried))
+            self._groups[key] = _GroupSums(key, len(self._carried))
         return self._groups[key]
 
     def _row_of(self, group: _GroupSums) -> Row:

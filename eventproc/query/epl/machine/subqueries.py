@@ -7,10 +7,12 @@ from itertools import islice
 from typing import Any
 
 from eventproc.query.common import values
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.common.expressions import in_tuple
 from eventproc.query.common.terms import aggregates_in, parts_in
 from eventproc.query.epl.machine.context import Context
 from eventproc.query.epl.machine.groups import GroupTable
+from eventproc.query.epl.machine.memory import ENTRY, Memory
 from eventproc.query.epl.machine.rows import as_key
 from eventproc.query.epl.plan import Row, Rows, Subquery
 
@@ -33,7 +35,8 @@ class SubqueryEvaluator:
         report = partial(context.counters.fail, "subquery")
         self._new_groups = partial(GroupTable, self._aggregates, report=report)
         retraction = subquery.source.removes, subquery.source.removes_in_order
-        self._aggregated = self._new_groups(*retraction) if subquery.incremental else None
+        memory = self._memory = context.memory
+        self._aggregated = self._new_groups(*retraction, memory=memory) if subquery.incremental else None
         #: For an IN whose values do not depend on the outer row: the number of rows for each (key, value).
         plain = value and value.deterministic and subquery.outer_part not in parts_in(value)
         counts = subquery.gives == "in" and plain and not (lookup.rest or self._aggregates)
@@ -63,7 +66,7 @@ class SubqueryEvaluator:
             if self._aggregated:
                 self._aggregated.remove(row[0])
             elif entry := self._entries.pop(row[0], None):
-                del self._rows[entry[0]][row[0]]
+                self._memory.held -= _weight(self._rows[entry[0]].pop(row[0]), *entry)
                 if not self._rows[entry[0]]:
                     del self._rows[entry[0]]
                 if self._counts is not None:
@@ -113,12 +116,17 @@ class SubqueryEvaluator:
         self._rows.setdefault(key, {})[row[0]] = row
         if self._counts is not None:
             self._counts[key, counted] += 1
+        self._memory.hold(_weight(row, key, counted))
 
     def _results(self, key: Row | None, rows: Collection[Row], outer: Row) -> list[Any]:
         if self._aggregated:
             return self._aggregated.results(key)
         self._context.charge(len(rows))
-        groups = self._new_groups(False, False)
+        groups = self._new_groups(False, False, memory=Memory(self._memory.limit))
         for row in rows:
             groups.add(None, ([key], self._arguments_of(row, outer)))
         return groups.results(key)
+
+
+def _weight(row: Row, key: Row, counted: Any) -> int:
+    return 2 * ENTRY + bytes_of((*row, *key, counted))

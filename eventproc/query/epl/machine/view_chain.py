@@ -4,9 +4,11 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.epl.machine.batch_windows import BATCH_WINDOWS, BatchWindow
 from eventproc.query.epl.machine.context import Context
 from eventproc.query.epl.machine.data_windows import FirstUnique, GroupedWindow, WindowConfig
+from eventproc.query.epl.machine.memory import ENTRY
 from eventproc.query.epl.machine.rows import Emit, as_key
 from eventproc.query.epl.plan import OnRow, Row, Rows, SourcePlan
 
@@ -26,6 +28,11 @@ class ViewChain:
         self._emit, self._accumulate = emit, accumulate
         #: The rows in the windows or, with a batch view, in the open batches, by serial number.
         self._rows: dict[int, Row] = {}
+        #: Their bytes, so that they need not be weighed again as they leave.
+        self._weights: dict[int, int] = {}
+        self._memory = context.memory
+        #: What each takes apart from its values. With std:groupwin, each may have a window of its own.
+        self._overhead = ENTRY * (2 + sum(4 if view.groupwin else 1 for view in views))
         #: Rows that are still in the windows, but have been retracted downstream.
         self._hidden: set[int] = set()
         self._context, self._rank, self._force = context, context.rank(), bool(batch and batch.force)
@@ -63,12 +70,15 @@ class ViewChain:
     def load(self, state: list[Any]) -> None:
         self._rows, self._hidden = {row[0]: tuple(row) for row in state[0]}, set(state[1])
         for row in self._rows.values():
+            weight = self._weights[row[0]] = self._overhead + bytes_of(row[2:])
+            self._memory.held += weight
             for grouped in self.data_windows:
                 grouped.of(row).insert(row)
         if self.batch_window:
             self.batch_window.load(state[2], self._rows)
         for grouped, began in zip(self.data_windows, state[3], strict=True):
             grouped.began.update((as_key(group), time) for group, time in began)
+            self._memory.held += ENTRY * len(began) + bytes_of(grouped.began)
 
     def _insert(self, row: Row) -> tuple[bool, list[Row]]:
         """Return whether the row was accepted, even if then evicted, and the rows that left."""
@@ -85,7 +95,11 @@ class ViewChain:
                 rejecting.append(window)
         if not rejecting:
             self._rows[row[0]] = row
-            return True, old + self._remove(evicted) if evicted else old
+            weight = self._weights[row[0]] = self._overhead + bytes_of(row[2:])
+            if evicted:
+                old += self._remove(evicted)
+            self._memory.hold(weight)
+            return True, old
         firsts = [each.by_key[each.config.key_of(row)] for each in rejecting if isinstance(each, FirstUnique)]
         full = any(each.view.name == "length" and each.of(row).evicted_by(row) for each in self.data_windows)
         old += self._remove([row, *evicted])
@@ -105,11 +119,12 @@ class ViewChain:
                 grouped.remove(row)
             if self.batch_window:
                 self.batch_window.remove(row)
-            if row[0] in self._hidden:
-                self._hidden.remove(row[0])
-                del self._rows[row[0]]
-            elif self._rows.pop(row[0], None):
-                gone.append(row)
+            if self._rows.pop(row[0], None):
+                self._memory.held -= self._weights.pop(row[0])
+                if row[0] in self._hidden:
+                    self._hidden.remove(row[0])
+                else:
+                    gone.append(row)
         return gone
 
     def _expire(self, rows: list[Row], silent: bool) -> None:

@@ -32,6 +32,7 @@ class Deployment:
     topics: dict[str, str]
     fields: dict[str, dict[str, FieldType]]
     max_state: int
+    max_state_bytes: int
     timing: Timing
     #: Set as a run starts.
     targets: dict[str, Target] = field(default_factory=dict)

@@ -3,9 +3,11 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from msgspec.structs import astuple
 
+from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.epl.machine.machine import Machine
 from eventproc.query.epl.runtime import version_1
 from eventproc.query.epl.runtime.batches import Batch, Batch1, Event
@@ -33,8 +35,15 @@ class Shard:
     """The machine runs in ticks, so that a failure is retried, and is never blamed on an input record."""
 
     def __init__(
-        self, deployment: Deployment, spec: StoreSpec, shards: Callable[[], int], step: Step, forward: Forward
+        self,
+        deployment: Deployment,
+        spec: StoreSpec,
+        shards: Callable[[], int],
+        max_bytes: Callable[[], int],
+        step: Step,
+        forward: Forward,
     ) -> None:
+        self._max_bytes = max_bytes
         self._deployment, self._context, self._forward = deployment, step.context, forward
         self._count_shards, self._by_view = shards, bool(deployment.timing.view_times)
         self._counters = deployment.counters(step)
@@ -42,7 +51,10 @@ class Shard:
         self._waiting = WaitingEvents(self._journal)
         self._version_1 = version_1.Version1(deployment.timing, step.store(spec), step.context)
         self._clock = ShardClock(deployment.timing, step.context.now_ms())
-        self._machine = Machine(deployment.plan, self._counters, deployment.max_state, keys=step.context.keys)
+        self._new_machine = partial(
+            Machine, deployment.plan, self._counters, deployment.max_state, keys=step.context.keys
+        )
+        self._machine = self._new_machine()
         self._begun = self._finished = False
         #: The highest view time that has run.
         self._view_time = NEVER
@@ -99,8 +111,17 @@ class Shard:
         self._journal.snapshot(state, self._waiting.numbers())
 
     def _tick(self, now: int, _: int) -> float:
+        try:
+            return self._work(now)
+        except QueryLimitError as error:
+            # The error is kept while the task restores a new shard, so it must not keep this one's state.
+            self._machine = self._new_machine()
+            raise error.with_traceback(None) from None
+
+    def _work(self, now: int) -> float:
         context, waiting, bounds = self._context, self._waiting, self._bounds(now)
         before, until = waiting.count, bounds.timers
+        self._machine.context.memory.limit = self._max_bytes()  # not before, so that any stored state opens
         more = self._run(self._due_events(bounds), time.monotonic() + _MAX_SECONDS)
         context.behind |= more
         context.busy |= more
@@ -135,6 +156,7 @@ class Shard:
     def _run(self, events: Iterable[Event], deadline: float | None) -> bool:
         """Feed the events to the machine. Return whether it stopped early, which it may with a deadline."""
         machine, context = self._machine, self._machine.context
+        context.memory.collect_garbage()
         for count, event in enumerate(events, 1):
             if len(event) == 3:
                 at = event[0]

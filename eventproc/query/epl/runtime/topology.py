@@ -13,7 +13,7 @@ from eventproc.query.epl.runtime.batches import BATCHES
 from eventproc.query.epl.runtime.deployment import Deployment
 from eventproc.query.epl.runtime.routing import Router, ViewTime
 from eventproc.query.epl.runtime.shard import Shard
-from eventproc.query.epl.sharding import is_partition_local
+from eventproc.query.epl.sharding import is_partition_local, sharding_of
 from eventproc.streams.engine.step import Step
 from eventproc.streams.planning.graph import Node, Operator, Repartition, StoreSpec, Writers
 from eventproc.streams.records import Forward
@@ -37,6 +37,8 @@ class OrderedOutput:
 
 
 _ROWS = built_in("json", as_json, Serdes.json.deserialize)
+#: On a server no shard gets more than this part of the query's bytes, since a snapshot copies its state.
+_MIN_PARTS = 4
 
 
 def topology_of(deployment: Deployment, application_id: str, sink: str | Printer | OrderedOutput) -> Topology:
@@ -61,8 +63,16 @@ def topology_of(deployment: Deployment, application_id: str, sink: str | Printer
         def router(step: Step, forward: Forward) -> Forward:
             return Router(deployment, shards(step), step, forward)
 
+        def max_bytes(step: Step) -> int:
+            if not isinstance(sink, OrderedOutput):
+                return deployment.max_state_bytes
+            # One server may run all the shards. Each has a fixed part, so that it stops by its own input.
+            return deployment.max_state_bytes // max(_MIN_PARTS, shards(step)() if is_sharded else 1)
+
         def shard(step: Step, forward: Forward) -> Forward:
-            return Shard(deployment, store, shards(step), step, forward)
+            return Shard(deployment, store, shards(step), partial(max_bytes, step), step, forward)
+
+        is_sharded = bool(sharding_of(plan).keys)
 
         # The layout is stored in manifests, so it cannot change. Each snapshot and entry has its own version.
         layout = f"journal 1 of query {plan.fingerprint}"
