@@ -26,12 +26,15 @@ Changes = Mapping[bytes, bytes | None]
 
 SUFFIX = ".sqlite3"
 _FORMAT = 1
+_BULK_ROWS = 64
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _SIZE = (
     "SELECT (page_count - freelist_count) * page_size "
     "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
 )
 _PRAGMAS = (
+    # For a new file. With the default of 4 KiB, a flush spends half its time in system calls.
+    "page_size = 16384",
     "locking_mode = EXCLUSIVE",
     "journal_mode = WAL",
     # With WAL, a power cut can then lose the last transactions, but never half of one.
@@ -221,7 +224,10 @@ class StateFile:
 
 
 class Table:
-    """One store's committed entries. Writes are buffered in `pending`, as SQLite writes a page per key."""
+    """One store's committed entries. Writes are buffered in `pending`, as SQLite writes a page per key.
+
+    Parameters are passed as bytearrays, since `sqlite3` looks for an adapter for each `bytes`, which is slow.
+    """
 
     def __init__(self, file: StateFile, number: int, progress: TableProgress) -> None:
         self.number = number
@@ -231,20 +237,21 @@ class Table:
         self._file = file
         self._name = f"s{number:d}"
         self._select = f"SELECT value FROM {self._name} WHERE key = ?"
+        self._select_from = f"SELECT * FROM {self._name} WHERE key >= ? ORDER BY key LIMIT ?"
+        self._select_range = f"SELECT * FROM {self._name} WHERE key >= ? AND key < ? ORDER BY key LIMIT ?"
 
     def get(self, key: bytes) -> bytes | None:
         with self._file.lock:
             if key in self.pending:
                 return self.pending[key]
-            found = self._file.rows(self._select, (key,))
+            found = self._file.rows(self._select, (bytearray(key),))
             return found[0][0] if found else None
 
     def written(self, low: bytes, high: bytes | None, limit: int) -> list[tuple[bytes, bytes]]:
         """Return the entries in SQLite from `low` and before `high`, in order, ignoring `pending`."""
-        below, values = ("", (low, limit)) if high is None else ("AND key < ?", (low, high, limit))
-        return self._file.rows(
-            f"SELECT * FROM {self._name} WHERE key >= ? {below} ORDER BY key LIMIT ?", values
-        )
+        if high is None:
+            return self._file.rows(self._select_from, (bytearray(low), limit))
+        return self._file.rows(self._select_range, (bytearray(low), bytearray(high), limit))
 
     def page(
         self, low: bytes, high: bytes | None, limit: int
@@ -272,15 +279,11 @@ class Table:
     def flush(self) -> None:
         with self._file.lock:
             keys, pending = sorted(self.pending), self.pending
+            entries = [part for key in keys if (value := pending[key]) is not None for part in (key, value)]
+            deleted = [key for key in keys if pending[key] is None]
             with self._file.transaction() as db:
-                db.executemany(
-                    f"INSERT OR REPLACE INTO {self._name} VALUES (?, ?)",
-                    [(key, value) for key in keys if (value := pending[key]) is not None],
-                )
-                db.executemany(
-                    f"DELETE FROM {self._name} WHERE key = ?",
-                    [(key,) for key in keys if pending[key] is None],
-                )
+                _execute_in_bulk(db, f"DELETE FROM {self._name} WHERE key IN ({{}})", "?", deleted)
+                _execute_in_bulk(db, f"INSERT OR REPLACE INTO {self._name} VALUES {{}}", "(?, ?)", entries)
                 self._save_progress(db, self.progress)
             self.pending, self.flushed_at = {}, time.monotonic()
 
@@ -319,6 +322,16 @@ def check_directory(directory: Path) -> None:
             f"cannot keep state in {directory}: {error.strerror}; choose a state_dir that this process may "
             "write"
         ) from error
+
+
+def _execute_in_bulk(db: sqlite3.Connection, statement: str, row: str, values: list[bytes]) -> None:
+    """Run `statement` for many rows at a time. Its `{}` stands for a list of `row`, which takes `values`."""
+    width, done = row.count("?"), 0
+    for rows in _BULK_ROWS, 1:  # only two sizes, since the connection keeps each statement that it has seen
+        text, count = statement.format(", ".join([row] * rows)), rows * width
+        while done + count <= len(values):
+            db.execute(text, list(map(bytearray, values[done : done + count])))
+            done += count
 
 
 def _has_temporary_directory() -> bool:
