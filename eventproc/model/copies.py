@@ -1,9 +1,11 @@
 """Copies a key or a value, so that a function which changes one copy in place does not change the other."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -24,6 +26,18 @@ def copy_of(value: Any) -> Any:
         return _copied(value)
     except RecursionError:  # it contains itself
         return _deep_copy(value)
+
+
+def copier(value: Any) -> Callable[[], Any]:
+    """Return a function that makes copies of `value`. For several, that is faster than `copy_of`."""
+    if type(value) is dict and _all_immutable(map(type, value.values())):
+        return value.copy
+    return partial(copy_of, value)
+
+
+def sharer(value: Any) -> Callable[[], Any]:
+    """Takes the place of `copier` where nothing changes the value."""
+    return lambda: value
 
 
 def _copied(value: Any) -> Any:

@@ -14,6 +14,7 @@ from eventproc.streams.state.timer_queue import TimerQueue
 @pytest.mark.parametrize("seed", range(20))
 def test_a_store_acts_as_a_dict_through_commits_rollbacks_and_evictions(seed, monkeypatch):
     monkeypatch.setattr(store, "_FIRST_PAGE", 3)
+    monkeypatch.setattr("eventproc.streams.state.file._BULK_ROWS", 3)
     rng, now, sealed, committed = random.Random(seed), {}, None, {}
 
     def key():
@@ -36,6 +37,7 @@ def test_a_store_acts_as_a_dict_through_commits_rollbacks_and_evictions(seed, mo
                     low, high = key(), key() or None
                     wanted = sorted((k, v) for k, v in now.items() if low <= k and (high is None or k < high))
                     assert list(subject.scan(low, high)) == wanted
+                    assert not high or list(subject.scan_keys(low, high, 3)) == [k for k, _ in wanted]
                 case "commit" if sealed is None:
                     subject.seal()
                     sealed = now.copy()

@@ -6,7 +6,7 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, final
 
-from eventproc.model.copies import copy_of
+from eventproc.model.copies import copier, copy_of, sharer
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.plain_data import Windowed
 from eventproc.model.serde import SerdeLike
@@ -18,6 +18,7 @@ from eventproc.streams.dsl.table import KTable, aggregated
 from eventproc.streams.operators import time_windows
 from eventproc.streams.operators.late import LateChannel
 from eventproc.streams.operators.sessions import Merger, Sessions
+from eventproc.streams.operators.sliding_windows import sliding
 from eventproc.streams.operators.tables import Adder, aggregating, counting, reducing
 from eventproc.streams.operators.window_rows import WindowCodec, WindowView
 from eventproc.streams.planning.graph import StoreSpec, optional_name
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 _OPERATORS = {
     "tumbling": time_windows.tumbling,
     "hopping": time_windows.hopping,
-    "sliding": time_windows.sliding,
+    "sliding": sliding,
 }
 
 
@@ -196,12 +197,14 @@ class KWindowedStream(Generic[K, V]):
             view=partial(WindowView, codec),
         )
         repeats = shape.kind != "tumbling"
-        if repeats and needs_copies(*functions):
-            add = add if shape.kind == "session" else _on_own_value(add)
+        copies = repeats and needs_copies(*functions)
+        if copies:
             merge = merge and _on_own_key(merge)
         # Several aggregates of these windows find the same records late, so only the first passes them on.
         late, self._late.has_finder = None if self._late.has_finder else self._late, True
-        aggregation = time_windows.WindowAggregation(spec, codec, self._timeouts, add, self._final, late)
+        aggregation = time_windows.WindowAggregation(
+            spec, codec, self._timeouts, add, copier if copies else sharer, self._final, late
+        )
         make: Callable[..., Forward]
         if shape.kind == "session":
             assert merge is not None
@@ -221,11 +224,6 @@ class KWindowedStream(Generic[K, V]):
         )
         keys = Serdes.windowed(flow.key_serde, size) if flow.key_serde else None
         return KTable(replace(flow, key_serde=keys, partitioned_by=None))
-
-
-def _on_own_value(add: Adder) -> Adder:
-    """For windows that overlap, which are all given the same value."""
-    return lambda key, value, total: add(key, copy_of(value), total)
 
 
 def _on_own_key(merge: Merger) -> Merger:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from eventproc.model.copies import copy_of
+from eventproc.model.copies import copier, sharer
 from eventproc.model.serde import Serde
 from eventproc.model.serde_forms import state_decoder
 from eventproc.streams.engine.step import Step
@@ -19,10 +19,14 @@ from eventproc.streams.operators.window_rows import CLOSING, EXPIRING, prefix_en
 from eventproc.streams.planning.graph import StoreSpec
 from eventproc.streams.planning.sharing import needs_copies
 from eventproc.streams.records import Forward
-from eventproc.streams.state.timer_queue import TIME_BYTES, time_at, time_bytes
+from eventproc.streams.state.recent_rows import RecentRows
+from eventproc.streams.state.store import Store
+from eventproc.streams.state.timer_queue import TIME_BYTES, items_from, time_at, time_bytes
 from eventproc.streams.windows import WindowTimeouts
 
 _UNMATCHED, _EMITTED = b"?", b"."
+#: A row's key ends with the timestamp and the serial.
+_SUFFIX_BYTES = 2 * TIME_BYTES
 #: Each store holds its side's clock. The left one also holds the clock of both sides, and the last serial.
 _SHARED_CLOCK, _SERIAL = b"\1", b"\2"
 
@@ -56,7 +60,7 @@ class StreamJoin:
         self._sides, self._joiner, self._step, self._forward = sides, joiner, step, forward
         self._prefix_of = prefix_encoder(step.encoder(key_serde, "key"))
         self._encoders = [step.encoder(each.value_serde, "value") for each in sides]
-        self._copies = needs_copies(joiner)
+        self._copier = copier if needs_copies(joiner) else sharer
         self._reporters = [reporter(each.late, step) for each in sides]
         self._decode_key = state_decoder(key_serde)
         self._decoders = [state_decoder(each.value_serde) for each in sides]
@@ -75,6 +79,8 @@ class StreamJoin:
             clock.new_queue(EXPIRING, partial(self._delete, side), self._retention[side])
             for side, clock in enumerate(self._clocks)
         ]
+        self._rows = [_recent_rows(*each) for each in zip(stores, self._clocks, strict=True)]
+        step.context.before_commit += [rows.trim for rows in self._rows]
         self._serial = self._saved = time_at(stores[0].get(_SERIAL) or time_bytes(0))
         step.context.before_commit.append(self._save)
 
@@ -95,15 +101,14 @@ class StreamJoin:
         if not (is_open and is_kept) or first < oldest_kept:
             self._reporters[side]("late", key, value, timestamp)
 
-        other_store, unmatched = self._stores[1 - side], own.keeps_unmatched
-        low, high = time_bytes(max(first, oldest_kept)), time_bytes(timestamp + own.after + 1)
-        for row_key, row in other_store.scan(prefix + low, prefix + high):
-            unmatched = False
+        other_rows, unmatched, own_value = self._rows[1 - side], own.keeps_unmatched, None
+        low = first if first > oldest_kept else oldest_kept
+        for row_key, row in other_rows.between(prefix, low, timestamp + own.after + 1):
+            unmatched, own_value = False, own_value or self._copier(value)
             if row[:1] == _UNMATCHED:
-                other_store.put(row_key, _EMITTED + row[1:])
-            match = self._decoders[1 - side](row[1:])
-            given = copy_of(value) if self._copies else value
-            self._emit(side, key, given, match, max(timestamp, _timestamp_in(row_key)))
+                other_rows.replace(row_key, _EMITTED + row[1:])
+            match, time = self._decoders[1 - side](row[1:]), time_at(row_key, -_SUFFIX_BYTES)
+            self._emit(side, key, own_value(), match, time if time > timestamp else timestamp)
         if unmatched and not (is_open and is_kept):
             unmatched = False
             self._emit(side, key, value, None, timestamp)
@@ -113,7 +118,7 @@ class StreamJoin:
             self._expire[side](timestamp, row_key)
             if unmatched:
                 self._close_at(timestamp + own.after + 1, bytes([side]) + row_key)
-            self._stores[side].put(row_key, (_UNMATCHED if unmatched else _EMITTED) + data)
+            self._rows[side].add(prefix, timestamp, row_key, (_UNMATCHED if unmatched else _EMITTED) + data)
         return None
 
     def _emit(self, side: int, key: Any, value: Any, match: Any, timestamp: int) -> None:
@@ -121,16 +126,18 @@ class StreamJoin:
 
     def _emit_unmatched(self, side: int, row_key: bytes) -> None:
         """Emit a record with None, unless it has had a result already."""
-        row = self._stores[side].get(row_key)
+        row = self._rows[side].get(row_key)
         if row is not None and row[:1] == _UNMATCHED:
-            self._stores[side].put(row_key, _EMITTED + row[1:])
+            self._rows[side].replace(row_key, _EMITTED + row[1:])
             key, value = self._decode_key(record_key_of(row_key)), self._decoders[side](row[1:])
-            self._emit(side, key, value, None, _timestamp_in(row_key))
+            self._emit(side, key, value, None, time_at(row_key, -_SUFFIX_BYTES))
 
-    def _delete(self, side: int, _: int, row_key: bytes) -> None:
-        if self._sides[side].keeps_unmatched:  # the closing timers, of both sides, may be lagging
+    def _delete(self, side: int, timestamp: int, row_key: bytes) -> None:
+        own = self._sides[side]
+        # The closing timers, of both sides, may be lagging.
+        if own.keeps_unmatched and self._clock.next_close <= timestamp + own.after + 1:
             self._emit_unmatched(side, row_key)
-        self._stores[side].delete(row_key)
+        self._rows[side].expire(timestamp, row_key)
 
     def _save(self) -> None:
         if self._serial != self._saved:
@@ -138,5 +145,6 @@ class StreamJoin:
             self._stores[0].put(_SERIAL, time_bytes(self._serial))
 
 
-def _timestamp_in(row_key: bytes) -> int:
-    return time_at(row_key, len(row_key) - 2 * TIME_BYTES)
+def _recent_rows(store: Store, clock: WindowClock) -> RecentRows:
+    since = clock.stored_until + 1
+    return RecentRows(store, _SUFFIX_BYTES, since, items_from(store, EXPIRING, since))

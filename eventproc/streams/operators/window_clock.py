@@ -58,6 +58,7 @@ class WindowClock:
         "_saved",
         "_store",
         "stored_time",
+        "stored_until",
         "stream_time",
         "watermark",
     )
@@ -83,6 +84,8 @@ class WindowClock:
             self._last_time = self.watermark
         else:
             self._last_time = self.stored_time
+        #: Few stored rows are dated after this.
+        self.stored_until = self._last_time
         self._input = step.stream_time(parent)
         self._is_plain = not (self._input.origins.followed or self._input.origins.holds)
         if self._is_plain:
@@ -112,6 +115,11 @@ class WindowClock:
                 self._next_due = time + delay
 
         return add
+
+    @property
+    def next_close(self) -> float:
+        """All of the first queue's timers before this time have fired."""
+        return self._queues[0][0].next_due
 
     def advance(self, timestamp: int) -> int:
         """Advance for a record, fire the timers that are due, and return the watermark."""
@@ -149,6 +157,8 @@ class WindowClock:
 
     def _fire(self, until: int) -> None:
         for number, (queue, delay, action) in enumerate(self._queues):
+            if queue.next_due + delay > until:
+                continue
             for done, (time, item) in enumerate(queue.peek_due(until - delay), 1):
                 # Idleness moves the watermark only as far as a timer needs. So most ticks leave nothing to
                 # commit, and the fewest records become late.
@@ -161,10 +171,15 @@ class WindowClock:
                 if done == _MAX_AT_ONCE:
                     self._context.behind, self._store.firing = True, False
                     break
-        self._next_due = min((queue.next_due + delay for queue, delay, _ in self._queues), default=math.inf)
+        next_due = math.inf
+        for queue, delay, _ in self._queues:
+            if queue.next_due + delay < next_due:
+                next_due = queue.next_due + delay
+        self._next_due = next_due
 
     def _advance_output(self, hold: Hold) -> None:
-        time = hold.earliest(min(self.watermark, self._before_next_close()))
+        is_due = self._queues[0][0].next_due <= self.watermark
+        time = hold.earliest(self._before_next_close() if is_due else self.watermark)
         self._output.advance(time, time)
 
     def _pending(self) -> int:

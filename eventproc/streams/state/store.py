@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from sortedcontainers import SortedSet
@@ -62,6 +62,9 @@ class Store:
         #: For scans, the sorted keys whose changes are not in SQLite yet, and how many dirty keys are in it.
         self._index: SortedSet | None = None
         self._indexed = 0
+        #: It leaves out the keys before this, such as those of timers, until a scan needs them.
+        self._index_from = b"\xff"
+        self._is_lent = False
 
     def get(self, key: bytes) -> bytes | None:
         value = self._cache.get(key, _MISS)
@@ -84,6 +87,8 @@ class Store:
 
     def scan(self, low: bytes, high: bytes | None, size: int = _FIRST_PAGE) -> Iterator[tuple[bytes, bytes]]:
         """Yield the entries from `low` and before `high`, in order. Changes during the scan may be missed."""
+        if low < self._index_from:
+            self._index_from, self._index = low[:1], None
         while True:
             rows = self.table.written(low, high, size)
             next_key = rows[-1][0] + b"\0" if len(rows) == size else None
@@ -98,6 +103,22 @@ class Store:
             if next_key is None:
                 return
             low, size = next_key, min(2 * size, _MAX_PAGE)
+
+    def scan_keys(self, low: bytes, high: bytes, size: int) -> Iterator[bytes]:
+        """Like `scan`, for long and rare reads: it keeps no index, but goes through all unwritten changes."""
+        while low < high:
+            written = self.table.written(low, high, size)
+            end = written[-1][0] + b"\0" if len(written) == size else high
+            merged: dict[bytes, bytes | None] = dict(written)
+            for changes in self.table.pending, self._sealed, self._dirty:
+                merged |= {key: value for key, value in changes.items() if low <= key < end}
+            yield from sorted([key for key, value in merged.items() if value is not None])
+            low = end
+
+    def lend_cache(self) -> CacheBudget:
+        """Stop caching committed entries, for a step that has its own cache. That may use `each` bytes."""
+        self._is_lent = True
+        return self._budget
 
     def first(self, low: bytes, high: bytes | None) -> bytes | None:
         """Return the first value that `scan` would yield."""
@@ -134,8 +155,9 @@ class Store:
         """End a commit: apply the sealed changes to the table, with the changelog `offsets` after them."""
         sealed, self._sealed = self._sealed, {}
         self.table.apply(sealed, offsets)
-        for key in [key for key, value in sealed.items() if value is None and key not in self._dirty]:
-            self._cache.pop(key, None)
+        if not self._is_lent:
+            for key in [key for key, value in sealed.items() if value is None and key not in self._dirty]:
+                self._cache.pop(key, None)
         self._keep_within_budget(sealed)
 
     def apply_restored(self, changes: Changes, offsets: Mapping[int, int]) -> None:
@@ -166,16 +188,18 @@ class Store:
         if overdue or len(table.pending) * self._entry_bytes > limit:
             table.flush()
             self._index = None
-        if len(self._cache) * self._entry_bytes > limit:
+        if self._is_lent or len(self._cache) * self._entry_bytes > limit:
             self._evict()
 
     def _evict(self) -> None:
         self._cache, self._fully_cached, self._missed_bytes = self._sealed | self._dirty, False, 0
 
     def _changed_keys(self) -> SortedSet:
+        low = self._index_from
         if self._index is None:
-            self._index = SortedSet([*self.table.pending, *self._sealed, *self._dirty])
+            keys = chain(self.table.pending, self._sealed, self._dirty)
+            self._index = SortedSet([key for key in keys if key >= low])
         elif new := len(self._dirty) - self._indexed:
-            self._index.update(islice(reversed(self._dirty), new))
+            self._index.update([key for key in islice(reversed(self._dirty), new) if key >= low])
         self._indexed = len(self._dirty)
         return self._index

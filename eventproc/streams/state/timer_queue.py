@@ -12,7 +12,7 @@ _UNSIGNED = struct.Struct(">Q")
 _SIGN_BIAS = 1 << 63
 TIME_BYTES = _UNSIGNED.size
 #: How many of the earliest timers are read at a time. Memory holds at most twice that.
-_PAGE = 20_000
+_PAGE = 10_000
 
 
 def time_bytes(ms: int) -> bytes:
@@ -23,6 +23,12 @@ def time_bytes(ms: int) -> bytes:
 def time_at(data: bytes, at: int = 0) -> int:
     ms: int = _UNSIGNED.unpack_from(data, at)[0] - _SIGN_BIAS
     return ms
+
+
+def items_from(store: Store, prefix: bytes, due: int) -> Iterator[bytes]:
+    """Yield the items of a queue's timers from the time `due` on."""
+    keys = store.scan_keys(prefix + time_bytes(due), bytes([prefix[0] + 1]), _PAGE)
+    return (key[1 + TIME_BYTES :] for key in keys)
 
 
 class TimerQueue:
@@ -38,8 +44,9 @@ class TimerQueue:
         self._store = store
         self._prefix = prefix
         self._end = bytes([prefix[0] + 1])
-        #: A heap of the keys below `_loaded_until`, some of which may have been removed since.
+        #: A heap of the keys below `_loaded_until`, and those of them that have not been removed since.
         self._heap: list[bytes] = []
+        self._waiting: set[bytes] = set()
         self._loaded_until = prefix
 
     def add(self, due: int, item: bytes) -> None:
@@ -48,13 +55,16 @@ class TimerQueue:
             self.next_due = due
         if key < self._loaded_until:
             heapq.heappush(self._heap, key)
+            self._waiting.add(key)
             if len(self._heap) > 2 * _PAGE:
                 self._heap.sort()
                 self._loaded_until = self._heap[_PAGE]
+                self._waiting.difference_update(self._heap[_PAGE:])
                 del self._heap[_PAGE:]
 
     def remove(self, due: int, item: bytes) -> None:
-        self._store.delete(self._prefix + time_bytes(due) + item)
+        self._store.delete(key := self._prefix + time_bytes(due) + item)
+        self._waiting.discard(key)
 
     def pop_due(self, now: int) -> Iterator[tuple[int, bytes]]:
         """Remove and yield the timers up to `now`, by time and item. More may be added meanwhile."""
@@ -70,7 +80,7 @@ class TimerQueue:
             if due > now:
                 return
             heapq.heappop(self._heap)
-            if self._store.get(key) is not None:
+            if key in self._waiting:
                 self._store.firing = True
                 yield due, key[1 + TIME_BYTES :]
                 self._store.firing = False
@@ -78,6 +88,7 @@ class TimerQueue:
 
     def _load(self) -> bool:
         if self._loaded_until != self._end:
-            self._heap = [key for key, _ in islice(self._store.scan(self._loaded_until, self._end), _PAGE)]
+            self._heap = list(islice(self._store.scan_keys(self._loaded_until, self._end, _PAGE), _PAGE))
+            self._waiting = set(self._heap)
             self._loaded_until = self._heap[-1] + b"\0" if len(self._heap) == _PAGE else self._end
         return bool(self._heap)

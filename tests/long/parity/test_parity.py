@@ -5,7 +5,14 @@ import textwrap
 
 import pytest
 
-from eventproc.streams.operators import sessions, stream_join, tables, time_windows, window_clock
+from eventproc.streams.operators import (
+    sessions,
+    sliding_windows,
+    stream_join,
+    tables,
+    time_windows,
+    window_clock,
+)
 from tests.long.parity import recording
 from tests.long.parity.cases import VARIANTS, make_case, name_of
 from tests.long.parity.compare import ALLOWANCES, difference
@@ -48,18 +55,18 @@ BUGS = [
     ("table-table left", tables.join_side, "is not None or keeps_own", "is not None or value is not None"),
     ("tumbling count", time_windows.tumbling, "end <= advance", "end < advance"),
     ("hopping reduce", window_clock.WindowClock.advance, "= time - self._grace", "= time"),
-    ("sliding count", time_windows.sliding, "start + size + 1", "start + size"),
-    ("sliding reduce", time_windows._affected_windows, "affected[time + 1] = last", "pass"),
+    ("sliding count", sliding_windows.sliding, "(start + size + 1", "(start + size"),
+    ("sliding reduce", sliding_windows._affected_windows, "affected[time + 1] = last", "pass"),
     ("session reduce", SESSIONS._near, "end >= time", "end > time"),
     ("session count", SESSIONS.__call__, "(each.start, each.end) != (start, end)", "each.end != end"),
-    ("stream-stream join", JOIN.__call__, "own.after + 1)\n", "own.after)\n"),
+    ("stream-stream join", JOIN.__call__, "own.after + 1):", "own.after):"),
     (
         "stream-stream left",
         JOIN.__call__,
         "_close_at(timestamp + own.after + 1",
         "_close_at(timestamp + own.after",
     ),
-    ("stream-stream outer", JOIN.__call__, "other_store.put(row_key, _EMITTED + row[1:])", "pass"),
+    ("stream-stream outer", JOIN.__call__, "other_rows.replace(row_key, _EMITTED + row[1:])", "pass"),
     (
         "stream-stream outer",
         JOIN._emit_unmatched,

@@ -1,0 +1,121 @@
+"""A cache of the latest rows of a store whose rows are looked up by record key and range of time.
+
+It holds every row from some time on, so it can also tell that a key has none. Records mostly come in order
+and look back by one window, so they need no query even if the grace makes the store much larger than memory.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+from itertools import islice
+
+from eventproc.streams.state.store import Store
+from eventproc.streams.state.timer_queue import time_at, time_bytes
+
+#: The size of the Python objects for a row, and for a record key, in bytes.
+_ROW_OVERHEAD, _KEY_OVERHEAD = 130, 170
+#: A trim leaves this much of the budget in use, so that the next is some way off.
+_KEPT = 0.75
+#: About how many rows a trim looks at, to choose the time from which to keep them.
+_SAMPLE = 100
+
+
+class RecentRows:
+    """A row's key is a prefix for the record's key, and a suffix of fixed length that starts with a time.
+
+    All changes of those rows must go through this object. A rollback discards it, with the step that made it.
+    """
+
+    def __init__(self, store: Store, suffix_bytes: int, since: int, later: Iterable[bytes]) -> None:
+        """`later` has the keys of all the stored rows whose time is `since` or later."""
+        self._store, self._budget, self._time_at = store, store.lend_cache(), -suffix_bytes
+        #: Memory has all the rows from this time on. Earlier ones may be missing or out of date.
+        self._since = since
+        self._rows: dict[bytes, bytes] = {}
+        #: By prefix, the sorted keys of `_rows`.
+        self._keys: dict[bytes, list[bytes]] = {}
+        self._bytes = self._expired = 0
+        for row_key in later:
+            time = time_at(row_key, self._time_at)
+            if time >= self._since and row_key not in self._rows and (row := store.get(row_key)) is not None:
+                self._remember(row_key[: self._time_at], row_key, row)
+                self.trim()
+
+    def get(self, row_key: bytes) -> bytes | None:
+        if time_at(row_key, self._time_at) >= self._since:
+            return self._rows.get(row_key)
+        return self._store.get(row_key)
+
+    def between(self, prefix: bytes, low: int, high: int) -> Iterable[tuple[bytes, bytes]]:
+        """Return a key's rows from the time `low` and before `high`, in order."""
+        if low < self._since:
+            return self._store.scan(prefix + time_bytes(low), prefix + time_bytes(high))
+        keys = self._keys.get(prefix)
+        if keys is None or keys[-1] < (first := prefix + time_bytes(low)):
+            return ()
+        rows, found = (
+            self._rows,
+            keys[bisect_left(keys, first) : bisect_left(keys, prefix + time_bytes(high))],
+        )
+        return [(row_key, rows[row_key]) for row_key in found]
+
+    def skip_to_last(self, prefix: bytes, low: int, high: int) -> int:
+        """Return a time from `low` on, such that `between` finds the last row before `high` from there."""
+        if (keys := self._keys.get(prefix)) and (after := bisect_left(keys, prefix + time_bytes(high))):
+            time = time_at(keys[after - 1], self._time_at)
+            if time > low and time >= self._since:
+                return time
+        return low
+
+    def add(self, prefix: bytes, time: int, row_key: bytes, row: bytes) -> None:
+        """Store a new row."""
+        self._store.put(row_key, row)
+        if time >= self._since:
+            self._remember(prefix, row_key, row)
+
+    def replace(self, row_key: bytes, row: bytes) -> None:
+        self._store.put(row_key, row)
+        if (former := self._rows.get(row_key)) is not None:
+            self._rows[row_key] = row
+            self._bytes += len(row) - len(former)
+
+    def expire(self, time: int, row_key: bytes) -> None:
+        """Delete a row. Rows expire oldest first, so memory no longer answers for its time."""
+        self._store.delete(row_key)
+        if row_key in self._rows:
+            self._since = max(self._since, time + 1)
+            self._expired += 1
+
+    def trim(self) -> None:
+        """Forget the oldest rows if they exceed the budget or have expired. Call it at each commit."""
+        if self._expired * 2 > len(self._rows):
+            self._forget_old()
+        while self._rows and self._bytes > self._budget.each:
+            sample = islice(self._rows, 0, None, len(self._rows) // _SAMPLE + 1)
+            times = sorted(time_at(row_key, self._time_at) for row_key in sample)
+            kept = int(len(times) * _KEPT * self._budget.each / self._bytes)
+            self._since = max(self._since, times[-kept - 1] + 1)
+            self._forget_old()
+
+    def _remember(self, prefix: bytes, row_key: bytes, row: bytes) -> None:
+        if row_key in self._rows:  # after a crash, a record may be processed again under the same serial
+            self._bytes -= _ROW_OVERHEAD + len(row_key) + len(self._rows[row_key])
+        elif (keys := self._keys.get(prefix)) is None:
+            self._keys[prefix] = [row_key]
+            self._bytes += _KEY_OVERHEAD + len(prefix)
+        else:
+            insort(keys, row_key)
+        self._rows[row_key] = row
+        self._bytes += _ROW_OVERHEAD + len(row_key) + len(row)
+
+    def _forget_old(self) -> None:
+        since, at, old = time_bytes(self._since), self._time_at, list[bytes]()
+        for prefix in [prefix for prefix, keys in self._keys.items() if keys[0][at:] < since]:
+            keys = self._keys[prefix]
+            count = bisect_left(keys, prefix + since)
+            old += keys[:count]
+            del keys[:count]
+            if not keys:
+                del self._keys[prefix]
+                self._bytes -= _KEY_OVERHEAD + len(prefix)
+        self._bytes -= _ROW_OVERHEAD * len(old) + sum(map(len, old)) + sum(map(len, map(self._rows.pop, old)))
+        self._expired = 0
