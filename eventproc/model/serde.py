@@ -46,6 +46,8 @@ class FastPath(NamedTuple, Generic[T]):
     fallback_errors: tuple[type[Exception], ...] = ()
     #: Whether `write` turns a NaN into null. Then a result with a null needs `may_hold_non_finite`.
     loses_nan: bool = False
+    #: Whether `bytes` are read and written as they are, so that they need no call at all.
+    raw: bool = False
 
 
 @final

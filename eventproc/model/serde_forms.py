@@ -42,7 +42,7 @@ READABLE: Serde[Any] = built_in(
     "readable",
     _readably(encode_text, encode_json),
     bytes,
-    fast_json(_readably(str.encode, unchecked_json), bytes),
+    fast_json(_readably(str.encode, unchecked_json), bytes)._replace(raw=True),
 )
 
 
@@ -196,9 +196,11 @@ def serialize_error(serde: Serde[Any], value: object, what: str, cause: Exceptio
 
 def encoder(serde: Serde[T], what: str) -> Callable[[T], bytes]:
     """Return `serde.serialize`, with errors that name `what` was being written."""
-    write, _, fallback_errors, loses_nan = serde._fast
+    write, _, fallback_errors, loses_nan, raw = serde._fast
 
-    def encode(value: T) -> bytes:
+    def encode(value: Any) -> bytes:
+        if raw and type(value) is bytes:
+            return value
         try:
             try:
                 data = write(value)
@@ -218,7 +220,7 @@ def state_decoder(serde: Serde[T]) -> Callable[[bytes], T]:
 
     It raises ConfigurationError, so that no failure policy skips the current record for a fault in the state.
     """
-    _, read, fallback_errors, _ = serde._fast
+    _, read, fallback_errors, _, _ = serde._fast
 
     def decode(data: bytes) -> T:
         try:

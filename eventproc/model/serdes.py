@@ -105,7 +105,9 @@ class Serdes:
         json: Any JSON value. It reads whatever `json.loads` reads.
     """
 
-    bytes: Serde[builtins.bytes] = built_in("bytes", only_bytes, builtins.bytes)
+    bytes: Serde[builtins.bytes] = built_in(
+        "bytes", only_bytes, builtins.bytes, FastPath(only_bytes, builtins.bytes, raw=True)
+    )
     text: Serde[str] = built_in(
         "text", encode_text, decode_text, FastPath(str.encode, builtins.bytes.decode, (UnicodeError,))
     )

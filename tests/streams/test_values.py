@@ -329,3 +329,18 @@ def test_a_total_keeps_the_digits_that_a_float_serde_would_drop():
     for amount in 2.0**24, 1.0:
         driver.send("in", amount, b"key")
     assert driver.store("sums").get(b"key") == 2**24 + 1
+
+
+def test_a_buffer_that_is_reused_after_it_was_written_changes_no_output():
+    buffer = bytearray(1)
+
+    def into_buffer(key, value):
+        buffer[:] = value
+        return buffer, buffer
+
+    builder, raw = StreamsBuilder(), {"key_serde": Serdes.bytes, "value_serde": Serdes.bytes}
+    builder.stream("in").map(into_buffer).to("out", **raw)
+    driver = TopologyTestDriver(builder.build())
+    for value in b"a", b"b":
+        driver.send("in", value)
+    assert [(record.key, record.value) for record in driver.read("out")] == [(b"a", b"a"), (b"b", b"b")]

@@ -34,6 +34,10 @@ class SourceStep:
     ahead: DatedAhead = field(default_factory=DatedAhead)
 
 
+#: A source, the key, value and timestamp that it has read from an event, and its stream time after that.
+Decoded = tuple[SourceStep, Any, Any, int, int]
+
+
 @dataclass(eq=False)
 class StageInput:
     """One partition of a topic that a stage reads. The engine's caller fills it."""
@@ -54,7 +58,7 @@ class StageInput:
     #: Whether the run stops after these events.
     ended: bool = False
     #: The first event, as each source has decoded it.
-    head: list[tuple[Any, Any, int, int]] | None = None
+    head: tuple[Decoded, ...] = ()
     #: For a table: the offset at which reading began, and the partition's end.
     opened_at: int = 0
     end: int = 0

@@ -18,34 +18,33 @@ def sink(
     """With a `time`, each record is stamped with its order time and `sender`."""
     add, pack_stamp = context.outbox.setdefault(topic, []).append, STAMP.pack
     keys, values = for_keys(node.key_serde, context.keys), node.value_serde
-    write_key, _, key_fallback, key_loses_nan = fast_path(keys)
-    write_value, _, value_fallback, loses_nan = fast_path(values)
+    write_key, _, key_fallback, key_loses_nan, raw_keys = fast_path(keys)
+    write_value, _, value_fallback, loses_nan, raw_values = fast_path(values)
 
     def write(key: Any, value: Any, timestamp: int) -> None:
-        # This is `serdes.encoder`, inlined to save a call for the key and one for the value.
-        key_bytes = body = None
-        try:
-            if key is not None:
+        # This is `serde_forms.encoder`, inlined to save a call for the key and one for the value.
+        key_bytes, body = key, value
+        if not (raw_keys and type(key) is bytes) and key is not None:
+            try:
                 try:
                     key_bytes = write_key(key)
                 except key_fallback:
                     key_bytes = keys.serialize(key)
                 if key_loses_nan and key_bytes.rpartition(b"null")[1] and may_hold_non_finite(key):
                     key_bytes = keys.serialize(key)
-                context.outbox_bytes += len(key_bytes)
-        except Exception as error:
-            raise serialize_error(keys, key, f"a key for topic {topic!r}", error) from error
-        try:
-            if value is not None:
+            except Exception as error:
+                raise serialize_error(keys, key, f"a key for topic {topic!r}", error) from error
+        if not (raw_values and type(value) is bytes) and value is not None:
+            try:
                 try:
                     body = write_value(value)
                 except value_fallback:
                     body = values.serialize(value)
                 if loses_nan and body.rpartition(b"null")[1] and may_hold_non_finite(value):
                     body = values.serialize(value)
-                context.outbox_bytes += len(body)
-        except Exception as error:
-            raise serialize_error(values, value, f"a value for topic {topic!r}", error) from error
+            except Exception as error:
+                raise serialize_error(values, value, f"a value for topic {topic!r}", error) from error
+        context.outbox_bytes += len(key_bytes or b"") + len(body or b"")
         # It keeps its cause's place, by which it is recognized if it has to be made again.
         if cause := context.event:
             offset, headers, origin = cause.offset, cause._headers, cause._origin  # noqa: SLF001 (saves calls)

@@ -1,16 +1,15 @@
 """Runs one stage of a task: takes its inputs' records in time order, and passes them to its steps."""
 
-import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from heapq import heappop, heappush
 
 from eventproc.model.events import EventData
 from eventproc.model.serde_forms import fast_path
 from eventproc.streams.engine.call_queue import CallQueue, WhileRoom
 from eventproc.streams.engine.dated_ahead import DATED_AHEAD
-from eventproc.streams.engine.inputs import Deadline, Failure, SourceStep, StageInput
+from eventproc.streams.engine.inputs import Deadline, Decoded, Failure, SourceStep, StageInput
 from eventproc.streams.engine.step import StepContext, Tick
 from eventproc.streams.engine.stream_time import StreamTime
 from eventproc.streams.records import LOG_TIME, MAX_AHEAD_MS, MAX_TIMESTAMP, NEVER, as_timestamp
@@ -182,36 +181,35 @@ class RunningStage:
 
         An ordered input with no events left takes part with its bound, as if that were an event.
         """
-        context, heap = self.context, list[tuple[int, bool, int]]()
+        context, now, heap = self.context, deadline.now, list[tuple[int, bool, int]]()
         unplaced = [number for number, each in enumerate(inputs) if each.events or each.time]
-        while deadline.now() < deadline.until:
+        while now() < deadline.until:
             if unplaced:
                 source = inputs[number := unplaced.pop()]
                 time = source.bound
-                if done[source] < len(source.events):
-                    event = source.events[done[source]]
+                if (at := done[source]) < len(source.events):
                     try:
-                        source.head = source.head or _decoded(source, event, context)
+                        time = _decode_head(source, source.events[at], context)
                     except Exception as error:
-                        return Failure(error, source, event, undecodable=True)
-                    time = _merge_time(source, event, source.head[0])
-                heapq.heappush(heap, (time - source.lead, not source.is_table, number))
-                continue
+                        return Failure(error, source, source.events[at], undecodable=True)
+                heappush(heap, (time - source.lead, not source.is_table, number))
+                if unplaced:
+                    continue
             if not heap:
                 break
-            source = inputs[number := heapq.heappop(heap)[2]]
-            if done[source] == len(source.events):
+            source = inputs[number := heappop(heap)[2]]
+            if (at := done[source]) == len(source.events):
                 source.reach_bound()
                 if source.expects_more and not source.feedback:
                     self._blocked_by = source, source.bound
                     break
                 continue
-            context.event = event = source.events[done[source]]
-            records, source.head = source.head or [], None
+            context.event = event = source.events[at]
+            records, source.head = source.head, ()
             if source.time:
                 source.advance(source.orders[event.offset])
             try:
-                for step, (key, value, timestamp, stream_time) in zip(source.sources, records, strict=True):
+                for step, key, value, timestamp, stream_time in records:
                     step.stream_time = stream_time
                     context.limit = source.time.time if source.time and step.follows else stream_time
                     step.forward(key, value, timestamp)
@@ -220,8 +218,8 @@ class RunningStage:
                     break
             except Exception as error:
                 return Failure(error, source, event)
-            done[source] += 1
-            if done[source] < len(source.events) or source.time:
+            done[source] = at = at + 1
+            if at < len(source.events) or source.time:
                 unplaced.append(number)
             elif source.expects_more:
                 break
@@ -237,20 +235,25 @@ def _run_single(source: StageInput, context: StepContext, deadline: Deadline) ->
     """The loop for the usual case of one input with one source, inlined for speed."""
     step, ordered, orders, hold = source.sources[0], source.time, source.orders, source.hold
     keys, values, timestamp_of, forward = step.key_serde, step.value_serde, step.timestamp_of, step.forward
-    (_, read_key, key_fallback, _), (_, read_value, value_fallback, _) = fast_path(keys), fast_path(values)
-    now, done, horizon, stream_time = deadline.now, 0, context.horizon, step.stream_time
+    _, read_key, key_fallback, _, raw_keys = fast_path(keys)
+    _, read_value, value_fallback, _, raw_values = fast_path(values)
+    now, horizon, stream_time = deadline.now, context.horizon, step.stream_time
     context.limit = ordered.time if ordered else stream_time
+    events, event = source.events, None
     try:
-        for event in source.events:
+        for event in events:
             if now() >= deadline.until:
                 return None
+            key, value = event.key, event.body
             try:
                 try:
-                    key = None if event.key is None else read_key(event.key)
+                    if key is not None and not raw_keys:
+                        key = read_key(key)
                 except key_fallback:
                     key = keys.deserialize(event.key or b"")
                 try:
-                    value = None if event.body is None else read_value(event.body)
+                    if value is not None and not raw_values:
+                        value = read_value(value)
                 except value_fallback:
                     value = values.deserialize(event.body or b"")
                 if timestamp_of is None:
@@ -277,10 +280,10 @@ def _run_single(source: StageInput, context: StepContext, deadline: Deadline) ->
                 forward(key, value, timestamp)
             except Exception as error:
                 return Failure(error, source, event)
-            done += 1
+        event = None
     finally:
         step.stream_time = stream_time
-        del source.events[:done]
+        del events[: len(events) if event is None else events.index(event)]  # all before the one in hand
     if ordered:
         source.reach_bound()
     return None
@@ -297,14 +300,23 @@ def _missing_timestamp(stream_time: int, context: StepContext) -> int:
     return stream_time if stream_time >= 0 else context.now_ms()
 
 
-def _decoded(source: StageInput, event: EventData, context: StepContext) -> list[tuple[Any, Any, int, int]]:
-    return [_decoded_by(step, source, event, context) for step in source.sources]
+def _decode_head(source: StageInput, event: EventData, context: StepContext) -> int:
+    """Decode the input's next event, unless an earlier run has. Return the time by which it is merged."""
+    if not (head := source.head):
+        for step in source.sources:
+            head += (_decoded(step, source, event, context),)
+        source.head = head
+    _, _, _, timestamp, stream_time = head[0]
+    # A record that is dated ahead takes its partition's stream time, so that it holds up no others.
+    time = timestamp if timestamp < stream_time else stream_time
+    if source.time is None:
+        return time
+    order = source.orders[event.offset]
+    # A result that was held back can be dated after its order time, and needs the table as it was then.
+    return time if source.waits_by_timestamp and time > order else order
 
 
-def _decoded_by(
-    step: SourceStep, source: StageInput, event: EventData, context: StepContext
-) -> tuple[Any, Any, int, int]:
-    """Return the record's key, value and timestamp, and the source's stream time after it."""
+def _decoded(step: SourceStep, source: StageInput, event: EventData, context: StepContext) -> Decoded:
     key = None if event.key is None else step.key_serde.deserialize(event.key)
     value = None if event.body is None else step.value_serde.deserialize(event.body)
     found = LOG_TIME if step.timestamp_of is None else step.timestamp_of(key, value)
@@ -320,14 +332,4 @@ def _decoded_by(
             stream_time = timestamp
         else:
             stream_time = _doubted(step, stream_time, timestamp, event, context)
-    return key, value, timestamp, stream_time
-
-
-def _merge_time(source: StageInput, event: EventData, record: tuple[Any, Any, int, int]) -> int:
-    """A record that is dated ahead takes its partition's stream time, so that it holds up no others."""
-    time = min(record[2], record[3])
-    if source.time is None:
-        return time
-    order = source.orders[event.offset]
-    # A result that was held back can be dated after its order time, and needs the table as it was then.
-    return max(order, time) if source.waits_by_timestamp else order
+    return step, key, value, timestamp, stream_time

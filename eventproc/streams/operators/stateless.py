@@ -20,7 +20,8 @@ def filter_(predicate: Function, _: Step, forward: Forward) -> Forward:
 
 def map_(mapper: Function, _: Step, forward: Forward) -> Forward:
     def process(key: Any, value: Any, timestamp: int) -> None:
-        key, value = as_pair(mapper(key, value))
+        pair = mapper(key, value)
+        key, value = pair if type(pair) is tuple and len(pair) == 2 else as_pair(pair)
         forward(key, value, timestamp)
 
     return process

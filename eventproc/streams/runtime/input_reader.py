@@ -110,9 +110,12 @@ class InputReader:
                     given_up.append((self._backlog.pop(0), retry))
                     continue
                 count = 1
-            else:
+            elif retries:
                 failed = (n for n, event in enumerate(self._backlog) if event.offset in retries)
-                count = next(failed if retries else iter(()), len(self._backlog))
+                count = next(failed, len(self._backlog))
+            else:
+                source.events, self._backlog = self._backlog, []
+                break
             source.events, self._backlog = self._backlog[:count], self._backlog[count:]
         self._drained = not (source.events or self._backlog)
         self._describe(now)
