@@ -52,9 +52,8 @@ class Records:
         return self._read_with(DefaultRecordBatch)
 
     def _read_with(self, parse: Callable[[bytes], Iterable[Any]]) -> Iterator[Any]:
-        from_offset, self._records = self._from_offset, _all_records(self._run, parse)
-        if self._run and layout.FRAME.unpack_from(self._run)[0] < from_offset:
-            self._records = dropwhile(lambda r: r.offset < from_offset, self._records)
+        from_offset = self._from_offset
+        self._records = dropwhile(lambda r: r.offset < from_offset, _all_records(self._run, parse))
         return self._records
 
     def _build(self, records: Iterator[Any], n: int) -> list[EventData]:
