@@ -3,7 +3,6 @@
 import operator
 import random
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +10,9 @@ from eventproc.logs.codec import codec
 from eventproc.model.connection import PartitionerChoice
 from eventproc.model.errors import ConfigurationError
 from eventproc.model.events import EventData
+
+#: Groups events, given the partition of each.
+by_partition = codec.by_partition
 
 
 class Partitioner:
@@ -39,19 +41,17 @@ class Partitioner:
         """With a hash, a `task`'s events without a key all go to one partition, and so stay in order."""
         if task is None or callable(self._choice):
             return by_partition(events, self.partitions(events, partition_count))
-        hash_of, spread = self._hash, self._without_key
-        numbers = [
-            (hash_of(key) if (key := it.key) else task if key is None else spread(key)) % partition_count
-            for it in events
-        ]
-        return by_partition(events, numbers)
+
+        def without_key(key: bytes | None) -> int:
+            return task if key is None else self._without_key(key)
+
+        return by_partition(events, codec.partitions(events, partition_count, self._hash, without_key))
 
     def partitions(self, events: Iterable[EventData], count: int) -> list[int]:
         """Each event's partition. Raises ConfigurationError if the user's function fails."""
         if callable(function := self._choice):
             return [_ask(function, event.key, count) for event in events]
-        hash_of, spread = self._hash, self._without_key
-        return [(hash_of(key) if (key := event.key) else spread(key)) % count for event in events]
+        return codec.partitions(events, count, self._hash, self._without_key)
 
     def partition(self, key: bytes | None, count: int) -> int:
         if callable(self._choice):
@@ -64,13 +64,6 @@ class Partitioner:
             self._round_robin += 1
             return self._round_robin - 1
         return self._hash(key)
-
-
-def by_partition(events: Iterable[EventData], partitions: Iterable[int]) -> dict[int, list[EventData]]:
-    placed: defaultdict[int, list[EventData]] = defaultdict(list)
-    for event, partition in zip(events, partitions, strict=True):
-        placed[partition].append(event)
-    return placed
 
 
 def _ask(function: Callable[[bytes | None, int], Any], key: bytes | None, count: int) -> int:

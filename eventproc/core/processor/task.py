@@ -39,7 +39,7 @@ from eventproc.model.events import EventData
 from eventproc.model.positions import CloseReason, EventPosition
 
 #: How many events are decoded at a time for `process_event`.
-_CHUNK = 500
+_CHUNK = 1000
 _OFFSET = attrgetter("offset")
 
 

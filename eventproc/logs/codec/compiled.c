@@ -15,7 +15,7 @@ enum {
     SEQUENCE_AT = 53, COUNT_AT = 57, RECORDS_AT = 61,
 };
 enum { COMPRESSION = 0x07, APPEND_TIME = 0x08, TRANSACTIONAL = 0x10, CONTROL = 0x20 };
-enum { MAX_VARINT = 10, SHARED_NAMES = 16 };
+enum { MAX_VARINT = 10, SHARED_NAMES = 16, USUAL_BATCH = 16 << 10, MAX_OUTPUT = (1 << 30) - 1 };
 
 static PyObject *make_event, *no_headers;
 static PyObject *body_name, *key_name, *timestamp_name, *headers_name, *origin_name;
@@ -108,28 +108,86 @@ static PyObject *murmur2(PyObject *Py_UNUSED(module), PyObject *key) {
     return PyLong_FromLong((long)((state ^ state >> 15) & 0x7FFFFFFF));
 }
 
-/* ---- A growing buffer ---- */
+/* ---- Events to partitions ---- */
+
+static PyObject *partition_of(PyObject *event, PyObject *count, PyObject *hash, PyObject *without_key) {
+    PyObject *key = PyObject_GetAttr(event, key_name);
+    int has_key = key ? PyObject_IsTrue(key) : -1;
+    PyObject *number = has_key < 0 ? NULL : PyObject_CallOneArg(has_key ? hash : without_key, key);
+    PyObject *partition = number ? PyNumber_Remainder(number, count) : NULL;
+    Py_XDECREF(key);
+    Py_XDECREF(number);
+    return partition;
+}
+
+static PyObject *partitions(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *events, *count, *hash, *without_key;
+    if (!PyArg_ParseTuple(args, "OOOO", &events, &count, &hash, &without_key) ||
+        !(events = PySequence_Tuple(events)))
+        return NULL;
+    PyObject *found = PyList_New(0);
+    for (Py_ssize_t n = 0; found && n < PyTuple_GET_SIZE(events); n++) {
+        PyObject *partition = partition_of(PyTuple_GET_ITEM(events, n), count, hash, without_key);
+        if (!partition || PyList_Append(found, partition) < 0) Py_CLEAR(found);
+        Py_XDECREF(partition);
+    }
+    Py_DECREF(events);
+    return found;
+}
+
+static bool add_to_group(PyObject *groups, PyObject *partition, PyObject *event) {
+    PyObject *group = PyDict_GetItemWithError(groups, partition);
+    if (group) return PyList_Append(group, event) == 0;
+    group = PyErr_Occurred() ? NULL : Py_BuildValue("[O]", event);
+    bool ok = group && PyDict_SetItem(groups, partition, group) == 0;
+    Py_XDECREF(group);
+    return ok;
+}
+
+static PyObject *by_partition(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *events, *numbers, *groups = NULL;
+    if (!PyArg_ParseTuple(args, "OO", &events, &numbers) || !(events = PySequence_Tuple(events))) return NULL;
+    if ((numbers = PySequence_Tuple(numbers)) &&
+        (PyTuple_GET_SIZE(numbers) == PyTuple_GET_SIZE(events) || fail("each event needs one partition")))
+        groups = PyDict_New();
+    for (Py_ssize_t n = 0; groups && n < PyTuple_GET_SIZE(events); n++)
+        if (!add_to_group(groups, PyTuple_GET_ITEM(numbers, n), PyTuple_GET_ITEM(events, n)))
+            Py_CLEAR(groups);
+    Py_DECREF(events);
+    Py_XDECREF(numbers);
+    return groups;
+}
+
+/* ---- Growing bytes ---- */
 
 typedef struct {
-    uint8_t *data;
-    Py_ssize_t size, capacity;
+    PyObject *bytes;
+    Py_ssize_t size;
 } Output;
 
+static inline uint8_t *start_of(Output *out) { return (uint8_t *)PyBytes_AS_STRING(out->bytes); }
+
+static bool reserve(Output *out, Py_ssize_t capacity) {
+    /* Never in place, as _PyBytes_Resize would lose the bytes if it failed. */
+    PyObject *larger = PyBytes_FromStringAndSize(NULL, Py_MAX(capacity, 1));
+    if (!larger) return false;
+    if (out->bytes) memcpy(PyBytes_AS_STRING(larger), start_of(out), (size_t)out->size);
+    Py_XSETREF(out->bytes, larger);
+    return true;
+}
+
 /* Makes the output longer by `size` bytes, and returns where they begin. */
-static uint8_t *extend(Output *out, Py_ssize_t size) {
-    if (size > INT32_MAX - out->size) {
-        fail("a batch cannot be larger than 2 GiB");
-        return NULL;
-    }
-    if (size > out->capacity - out->size) {
-        size_t capacity = Py_MAX((size_t)(out->size + size), 2 * (size_t)out->capacity);
-        uint8_t *data = PyMem_Realloc(out->data, capacity);
-        if (!data) return (uint8_t *)PyErr_NoMemory();
-        out->data = data;
-        out->capacity = (Py_ssize_t)capacity;
+static inline uint8_t *extend(Output *out, Py_ssize_t size) {
+    if (size > PyBytes_GET_SIZE(out->bytes) - out->size) {
+        if (size > MAX_OUTPUT - out->size) return fail("a batch cannot be larger than 1 GiB"), NULL;
+        if (!reserve(out, out->size + Py_MIN(MAX_OUTPUT - out->size, out->size + size))) return NULL;
     }
     out->size += size;
-    return out->data + out->size - size;
+    return start_of(out) + out->size - size;
+}
+
+static PyObject *finish(Output *out) {
+    return _PyBytes_Resize(&out->bytes, out->size) < 0 ? NULL : Py_NewRef(out->bytes);
 }
 
 /* ---- Parsing ---- */
@@ -308,7 +366,8 @@ static PyObject *read_run(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t last = at;
     int32_t epoch = -1;
     int64_t size;
-    bool ok = (at >= 0 && at <= data.len) || fail("the position is outside the data");
+    bool ok = ((at >= 0 && at <= data.len) || fail("the position is outside the data")) &&
+              reserve(&run.kept, Py_MIN(data.len - at - USUAL_BATCH, max_bytes) + USUAL_BATCH);
     while (ok && (at == last || run.kept.size < max_bytes) &&
            read_frame((Cursor){start + at, start + data.len}, &size)) {
         const uint8_t *batch = start + at;
@@ -328,10 +387,9 @@ static PyObject *read_run(PyObject *Py_UNUSED(module), PyObject *args) {
     }
     PyObject *result = NULL;
     if (ok)
-        result = Py_BuildValue("y#nnLiLLLL", run.kept.size ? (char *)run.kept.data : "", run.kept.size, last,
-                               at, run.next_offset, epoch, run.records, run.headers, run.timestamp,
-                               run.gap_before);
-    PyMem_Free(run.kept.data);
+        result = Py_BuildValue("NnnLiLLLL", finish(&run.kept), last, at, run.next_offset, epoch, run.records,
+                               run.headers, run.timestamp, run.gap_before);
+    Py_XDECREF(run.kept.bytes);
     PyBuffer_Release(&data);
     return result;
 }
@@ -555,13 +613,13 @@ static bool write_record(Builder *batch, PyObject *event, int64_t now) {
           write_field(out, event, body_name) && write_headers(out, event)))
         return false;
     Py_ssize_t size = out->size - start - MAX_VARINT;
-    int prefix = put_varint(out->data + start, size);
+    int prefix = put_varint(start_of(out) + start, size);
     batch->full = batch->count && start + prefix + size >= batch->max_bytes;
     if (batch->full) {
         out->size = start;
         return true;
     }
-    memmove(out->data + start + prefix, out->data + start + MAX_VARINT, (size_t)size);
+    memmove(start_of(out) + start + prefix, start_of(out) + start + MAX_VARINT, (size_t)size);
     out->size = start + prefix + size;
     batch->count++;
     batch->max_time = Py_MAX(batch->max_time, time);
@@ -591,13 +649,13 @@ static PyObject *encode_batch(PyObject *Py_UNUSED(module), PyObject *args) {
                           &transactional) ||
         !(parts = PyObject_GetIter(parts)))
         return NULL;
-    bool ok = extend(&batch.out, RECORDS_AT) != NULL;
+    bool ok = reserve(&batch.out, USUAL_BATCH) && extend(&batch.out, RECORDS_AT);
     while (ok && !batch.full && (part = PyIter_Next(parts))) {
         ok = write_part(&batch, part);
         Py_DECREF(part);
     }
     if (!PyErr_Occurred()) {
-        uint8_t *p = batch.out.data;
+        uint8_t *p = start_of(&batch.out);
         put_big(p + BASE_AT, 8, 0);
         put_big(p + LENGTH_AT, 4, batch.out.size - EPOCH_AT);
         put_big(p + EPOCH_AT, 4, -1);
@@ -611,9 +669,9 @@ static PyObject *encode_batch(PyObject *Py_UNUSED(module), PyObject *args) {
         put_big(p + SEQUENCE_AT, 4, sequence);
         put_big(p + COUNT_AT, 4, batch.count);
         put_big(p + CRC_AT, 4, crc32c(p + ATTRIBUTES_AT, batch.out.size - ATTRIBUTES_AT));
-        result = Py_BuildValue("Ni", PyByteArray_FromStringAndSize((char *)p, batch.out.size), batch.count);
+        result = Py_BuildValue("Ni", finish(&batch.out), batch.count);
     }
-    PyMem_Free(batch.out.data);
+    Py_XDECREF(batch.out.bytes);
     Py_DECREF(parts);
     return result;
 }
@@ -624,6 +682,8 @@ static PyMethodDef functions[] = {
     {"read_run", read_run, METH_VARARGS, NULL},
     {"encode_batch", encode_batch, METH_VARARGS, NULL},
     {"murmur2", murmur2, METH_O, NULL},
+    {"partitions", partitions, METH_VARARGS, NULL},
+    {"by_partition", by_partition, METH_VARARGS, NULL},
     {0},
 };
 

@@ -3,6 +3,7 @@
 # `_headers` avoids the copy that `raw_headers` makes for each event.
 # ruff: noqa: SLF001
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ try:  # uses the CPU's CRC instruction. Without this extension, aiokafka's looku
 except ImportError:
     _crc32c = calc_crc32c
 
-__all__ = ["Records", "encode_batch", "murmur2", "read_run"]
+__all__ = ["Records", "by_partition", "encode_batch", "murmur2", "partitions", "read_run"]
 
 _ABORT_KEY = b"\x00\x00"  # follows the version in a control record's key
 #: Hashing in Python costs more than all the rest of a send, so this many short keys are remembered.
@@ -109,7 +110,7 @@ def encode_batch(
     epoch: int,
     sequence: int,
     transactional: bool,
-) -> tuple[bytearray, int]:
+) -> tuple[bytes | bytearray, int]:
     """Return an uncompressed batch of as many events as fit `max_bytes`, at least one, and their number.
 
     Each part has events, the index of the first to take, and the timestamp for those that have none.
@@ -126,6 +127,23 @@ def encode_batch(
                 return builder.build(), count
             count += 1
     return builder.build(), count
+
+
+def partitions(
+    events: Iterable[EventData],
+    count: int,
+    hash_of: Callable[[bytes], int],
+    without_key: Callable[[bytes | None], int],
+) -> list[int]:
+    """Each event's partition. `without_key` stands in for the hash of a key that is None or empty."""
+    return [(hash_of(key) if (key := event.key) else without_key(key)) % count for event in events]
+
+
+def by_partition(events: Iterable[EventData], numbers: Iterable[int]) -> dict[int, list[EventData]]:
+    placed: defaultdict[int, list[EventData]] = defaultdict(list)
+    for event, partition in zip(events, numbers, strict=True):
+        placed[partition].append(event)
+    return dict(placed)
 
 
 class _Hashes(dict[bytes, int]):

@@ -64,7 +64,9 @@ class State(Enum):
 
 
 class Batch:
-    def __init__(self, plain: bytearray, parts: list[tuple[Submission, int]], end: int, count: int) -> None:
+    def __init__(
+        self, plain: bytes | bytearray, parts: list[tuple[Submission, int]], end: int, count: int
+    ) -> None:
         self.plain = plain
         #: Each submission in it, with the number of its events that are.
         self.parts = parts
@@ -97,7 +99,7 @@ class Batch:
         """Any thread may call it. A batch that would not get smaller is left as it is."""
         assert self.codec
         number, encode = _CODECS[self.codec]
-        header = self.plain[: layout.RECORDS_AT]
+        header = bytearray(self.plain[: layout.RECORDS_AT])
         records = bytes(encode(bytes(memoryview(self.plain)[layout.RECORDS_AT :])))
         if layout.RECORDS_AT + len(records) >= len(self.plain):
             self.data = self.plain

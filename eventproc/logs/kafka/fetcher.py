@@ -53,6 +53,7 @@ class Fetcher:
         self._failing: dict[PartitionReader, tuple[int, float]] = {}
 
     async def run(self) -> None:
+        _keep_freed_memory()
         async with asyncio.TaskGroup() as requests:
             requests.create_task(self._watch_leaders(requests))
             while True:
@@ -243,6 +244,15 @@ class Fetcher:
         slow = isinstance(error.__cause__, TimeoutError)
         if failures > _UNREPORTED_FAILURES or slow or not isinstance(error, TransientError):
             reader.report_transient(error)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives free memory back to the system once it exceeds twice the largest block ever freed.
+
+    Every reply would then be copied to new pages, which takes a fifth of the time of reading. So a block
+    that is larger than a reply is freed here. Its pages are never touched.
+    """
+    bytes(2 * _REPLY_BYTES)
 
 
 def _bytes_to_ask_for(reader: PartitionReader) -> int:

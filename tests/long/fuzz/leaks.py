@@ -29,7 +29,11 @@ def use(codec, reply, outgoing, wrong_event):
     trials.read(codec, *reply, 1 << 20)
     trials.read_unchecked(codec, reply[0])
     codec.encode_batch(*outgoing)
-    codec.murmur2(reply[0])
+    trials.place(codec, outgoing)
+    with suppress(TypeError, AttributeError):
+        codec.partitions([wrong_event], 0.5, codec.murmur2, str)
+    with suppress(TypeError, ValueError):
+        codec.by_partition(outgoing[0], [1000, []])
     with suppress(TypeError, ValueError, AttributeError, OverflowError):
         codec.encode_batch([([wrong_event], 0, 0)], *outgoing[1:])
 

@@ -1,6 +1,7 @@
 """One seed's inputs for the codecs. Each function returns what a codec makes of them."""
 
 import asyncio
+import ctypes
 import random
 from contextlib import suppress
 from functools import partial
@@ -91,19 +92,28 @@ def outgoing(seed):
     return parts, rng.choice([1, rng.randrange(70, 600), 1 << 20]), *identity, rng.random() < 0.5
 
 
+def place(codec, arguments):
+    events, _, now = arguments[0][0]
+    numbers = codec.partitions(events, now % 1000 + 1, codec.murmur2, lambda key: 300 + (key is None))
+    return numbers, codec.by_partition(events, numbers)
+
+
 def compare(reference, compiled, seed):
     """Raises AssertionError if the codecs differ. Returns whether they found the reply damaged."""
     data, aborted, offset = reply(seed)
+    # Bytes have a spare byte at their end, in which AddressSanitizer would see no overrun.
+    exact = (ctypes.c_ubyte * len(data)).from_buffer_copy(data)
     # One batch at a time, as the compiled codec finds a damaged record before the reference does.
-    outcome = read(compiled, data, aborted, offset, 0)
+    outcome = read(compiled, exact, aborted, offset, 0)
     assert outcome == read(reference, data, aborted, offset, 0), f"seed {seed} is read differently"
-    joined = read(compiled, data, aborted, offset, 1 << 20)
+    joined = read(compiled, exact, aborted, offset, 1 << 20)
     assert _events(joined) >= _events(outcome), f"seed {seed} loses events in one run"
     if "damaged" not in outcome:
         assert joined == read(reference, data, aborted, offset, 1 << 20), f"seed {seed} is joined differently"
     read_unchecked(compiled, data)
     arguments = outgoing(seed)
     assert compiled.encode_batch(*arguments) == reference.encode_batch(*arguments), f"seed {seed}: encoding"
+    assert place(compiled, arguments) == place(reference, arguments), f"seed {seed}: partitions"
     assert compiled.murmur2(key := data[-(seed % 80) :]) == reference.murmur2(key), f"seed {seed}: hash"
     return "damaged" in outcome
 
