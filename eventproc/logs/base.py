@@ -5,7 +5,7 @@
 import asyncio
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from eventproc.logs.buffers import Buffers, PartitionReader
@@ -89,6 +89,8 @@ class TopicMetadata(NamedTuple):
 Descriptions = Mapping[str, TopicMetadata | EventProcError]
 #: Some partitions of each of some topics.
 Places = Mapping[str, Collection[int]]
+#: Given the keys and the timestamps of some events, returns the indexes of those that are wanted, in order.
+Sieve = Callable[[list[bytes | None], Iterable[int]], Sequence[int]]
 
 
 class Log(ABC):
@@ -315,6 +317,9 @@ class Log(ABC):
         if self._fetch_task is None or self._fetch_task.done():
             self._fetch_task = asyncio.create_task(self._fill_or_fail(), name="eventproc-fetch")
         return self.buffers.open(topic, partition, offset, wake)
+
+    def narrow(self, reader: PartitionReader, sieve: Sieve) -> None:  # noqa: B027
+        """Let the log leave out the events that the sieve drops, if that saves it work."""
 
     async def _fill_or_fail(self) -> None:
         try:

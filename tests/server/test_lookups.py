@@ -11,9 +11,10 @@ import pytest
 
 from checkpoint_stores import InMemoryPartitionManager
 from eventproc import EventData
+from eventproc.logs.embedded import packing
 from eventproc.server.engine import table_copies
 from eventproc.server.engine.backend import Backend
-from eventproc.server.engine.lookup_keys import lookup_keys
+from eventproc.server.engine.lookup_keys import _GAP, lookup_keys, sieve
 from eventproc.server.engine.open_queries import OpenQuery
 from eventproc.server.engine.table_copies import TableCopies
 from eventproc.server.engine.table_file import TableFile
@@ -33,13 +34,15 @@ class Tables:
         )
         self.desk, self.copies = Desk(create), TableCopies(self.backend)
         self.backend.commands.state = self.desk.state
-        #: How many records it has read from the log.
+        #: How many offsets of the log it has read or searched.
         self.read, read_range = 0, self.backend.read_range
 
-        async def counted(*arguments):
-            async for batch in read_range(*arguments):
-                self.read += len(batch[1])
-                yield batch
+        async def counted(topic, starts, *arguments):
+            positions = list(starts)
+            async for partition, events, position in read_range(topic, starts, *arguments):
+                self.read += position - positions[partition]
+                positions[partition] = position
+                yield partition, events, position
 
         self.backend.read_range = counted
 
@@ -89,6 +92,36 @@ async def test_a_look_up_has_the_latest_readable_row_in_any_spelling(tmp_path, k
             assert await tables.values(f"id = {quote}{number}{quote}") == wanted
             if step % 15 == 14:  # which brings the copy up to date
                 assert await tables.values() == sorted(it for it in model.values() if it is not None)
+
+
+@pytest.mark.parametrize("kind", ["STRING", "INT"])
+def test_a_sieve_keeps_of_many_keys_what_it_keeps_of_each(kind):
+    relation = Desk(USERS.replace("STRING", kind)).plan("SELECT v FROM t;").inputs[0].relation
+    wanted, others = (b"7", [b"8", b"123"]) if kind == "STRING" else (b"\0\0\0\7", [b"8", b"\0\xff\n\n"])
+    sift = sieve(relation, [wanted])
+    assert list(sift(others, ())) == []
+    assert 2 in sift([*others, wanted, None, *others], ())
+    for odd in b'"7"', b'{"id": 7}', b"8" + _GAP + b"9", b"8\xff", b"\n":
+        assert list(sift([*others, odd, *others, wanted], ())) == [2, 5], odd
+
+
+async def test_a_look_up_builds_only_the_events_of_its_key(tmp_path, monkeypatch):
+    built, make_event = [], packing.make_event
+    monkeypatch.setattr(packing, "make_event", lambda *it: built.append(it[1]) or make_event(*it))
+    monkeypatch.setattr(table_copies, "_LAG_IN_USE", 10_000)
+    create = USERS.replace("v INT", "v BYTES HEADER('h')").replace("KEY,", "KEY, n INT,")
+    async with serving(tmp_path, create) as tables:
+        events = [EventData(b'{"n": 1}', f"k{n}", {"h": b"%d" % n}) for n in range(5000)]
+        await tables.backend.log.append("t", {0: events[:2500], 1: events[2500:]})
+        assert await tables.values("id IN ('k1234', 'k4999', 'none')") == [b"1234", b"4999"]
+        assert (sorted(built), tables.read) == ([b"k1234", b"k4999"], 5000)
+
+
+async def test_a_look_up_needs_no_room_in_the_buffers_of_queries(tmp_path):
+    async with serving(tmp_path) as tables:
+        await tables.put("a", 1)
+        tables.backend.log.buffers.free = 0
+        assert await asyncio.wait_for(tables.values("id = 'a'"), 30) == [1]
 
 
 async def test_a_restart_reads_only_what_is_new(tmp_path):

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from eventproc.logs.base import (
     COMPACTED,
@@ -15,6 +16,7 @@ from eventproc.logs.base import (
     Places,
     Retention,
     SendCallback,
+    Sieve,
     TopicMetadata,
     check_identity,
 )
@@ -63,6 +65,7 @@ class EmbeddedLog(Log):
         self._sends = SendQueue(self._store_each, settings.linger, settings.retries.timeout)
         self._closing: asyncio.Task[None] | None = None
         self._snapshot: Snapshot | None = None
+        self._sieves = WeakKeyDictionary[PartitionReader, Sieve]()
 
     async def describe(self, topic: str) -> TopicMetadata:
         return await self._read(self._reads.describe, topic)
@@ -178,6 +181,9 @@ class EmbeddedLog(Log):
         self._cleaner.start()
         return await asyncio.wrap_future(self._read_thread.submit(call, *args))
 
+    def narrow(self, reader: PartitionReader, sieve: Sieve) -> None:
+        self._sieves[reader] = sieve
+
     async def _fill_buffers(self) -> None:
         await self._cleaner.first_pass()
         pause = _MIN_POLL
@@ -236,10 +242,11 @@ class EmbeddedLog(Log):
         if not first <= offset <= end:
             reader.fail(out_of_range(reader.topic, reader.partition, offset, first, end))
             return False
+        sieve = self._sieves.get(reader)
         # A chunk for each row, so that a slow reader frees its bytes bit by bit.
         for row in rows:
             if reader.room:  # it has none if it was closed while the thread read
-                reader.put(decode_row(row, reader))
+                reader.put(decode_row(row, reader, sieve))
         reader.note_end(end, sent_at)
         if reader.fetch_offset == end:
             self.buffers.set_idle(reader)

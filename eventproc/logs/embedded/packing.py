@@ -3,12 +3,13 @@
 # `_headers` avoids the copy that `raw_headers` makes for each event.
 # ruff: noqa: SLF001
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from itertools import islice, repeat
 from typing import NamedTuple
 
 import msgspec
 
+from eventproc.logs.base import Sieve
 from eventproc.logs.buffers import CHUNK_OVERHEAD, Chunk, PartitionReader
 from eventproc.model.errors import LogError
 from eventproc.model.events import EventData, Origin, RawHeaders, make_event
@@ -30,7 +31,21 @@ class _Columns(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     deleted_at: list[int] | None = None
 
 
+class _Outline(msgspec.Struct, array_like=True, gc=False):
+    """The same, without the objects of bodies and headers, which take most of the time."""
+
+    bodies: msgspec.Raw
+    keys: list[bytes | None]
+    timestamps: list[int]
+    headers: msgspec.Raw
+    offsets: list[int] | None = None
+
+
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(_Columns).decode
+_decode_outline = msgspec.msgpack.Decoder(_Outline).decode
+_decode_bodies = msgspec.msgpack.Decoder(list[bytes | None]).decode
+_split_headers = msgspec.msgpack.Decoder(list[msgspec.Raw] | None).decode
+_decode_headers = msgspec.msgpack.Decoder(RawHeaders).decode
 
 
 class BatchRow(NamedTuple):
@@ -147,11 +162,11 @@ def end_of_older(row: BatchRow, timestamp: float, offset: int) -> int:
     return offset
 
 
-def decode_row(row: BatchRow, reader: PartitionReader) -> Chunk:
+def decode_row(row: BatchRow, reader: PartitionReader, sieve: Sieve | None) -> Chunk:
     """The row's events from the reader's fetch offset on. They are decoded when they are first taken."""
     event_bytes = len(row.data) // (row.next_offset - row.first_offset)
     return Chunk(
-        _RowDecoder(row, reader).take,
+        _RowDecoder(row, reader, sieve).take,
         row.next_offset,
         size_of(row),
         event_bytes,
@@ -164,14 +179,16 @@ def decode_row(row: BatchRow, reader: PartitionReader) -> Chunk:
 class _RowDecoder:
     """A single object, because the garbage collector scans all that a buffered row keeps."""
 
-    __slots__ = ("_events", "_offset", "_reader", "_row")
+    __slots__ = ("_events", "_offset", "_reader", "_row", "_sieve")
 
-    def __init__(self, row: BatchRow, reader: PartitionReader) -> None:
-        self._row, self._reader, self._offset = row, reader, reader.fetch_offset
+    def __init__(self, row: BatchRow, reader: PartitionReader, sieve: Sieve | None) -> None:
+        self._row, self._reader, self._offset, self._sieve = row, reader, reader.fetch_offset, sieve
         self._events: Iterator[EventData] | None = None
 
     def take(self, n: int) -> list[EventData]:
-        if self._events is None:
+        if self._events is None and self._sieve:
+            self._events = iter(_sifted(self._row, self._reader.origin, self._offset, self._sieve))
+        elif self._events is None:
             self._events = _events(self._row, self._reader.origin, self._offset, self._reader.note_gap)
         return list(islice(self._events, n))
 
@@ -187,20 +204,53 @@ def _events(
     return islice(events, bisect_left(offsets, offset), None) if offset > row.first_offset else events
 
 
-def _offsets(row: BatchRow, batch: _Columns) -> Sequence[int]:
+def _sifted(row: BatchRow, origin: Origin, offset: int, sieve: Sieve) -> list[EventData]:
+    try:
+        batch = _decode_outline(row.data)
+        keys, times, offsets = batch.keys, batch.timestamps, _offsets(row, batch)
+        _check_sizes(offsets, keys, times)
+        if not (found := [n for n in sieve(keys, times) if offsets[n] >= offset]):
+            return []
+        bodies, headers = _decode_bodies(batch.bodies), _split_headers(batch.headers)
+        _check_sizes(offsets, bodies, headers or offsets)
+        return [
+            make_event(
+                bodies[n],
+                keys[n],
+                offsets[n],
+                times[n],
+                _decode_headers(headers[n]) if headers else (),
+                origin,
+            )
+            for n in found
+        ]
+    except (ValueError, msgspec.DecodeError) as error:
+        raise _damaged(row, origin, error) from error
+
+
+def _offsets(row: BatchRow, batch: _Columns | _Outline) -> Sequence[int]:
     return range(row.first_offset, row.next_offset) if batch.offsets is None else batch.offsets
 
 
 def _read(row: BatchRow, origin: Origin) -> tuple[_Columns, Sequence[int], list[RawHeaders]]:
     try:
         batch = _decode(row.data)
-        size = len(offsets := _offsets(row, batch))
-        headers = batch.headers or [()] * size
-        if not size == len(batch.bodies) == len(batch.keys) == len(batch.timestamps) == len(headers):
-            raise ValueError("it has the wrong number of events")
+        offsets = _offsets(row, batch)
+        headers = batch.headers or [()] * len(offsets)
+        _check_sizes(offsets, batch.bodies, batch.keys)
+        _check_sizes(offsets, batch.timestamps, headers)
     except (ValueError, msgspec.DecodeError) as error:
-        raise LogError(
-            f"the log's events from offset {row.first_offset} of topic {origin.topic!r} partition "
-            f"{origin.partition_id} are damaged ({error}); restore it from a backup"
-        ) from error
+        raise _damaged(row, origin, error) from error
     return batch, offsets, headers
+
+
+def _check_sizes(offsets: Sized, one: Sized, other: Sized) -> None:
+    if not len(offsets) == len(one) == len(other):
+        raise ValueError("it has the wrong number of events")
+
+
+def _damaged(row: BatchRow, origin: Origin, error: Exception) -> LogError:
+    return LogError(
+        f"the log's events from offset {row.first_offset} of topic {origin.topic!r} partition "
+        f"{origin.partition_id} are damaged ({error}); restore it from a backup"
+    )

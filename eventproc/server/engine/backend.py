@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from eventproc.core.worker.producer import Producer
 from eventproc.logs import open_log
-from eventproc.logs.base import Retention
+from eventproc.logs.base import Retention, Sieve
 from eventproc.logs.buffers import wait_for_event
 from eventproc.model.connection import parse_connection
 from eventproc.model.endpoints import parse_endpoint
@@ -33,7 +33,7 @@ from eventproc.streams.state.store import CacheBudget
 
 _T = TypeVar("_T")
 
-_BUFFER_BYTES, _READ_BATCH = 128 << 20, 2000
+_BUFFER_BYTES, _SEARCH_BYTES, _READ_BATCH = 128 << 20, 32 << 20, 2000
 _STORE_TIMEOUT = 60.0
 #: A schema is cached for this many times as long as it took to load.
 _SCHEMA_CACHE_FACTOR = 10
@@ -46,6 +46,8 @@ class Backend:
         endpoint = parse_endpoint(settings.log, has_credential="credential" in settings.options)
         topic = None if endpoint.topic else "any"
         self.log = open_log(parse_connection(settings.log, topic, settings.options), _BUFFER_BYTES)
+        # Slow queries with a backlog can hold all of a log's buffers for seconds.
+        self._search_log = open_log(self.log.settings, _SEARCH_BYTES)
         self.store = CatalogStore(settings.manager)
         self.commands = CommandLog(self.store)
         self.logger = Logger({})
@@ -106,12 +108,20 @@ class Backend:
         return [found[number] for number in partitions]
 
     async def read_range(
-        self, topic: str, starts: Sequence[int], ends: Sequence[int]
+        self, topic: str, starts: Sequence[int], ends: Sequence[int], sieve: Sieve | None = None
     ) -> AsyncGenerator[tuple[int, list[EventData], int], None]:
-        """Yield a partition, its next events, and the offset after them. Raises if the log is unreachable."""
-        wake = asyncio.Event()
-        readers = [self.log.read(topic, n, start, wake) for n, start in enumerate(starts) if start < ends[n]]
+        """Yield a partition, its next events, and the offset after them. Raises if the log is unreachable.
+
+        With a `sieve` it is a search, which yields only what that keeps, and waits for no query's reading.
+        """
+        wake, log = asyncio.Event(), self._search_log if sieve else self.log
+        if sieve:
+            await log.describe(topic)  # it may have been made again
+        readers = [log.read(topic, n, start, wake) for n, start in enumerate(starts) if start < ends[n]]
         try:
+            if sieve:
+                for reader in readers:
+                    log.narrow(reader, sieve)
             while readers:
                 moved = False
                 for reader in list(readers):
@@ -123,6 +133,9 @@ class Backend:
                         reader.close()
                     if reader.position > before:
                         moved = True
+                        if sieve:
+                            found = sieve([it.key for it in events], (it.timestamp for it in events))
+                            events = [events[n] for n in found]
                         yield reader.partition, events, min(reader.position, end)
                     elif error := reader.failure or reader.transient_error:
                         raise error
@@ -154,4 +167,4 @@ class Backend:
 
     async def close(self) -> None:
         await self.producer.close()
-        await self.log.close()
+        await asyncio.gather(self._search_log.close(), self.log.close())

@@ -3,11 +3,12 @@
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from eventproc.model.events import EventData
+from eventproc.logs.base import Sieve
+from eventproc.model.timing import wall_ms
 from eventproc.query.catalog.relations import NO_OPTIONS, Relation
 from eventproc.query.catalog.types import TypeMismatchError
 from eventproc.query.common.terms import Term, conjuncts
@@ -25,6 +26,8 @@ _KAFKA = {
     "INTEGER": rb"\0...|" + _WHOLE,
     "BIGINT": rb"\0.{7}|" + _WHOLE,
 }
+#: It parts keys that are checked in one match. No usual spelling can hold it, nor can it overlap itself.
+_GAP = b"\xff" + b"\n" * 7
 
 
 def lookup_keys(select: SelectPlan) -> list[bytes] | None:
@@ -45,14 +48,14 @@ def lookup_keys(select: SelectPlan) -> list[bytes] | None:
     return sorted({key for key in keys if key is not None})
 
 
-def sieve(relation: Relation, keys: list[bytes]) -> Callable[[list[EventData]], list[EventData]]:
+def sieve(relation: Relation, keys: list[bytes]) -> Sieve:
     """Return a filter that drops most records of other keys without decoding them, and none of these keys."""
     codec, wanted = codec_of(relation), set(keys)
     patterns = [
         {"JSON": _JSON, "KAFKA": _KAFKA}.get(codec.format, {}).get(it.base, b"") for it in codec.types
     ]
     if not all(patterns) or codec.options != NO_OPTIONS:
-        return lambda events: events
+        return lambda raw_keys, _: range(len(raw_keys))
     pattern = patterns[0]
     if codec.names:
         fields = (
@@ -63,13 +66,21 @@ def sieve(relation: Relation, keys: list[bytes]) -> Callable[[list[EventData]], 
     elif codec.format == "KAFKA" and codec.types[0].numeric and respeller(relation):
         wanted |= {b"%d" % int.from_bytes(key, signed=True) for key in keys}
     is_usual = re.compile(pattern, re.DOTALL).fullmatch
+    are_usual = re.compile(b"(?:(?:%b)%b)*+" % (pattern, _GAP), re.DOTALL).fullmatch
     end = None if not relation.window else -16 if relation.window.kind == "SESSION" else -8
+    expires, began = relation.window and relation.window.retention, wall_ms()
 
-    def sift(events: list[EventData]) -> list[EventData]:
-        found = [(it.key or b"")[:end] for it in events] if end else [it.key or b"" for it in events]
-        if wanted.isdisjoint(found) and all(map(is_usual, found)):
-            return []
-        return [it for it, key in zip(events, found, strict=True) if key in wanted or not is_usual(key)]
+    def sift(raw_keys: list[Any], timestamps: Iterable[int]) -> Sequence[int]:
+        found = [(key or b"")[:end] for key in raw_keys] if end or not all(raw_keys) else raw_keys
+        joined, kept = _GAP.join([*found, b""]), []
+        if not (joined.count(_GAP) == len(found) and are_usual(joined)):
+            kept = [n for n, key in enumerate(found) if key in wanted or not is_usual(key)]
+        elif not wanted.isdisjoint(found):
+            kept = [n for n, key in enumerate(found) if key in wanted]
+        if expires and found:  # the latest record of any key decides which windows expire
+            latest = max(times := list(timestamps))
+            return range(len(found)) if latest > began else sorted({*kept, times.index(latest)})
+        return kept
 
     return sift
 

@@ -12,7 +12,6 @@ import hashlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -213,14 +212,9 @@ class TableCopy:
         if len(positions) < len(ends):
             positions += (await backend.offsets(relation.topic, latest=False))[len(positions) :]
         only, sift = (None, None) if keys is None else (set(keys), sieve(relation, keys))
-        expires = relation.window and relation.window.retention
-        async with aclosing(backend.read_range(relation.topic, positions[: len(ends)], ends)) as batches:
-            async for partition, batch, position in batches:
-                events = sift(batch) if sift else batch
-                if sift and expires and batch:  # the latest record of any key decides which windows expire
-                    latest = max(batch, key=attrgetter("timestamp"))
-                    with_latest = sorted([*events, latest], key=attrgetter("offset"))
-                    events = batch if latest.timestamp > began else with_latest
+        starts = positions[: len(ends)]
+        async with aclosing(backend.read_range(relation.topic, starts, ends, sift)) as batches:
+            async for partition, events, position in batches:
                 if events:
                     rows += (added := await with_schemas(share, file.rows_of, partition, events, only))
                     size += sum(len(row[3] or b"") for row in added)
