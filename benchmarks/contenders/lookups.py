@@ -7,7 +7,8 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.meter import Figures, verify
@@ -17,6 +18,7 @@ from tests.support.sql import Wire
 
 _BIG = "LPAD(word, 999999, 'ab')"
 _SERIES = "GENERATE_SERIES(n, 99999)"
+_MASKED = "LEN(MASK(LPAD('a', 150000, 'aB1')))"
 
 
 def _select(term: str, count: int) -> str:
@@ -43,7 +45,14 @@ _EPL = {
     + ", ".join(f"String.format('%9999s', WORD).replace(' ', '{'a' * 99}').length() c{n}" for n in range(300))
     + " from words",
 }
-CASES = [*COSTLY, *_EPL]
+#: Their clients read all that they get.
+_READ = {"EXPLODE, read": f"{COSTLY['EXPLODE']} EMIT CHANGES;", "PRINT": "PRINT words FROM BEGINNING;"}
+#: Each client sends its request again as soon as it has the answer.
+_REPEATED = {
+    "costly look-ups": ("/query-stream", COSTLY["folding"].replace("words", "users WHERE id = 'user-1';")),
+    "scripts": ("/ksql", f"INSERT INTO words (n) VALUES ({_MASKED});" * 200),
+}
+CASES = [*COSTLY, *_EPL, *_READ, *_REPEATED, "backlog"]
 
 
 async def _fill(log: str, topic: str, rows: int) -> None:
@@ -52,6 +61,12 @@ async def _fill(log: str, topic: str, rows: int) -> None:
         for start in range(0, rows, 10_000):
             numbers = range(start, min(rows, start + 10_000))
             await client.send(EventData(b'{"plan": "basic", "seats": %d}' % n, f"user-{n}") for n in numbers)
+
+
+async def _fill_backlog(log: str) -> None:
+    """More than a server's buffers hold for each of many queries."""
+    async with EventHubClient(log, "words") as client:
+        await client.send([EventData(b'{"word": "%b", "n": 1}' % (b"w" * 1000))] * 20_000)
 
 
 def _look_up(wire: Wire, table: str, number: int) -> float:
@@ -91,15 +106,23 @@ def large_table(address: str | None, rows: int) -> Figures:
     return figures
 
 
-def _send(server: RunningServer, text: str) -> socket.socket:
-    """Start a query whose client reads nothing."""
-    body, connection = (
-        json.dumps({"sql": text}).encode(),
-        socket.create_connection((server.host, server.port)),
-    )
-    head = f"POST /query-stream HTTP/1.1\r\nHost: {server.host}\r\nContent-Length: {len(body)}\r\n\r\n"
-    connection.sendall(head.encode() + body)
+def _send(server: RunningServer, text: str, route: str = "/query-stream") -> socket.socket:
+    """Start a request, and read nothing."""
+    body = json.dumps({"ksql" if route == "/ksql" else "sql": text}).encode()
+    head = f"POST {route} HTTP/1.1\r\nHost: {server.host}\r\nConnection: close\r\nContent-Length: {len(body)}"
+    connection = socket.create_connection((server.host, server.port))
+    connection.sendall(f"{head}\r\n\r\n".encode() + body)
     return connection
+
+
+def _keep_asking(server: RunningServer, text: str, route: str, statuses: list[bytes]) -> None:
+    """Until the server is gone."""
+    with suppress(OSError):
+        while True:
+            with _send(server, text, route) as connection:
+                statuses += connection.recv(1 << 20).split()[1:2]
+                while connection.recv(1 << 20):
+                    time.sleep(0.01)  # or it would wake for each row, and take the server's core
 
 
 def _peak_megabytes(server: RunningServer) -> float:
@@ -108,8 +131,10 @@ def _peak_megabytes(server: RunningServer) -> float:
 
 
 def beside(case: str, copies: int, seconds: float) -> Figures:
-    """The slowest look-up while so many copies of a costly query run, of which two are persistent."""
+    """The slowest look-up while so many copies of a costly query run, of which up to two are persistent."""
+    costly, statuses = COSTLY.get("lambdas" if case == "backlog" else case), list[bytes]()
     with _table(None, 1000) as (home, log, create), ExitStack() as stack:
+        clients = stack.enter_context(ThreadPoolExecutor(copies))
         server = stack.enter_context(running_server(home, log=log))
         wire = stack.enter_context(Wire(server))
         stack.callback(server.kill)
@@ -120,15 +145,24 @@ def beside(case: str, copies: int, seconds: float) -> Figures:
             wire.call("/epl/open_target", {"name": "words", "topic": "words"})
             for number in range(copies):
                 wire.call("/epl/register", {"name": f"q{number}", "query": _EPL[case]})
-        else:
-            wire.ksql("".join(f"CREATE STREAM out_{n} AS {COSTLY[case]};" for n in range(min(2, copies - 1))))
+        elif costly:
+            wire.ksql("".join(f"CREATE STREAM out_{n} AS {costly};" for n in range(min(2, copies - 1))))
         wire.insert("words", [{"word": f"word-{n}", "n": 1} for n in range(1000)])
-        for _ in range(max(1, copies - 2) * (case in COSTLY)):
-            stack.enter_context(_send(server, f"{COSTLY[case]} EMIT CHANGES;"))
+        if case in ("PRINT", "backlog"):
+            asyncio.run(_fill_backlog(log))
+        for _ in range(max(1, copies - 2) if costly else 0):
+            stack.enter_context(_send(server, f"{costly} EMIT CHANGES;"))
+        for _ in range(copies * (case in _READ or case in _REPEATED)):
+            route, text = _REPEATED.get(case) or ("/query-stream", _READ[case])
+            clients.submit(_keep_asking, server, text, route, statuses)
         times, until = [], time.monotonic() + seconds
         while time.monotonic() < until:
-            times.append(_look_up(wire, "users", len(times) % 1000))
+            number = len(times) % 1000
+            if case == "backlog":  # so that the look-up has to read the log
+                wire.ksql(f"INSERT INTO users (id, seats) VALUES ('user-{number}', {number});")
+            times.append(_look_up(wire, "users", number))
             time.sleep(0.05)
+        verify("the refusals", set(statuses) - {b"200"}, set())
         return {
             "slowest": max(times),
             "median": sorted(times)[len(times) // 2],
