@@ -69,7 +69,7 @@ class _Endpoint:
         request, send = Request(scope, receive), scope[metrics.COUNTS_KEY].counting(self.route, send)
         try:
             if self.route in _STREAMING_ROUTES:
-                writer = ResponseWriter(request, send, self.node.settings.write_timeout)
+                writer = ResponseWriter(request, send, self.node.settings.write_timeout, self.node.writers)
                 return await _STREAMING_ROUTES[self.route](self.node, request, writer)
             result = await _ROUTES[self.route](self.node, request)
         except (ClientGoneError, ClientDisconnect):

@@ -86,7 +86,7 @@ async def test_large_batches_are_refused_while_too_many_wait_for_their_clients(b
         stream = result_stream.ResultStream(
             backend, DelimitedFormat(plan, True), SimpleNamespace(write=write)
         )
-        return await stream.write(batches(), OpenQuery(""), are_encoded=True)
+        return await stream.write(batches(), OpenQuery(""))
 
     stuck = asyncio.create_task(footer_after(2000, is_stuck=True))
     await asyncio.sleep(0)

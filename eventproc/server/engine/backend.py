@@ -67,11 +67,11 @@ class Backend:
                 raise
             raise StoreError(f"the store did not answer in {_STORE_TIMEOUT:g} s") from None
 
-    async def compute(self, call: Callable[..., _T], *args: Any, share: Share | None = None) -> _T:
+    async def compute(self, call: Callable[..., _T], *args: Any, share: Share) -> _T:
         """Like `blocking`, for work whose cost a user decides, such as planning. It takes turns."""
         try:
             async with asyncio.timeout(_STORE_TIMEOUT) as timeout:
-                return await (share or self.turns.share()).run(call, *args)
+                return await share.run(call, *args)
         except TimeoutError:
             if not timeout.expired():
                 raise

@@ -38,6 +38,8 @@ class ServerNode:
         self.open_queries = OpenQueries(backend, self.registry)
         self.tables = TableCopies(backend)
         self.groups = GroupMonitor(backend)
+        #: Where long responses queue for the event loop.
+        self.writers = asyncio.Lock()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -1,27 +1,31 @@
 """PRINT: a topic's records as rows of text, whatever their format."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from eventproc.logs.buffers import wait_for_event
-from eventproc.model.errors import EventProcError, TopicNotFoundError
+from eventproc.model.errors import EventProcError, SchemaPendingError, TopicNotFoundError
 from eventproc.model.events import EventData
 from eventproc.query.catalog.relations import ColumnDef, Relation
 from eventproc.query.catalog.types import BIGINT, INTEGER, STRING
+from eventproc.query.common.budget import pause
 from eventproc.query.common.errors import TextError, suggestion
 from eventproc.query.sql import syntax
 from eventproc.query.sql.analyser import analyse
-from eventproc.query.sql.formats import UNREADABLE, json_writer
+from eventproc.query.sql.formats import json_writer
 from eventproc.query.sql.formats.registered.framed import FRAMED
-from eventproc.query.sql.formats.registered.whole import whole_reader
+from eventproc.query.sql.formats.registered.whole import unless_unreadable, whole_reader
 from eventproc.query.sql.names import FromItem
 from eventproc.query.sql.parser import parse
 from eventproc.query.sql.plan import SelectPlan
 from eventproc.query.sql.steps import RecordReader
 from eventproc.server.engine.backend import Backend
 from eventproc.server.engine.open_queries import OpenQuery
+from eventproc.server.engine.schema_waits import impatiently
 from eventproc.server.engine.transient import Batches
+from eventproc.server.engine.turns import Share
 
 _COLUMNS = ("PARTITION", INTEGER), ("OFFSET", BIGINT), ("KEY", STRING), ("VALUE", STRING)
 _BATCH = 200
@@ -61,7 +65,9 @@ class TopicPrinter:
                 self.relation = await backend.blocking(backend.with_columns, relation)
                 self._reader = await backend.blocking(RecordReader, FromItem(self.relation, ""))
 
-    async def batches(self, query: OpenQuery) -> Batches:
+    async def batches(
+        self, query: OpenQuery, share: Share, encode: Callable[[list[Any]], list[bytes]]
+    ) -> Batches:
         backend, topic, interval = self._backend, self._topic, self._statement.interval
         readers = [backend.log.read(topic, n, start, query.wake) for n, start in enumerate(self._starts)]
         seen, loop = 0, asyncio.get_running_loop()
@@ -74,8 +80,12 @@ class TopicPrinter:
                     if events := reader.take(_BATCH):
                         is_idle, chosen = False, events[-seen % interval :: interval]
                         seen += len(events)
-                        if rows := await backend.blocking(self._rows, reader.partition, chosen):
-                            yield rows
+                        try:
+                            rows = await share.run(impatiently, self._rows, reader.partition, chosen)
+                        except SchemaPendingError:  # the wait for the registry must not hold a turn
+                            rows = await backend.blocking(self._rows, reader.partition, chosen)
+                        if rows:
+                            yield await share.run(encode, rows)
                     elif reader.failure:
                         raise reader.failure
                 if loop.time() >= check_at:
@@ -98,15 +108,17 @@ class TopicPrinter:
             return 0
 
     def _rows(self, partition: int, events: list[EventData]) -> list[Any]:
-        return [
-            [it.timestamp, partition, it.offset, self._key(it.key), self._value(it.body)] for it in events
-        ]
+        rows = []
+        for it in events:
+            pause()
+            rows.append([it.timestamp, partition, it.offset, self._key(it.key), self._value(it.body)])
+        return rows
 
     def _key(self, key: bytes | None) -> str | None:
         if key is None:
             return None
         if self._reader and self.relation and (self.relation.window or _text(key) is None):
-            with suppress(*UNREADABLE, EventProcError):
+            with unless_unreadable():
                 values, bounds = self._reader.key_of(key)
                 if any(each is not None for each in values):
                     text = _spelled(self.relation.keys, values)
@@ -121,7 +133,7 @@ class TopicPrinter:
         if is_framed and (text := self._by_schema(body)):
             return text
         if self._reader and self.relation and _text(body) is None:
-            with suppress(EventProcError):
+            with unless_unreadable():
                 if type(values := self._reader.decode(body)) is tuple:
                     return _spelled(self.relation.values, values)
         return _text_or_hex(body)

@@ -5,6 +5,10 @@ SQLite. So calls take turns, and whoever has used the least time lately goes nex
 with one call at a time: one for brief requests that have used next to nothing, and one for the rest.
 
 A long call gives up its turn wherever it charges its budget, and waits on its own thread for the next one.
+
+A look-up needs the GIL anew after each of its system calls, and each time one call into C can keep it waiting
+for many milliseconds. So the slow lane rests after each turn while a brief request is open, and while the
+event loop is behind, since it may have one yet to read.
 """
 
 import asyncio
@@ -12,8 +16,9 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
@@ -35,6 +40,11 @@ _COSTLY = 1_000_000
 _STUCK = 5.0
 #: One turn in so many goes to the longest wait. Or new queries would halt a busy one until its use had faded.
 _SENIORITY = 4
+#: A rest is idle time if the request waits for its store or broker. So a turn earns only this part of its
+#: length, at most so many seconds are saved up, and a rest is at most so many times as long as the turn.
+_REST_EARNED, _REST_SAVED, _REST_RATIO = 0.25, 0.5, 8
+#: About the seconds that it takes to plan one character. A long text does not queue among the quick requests.
+_PLANNING = 5e-6
 _MAX_THREADS = 100_000
 
 
@@ -64,10 +74,11 @@ class _Lane:
     max_running: int
     running: list[_Call] = field(default_factory=list)
     turns: int = 0
+    resting: int = 0
 
     def is_free(self, now: float) -> bool:
         ages = [now - it.began for it in self.running if now < it.began + _STUCK]
-        return len(ages) < self.max_running and all(age > self.patience for age in ages)
+        return not self.resting and len(ages) < self.max_running and all(age > self.patience for age in ages)
 
 
 class Share(Executor):
@@ -87,6 +98,10 @@ class Share(Executor):
         """Also for work that is known to lie ahead, so that it does not queue among the quick calls."""
         now = clock()
         self._used, self._used_at = self.used(now) + seconds, now
+
+    def leave_quick_lane(self) -> None:
+        self.is_brief = False
+        self._turns.end_hurry(self)
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         self._turns.add(call := _Call(self, partial(fn, *args, **kwargs)))
@@ -115,11 +130,31 @@ class Turns:
         #: The first call of each share that has one, unless it is running.
         self._waiting: list[_Call] = []
         self._large: set[_Call] = set()
-        self._watching = False
+        #: When the event loop should next call `_watch`.
+        self._watch_at = math.inf
+        #: The open requests for which the slow lane rests.
+        self._hurried: set[Share] = set()
+        self._calm = threading.Condition(self._lock)
+        self._rest_saved = _REST_SAVED
 
     def share(self, *, can_abandon: bool = True, is_brief: bool = True) -> Share:
         """Without `can_abandon`, its calls run to their end even if a caller is cancelled."""
         return Share(self, can_abandon, is_brief)
+
+    @contextmanager
+    def request(self, text: str) -> Iterator[Share]:
+        """One share for all of a request's calls. The slow lane makes way until it proves not to be brief."""
+        (share := self.share()).bill(len(text) * _PLANNING)
+        with self._lock:
+            self._hurried.add(share)
+        try:
+            yield share
+        finally:
+            self.end_hurry(share)
+
+    def end_hurry(self, share: Share) -> None:
+        with self._lock:
+            self._end_hurry(share)
 
     def add(self, call: _Call) -> None:
         with self._lock:
@@ -127,7 +162,7 @@ class Turns:
             if len(call.share.calls) == 1:
                 self._enqueue(call)
                 self._dispatch()
-        if not self._watching:
+        if self._watch_at == math.inf:
             self._watch()
 
     def abandon(self, share: Share) -> None:
@@ -138,12 +173,35 @@ class Turns:
     def _enqueue(self, call: _Call) -> None:
         call.is_quick = call.share.is_brief and call.share.used(clock()) < _QUICK
         self._waiting.append(call)
+        if not call.is_quick:
+            self._end_hurry(call.share)
+
+    def _end_hurry(self, share: Share) -> None:
+        self._hurried.discard(share)
+        if not self._hurried:
+            self._calm.notify_all()
+
+    def _is_calm(self) -> bool:
+        return not self._hurried and clock() < self._watch_at + _TURN
+
+    def _rest(self, turn: float) -> None:
+        """After a turn of the slow lane, of so many seconds."""
+        self._rest_saved = min(_REST_SAVED, self._rest_saved + turn * _REST_EARNED)
+        if not self._is_calm() and (seconds := min(self._rest_saved, turn * _REST_RATIO)) > 0:
+            began = clock()
+            self._slow.resting += 1
+            self._dispatch()
+            self._calm.wait_for(self._is_calm, seconds)
+            self._slow.resting -= 1
+            self._rest_saved -= min(seconds, clock() - began)
 
     def _watch(self) -> None:
         with self._lock:
             self._dispatch()
-            self._watching = bool(self._waiting or self._quick.running or self._slow.running)
-        if self._watching:
+            is_busy = self._waiting or self._quick.running or self._slow.running
+            self._watch_at = clock() + self._quick.patience if is_busy else math.inf
+            self._calm.notify_all()
+        if is_busy:
             asyncio.get_running_loop().call_later(self._quick.patience, self._watch)
 
     def _dispatch(self, *, has_thread: bool = False) -> _Call | None:
@@ -187,19 +245,22 @@ class Turns:
                 settle = partial(call.future.set_exception, error)
             meter.on_charge = None
             with self._lock:
-                self._end_turn(call)
+                turn = self._end_turn(call)
                 self._large.discard(call)
                 call.share.calls.popleft()
                 if call.share.calls:
                     self._enqueue(call.share.calls[0])
                 settle()
+                self._rest(turn)
                 call = self._dispatch(has_thread=True)
 
-    def _end_turn(self, call: _Call) -> None:
+    def _end_turn(self, call: _Call) -> float:
+        """Return its length, if it was one of the slow lane."""
         seconds = time.thread_time() - call.billed
         # A garbage collection can fall on any call, and must not send a look-up to the slow lane.
         call.share.bill(min(seconds, _TURN) if call.is_quick else seconds)
         (self._quick if call in self._quick.running else self._slow).running.remove(call)
+        return 0.0 if call.is_quick else clock() - call.began
 
     def _on_charge(self, call: _Call, units: int) -> None:
         wants_room = units > _LARGE and call not in self._large
@@ -207,10 +268,11 @@ class Turns:
         if not call.share.abandoned and (wants_room or outgrown or clock() > call.began + _TURN):
             with self._lock:
                 call.share.bill(2 * _QUICK * outgrown)
-                self._end_turn(call)
+                turn = self._end_turn(call)
                 call.wants_room = wants_room
                 call.resume = resume = threading.Event()
                 self._enqueue(call)
+                self._rest(turn)
                 self._dispatch()
             resume.wait()
             call.billed = time.thread_time()

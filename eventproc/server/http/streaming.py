@@ -1,17 +1,19 @@
 """Writes a response in chunks, for as long as the client keeps reading."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any
 
 from starlette.requests import Request
 from starlette.types import Receive, Send
 
+from eventproc.model.timing import clock
+
 DELIMITED = "application/vnd.ksqlapi.delimited.v1"
 JSON = "application/json"
 KSQL_JSON = "application/vnd.ksql.v1+json"
-#: Chunks share a timeout, because starting one costs as much as a write.
-_CHUNKS_PER_TIMEOUT = 64
+#: For how many seconds one response may keep the event loop.
+_BURST = 0.001
 _WRITE_BYTES = 64 << 10
 #: Asks proxies not to cache or buffer the response.
 _UNBUFFERED = (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")
@@ -28,10 +30,11 @@ def response_type(request: Request) -> str:
 
 
 class ResponseWriter:
-    def __init__(self, request: Request, send: Send, timeout: float) -> None:
+    def __init__(self, request: Request, send: Send, timeout: float, queue: asyncio.Lock) -> None:
+        """A server's writers share one `queue`."""
         #: Whether the client lets us join chunks. Some clients parse each write as one value.
         self.batching = request.headers.get("eventproc-batching") == "rows"
-        self._request, self._send, self._timeout = request, send, timeout
+        self._request, self._send, self._timeout, self._queue = request, send, timeout, queue
 
     async def start(self, content_type: str) -> None:
         headers = [(b"content-type", content_type.encode()), *_UNBUFFERED]
@@ -41,10 +44,23 @@ class ResponseWriter:
         if self.batching:
             data = b"".join(chunks)
             chunks = [data[at : at + _WRITE_BYTES] for at in range(0, len(data), _WRITE_BYTES)]
-        step = 1 if self.batching else _CHUNKS_PER_TIMEOUT
-        for at in range(0, len(chunks), step):
-            some = chunks[at : at + step]
-            await self._send_in_time([{"type": _BODY, "body": each, "more_body": True} for each in some])
+        sent = 0
+
+        def burst() -> Iterable[dict[str, Any]]:
+            nonlocal sent
+            until = clock() + _BURST
+            while sent < len(chunks):
+                yield {"type": _BODY, "body": chunks[sent], "more_body": True}
+                sent += 1
+                if clock() > until:
+                    return
+
+        while sent < len(chunks):
+            if sent:
+                # A request needs dozens of passes of the loop. So a pass has one burst in all.
+                async with self._queue:
+                    await asyncio.sleep(0)
+            await self._send_in_time(burst())  # one timeout, because starting it costs as much as a write
 
     async def end(self, last: bytes = b"") -> None:
         await self._send_in_time([{"type": _BODY, "body": last, "more_body": False}])
@@ -63,7 +79,7 @@ class ResponseWriter:
             raise ClientGoneError
         await self.end(body[-1:])
 
-    async def _send_in_time(self, messages: list[dict[str, Any]]) -> None:
+    async def _send_in_time(self, messages: Iterable[dict[str, Any]]) -> None:
         try:
             async with asyncio.timeout(self._timeout):
                 for message in messages:

@@ -15,6 +15,7 @@ from eventproc.server.engine.command_log import INTERNAL_PREFIX, CatalogState, C
 from eventproc.server.engine.node import ServerNode
 from eventproc.server.engine.persistent import ClusterReport, QueryReport
 from eventproc.server.engine.progress import read_skipped
+from eventproc.server.engine.turns import Share
 from eventproc.server.routes.ksql.functions import describe_function, find_function, list_functions
 from eventproc.server.routes.requests import Json
 
@@ -55,17 +56,21 @@ def resolve(node: ServerNode, state: CatalogState, statement: Listing) -> Any:
 
 
 async def execute(
-    node: ServerNode, statement: Listing, properties: Mapping[str, Any], variables: Mapping[str, str]
+    node: ServerNode,
+    statement: Listing,
+    properties: Mapping[str, Any],
+    variables: Mapping[str, str],
+    share: Share,
 ) -> Json:
     backend, state = node.backend, node.backend.commands.state
-    subject = await backend.compute(resolve, node, state, statement)
+    subject = await backend.compute(resolve, node, state, statement, share=share)
     if isinstance(statement, syntax.Describe):
         description = await _describe(node, state, subject, statement.extended)
         return {"@type": "sourceDescription", "sourceDescription": description}
     if isinstance(statement, syntax.DescribeFunction):
         return describe_function(subject)
     if isinstance(statement, syntax.Explain):
-        description = await backend.compute(_explain, node, subject)
+        description = await backend.compute(_explain, node, subject, share=share)
         return {"@type": "queryDescription", "queryDescription": description}
     match what := statement.what.text:
         case "STREAMS" | "TABLES":

@@ -19,6 +19,7 @@ from eventproc.server.engine.lookup_keys import lookup_keys
 from eventproc.server.engine.node import ServerNode
 from eventproc.server.engine.printing import TopicPrinter, result_plan
 from eventproc.server.engine.transient import LogQuery, Pipeline
+from eventproc.server.engine.turns import Share
 from eventproc.server.errors import BAD_REQUEST, RequestError
 from eventproc.server.http.streaming import ResponseWriter, response_type, while_connected
 from eventproc.server.routes.ksql import printing
@@ -26,8 +27,6 @@ from eventproc.server.routes.ksql.result_formats import format_for
 from eventproc.server.routes.ksql.result_stream import ResultStream
 from eventproc.server.routes.requests import SqlRequest, read_body, starts_at_latest, statement_errors
 
-#: About what it takes to plan one character of a query.
-_PLANNING_SECONDS = 5e-6
 #: The line and column at which the statement starts.
 _Origin = tuple[int, int]
 
@@ -38,7 +37,8 @@ class _CloseRequest(msgspec.Struct, rename="camel"):
 
 async def query(node: ServerNode, request: Request, writer: ResponseWriter) -> None:
     body = await read_body(request, SqlRequest)
-    await while_connected(request.receive, _run_query(node, request, body, writer))
+    with node.backend.turns.request(body.text) as share:
+        await while_connected(request.receive, _run_query(node, request, body, writer, share))
 
 
 async def close_query(node: ServerNode, request: Request) -> Response:
@@ -56,14 +56,16 @@ async def close_push_query(node: ServerNode, request: Request, query_id: str) ->
     return await node.open_queries.close(query_id, authorize)
 
 
-async def _run_query(node: ServerNode, request: Request, body: SqlRequest, writer: ResponseWriter) -> None:
+async def _run_query(
+    node: ServerNode, request: Request, body: SqlRequest, writer: ResponseWriter, share: Share
+) -> None:
     backend, accept = node.backend, response_type(request)
     state = await node.state(body.command_sequence_number)
-    # A long text does not queue among the quick requests.
-    (share := backend.turns.share()).bill(len(body.text) * _PLANNING_SECONDS)
     text, origin, statement = await backend.compute(_parse, state, body, share=share)
+    if isinstance(statement, Print) or statement.emit:
+        share.leave_quick_lane()
     if isinstance(statement, Print):
-        await _print(node, request, text, origin, statement, writer)
+        await _print(node, request, text, origin, statement, writer, share)
         return
     format_type, push = format_for(accept, request.url.path == "/query"), statement.emit is not None
 
@@ -74,7 +76,8 @@ async def _run_query(node: ServerNode, request: Request, body: SqlRequest, write
         return plan, pipeline, lookup_keys(plan) if plan.reads_table and not push else None
 
     plan, pipeline, keys = await backend.compute(prepare, statement, share=share)
-    share.is_brief = keys is not None
+    if keys is None:
+        share.leave_quick_lane()
     result_format = format_type(plan, push)
     stream = ResultStream(backend, result_format, writer)
     pipeline.finish = stream.encode
@@ -93,19 +96,25 @@ async def _run_query(node: ServerNode, request: Request, body: SqlRequest, write
                 batches = source.batches(pipeline)
         await writer.start(accept)
         await writer.write([result_format.header(query.id)])
-        footer = await stream.write(batches, query, are_encoded=True)
+        footer = await stream.write(batches, query)
     await writer.end(footer)  # last, so that a client that has seen the end finds the query closed
 
 
 async def _print(
-    node: ServerNode, request: Request, text: str, origin: _Origin, statement: Print, writer: ResponseWriter
+    node: ServerNode,
+    request: Request,
+    text: str,
+    origin: _Origin,
+    statement: Print,
+    writer: ResponseWriter,
+    share: Share,
 ) -> None:
     printer, accept = TopicPrinter(node.backend, statement), response_type(request)
     async with AsyncExitStack() as stack:
         with statement_errors(text, origin):
             printing.authorize(request, statement.topic.text)
             await printer.open()
-            plan = await node.backend.blocking(result_plan, statement)
+            plan = await node.backend.compute(result_plan, statement, share=share)
             query = await stack.enter_async_context(node.open_queries.open(text, request.scope.get(USER_KEY)))
         result_format = format_for(accept, False)(plan, True)
         if request.url.path == "/query":
@@ -113,7 +122,7 @@ async def _print(
         await writer.start(accept)
         await writer.write([result_format.header(query.id)])
         stream = ResultStream(node.backend, result_format, writer)
-        footer = await stream.write(printer.batches(query), query, are_encoded=False)
+        footer = await stream.write(printer.batches(query, share, stream.encode), query)
     await writer.end(footer)
 
 

@@ -25,12 +25,12 @@ class ResultStream:
             self._left -= len(rows)
         return self._format.rows(rows, self._writer.batching)
 
-    async def write(self, batches: Batches, query: OpenQuery, *, are_encoded: bool) -> bytes:
-        """Return the footer."""
+    async def write(self, batches: Batches, query: OpenQuery) -> bytes:
+        """Write batches that `encode` has made, and return the footer."""
         try:
             async with aclosing(batches):
                 while self._left != 0 and (batch := await anext(batches, None)):
-                    await self._send(batch if are_encoded else self.encode(batch))
+                    await self._send(batch)
         except ClientGoneError:
             raise
         except Exception as error:

@@ -18,6 +18,7 @@ from eventproc.server.auth.roles import Role, require
 from eventproc.server.engine.command_log import CatalogState, Command
 from eventproc.server.engine.command_planner import Change, CommandPlanner, filled_topics, sample_warnings
 from eventproc.server.engine.node import ServerNode
+from eventproc.server.engine.turns import Share
 from eventproc.server.errors import BAD_REQUEST, BAD_STATEMENT, WRONG_ROUTE, RequestError
 from eventproc.server.routes.ksql import listings
 from eventproc.server.routes.ksql.queries import close_push_query
@@ -70,20 +71,26 @@ class _Parsed:
 
 
 async def ksql(node: ServerNode, request: Request) -> list[Json]:
-    body, backend = await read_body(request, SqlRequest), node.backend
+    body = await read_body(request, SqlRequest)
+    with node.backend.turns.request(body.text) as share:
+        return await _run_script(node, request, body, share)
+
+
+async def _run_script(node: ServerNode, request: Request, body: SqlRequest, share: Share) -> list[Json]:
+    backend = node.backend
     state = await node.state(body.command_sequence_number)
-    script = await backend.compute(_parse, request, body, state)
+    script = await backend.compute(_parse, request, body, state, share=share)
     if len(script) > 1:
         topics = await backend.log.topics()
         filled = await filled_topics(backend, topics, (each.statement for each in script))
-        await backend.compute(_dry_run, node, state, topics, filled, script)
+        await backend.compute(_dry_run, node, state, topics, filled, script, share=share)
     entities: list[Json] = []
     inserts = [number for number, it in enumerate(script) if isinstance(it.statement, syntax.InsertSelect)]
     for number, parsed in enumerate(script):
         try:
             with parsed.place.errors(parsed.text):
                 continued = bool(inserts) and number < inserts[-1]
-                if entity := await _execute(node, request, parsed, continued):
+                if entity := await _execute(node, request, parsed, continued, share):
                     warnings = entity.get("warnings", [])
                     entities.append(entity | {"statementText": parsed.text, "warnings": warnings})
         except RequestError as error:
@@ -169,24 +176,26 @@ def _records(
     return relation.topic, Inserter(relation).from_values(insert)
 
 
-async def _execute(node: ServerNode, request: Request, parsed: _Parsed, continued: bool) -> Json | None:
+async def _execute(
+    node: ServerNode, request: Request, parsed: _Parsed, continued: bool, share: Share
+) -> Json | None:
     backend, statement = node.backend, parsed.statement
     if isinstance(statement, syntax.InsertValues):
-        topic, records = await backend.compute(_records, node, backend.commands.state, statement)
+        topic, records = await backend.compute(_records, node, backend.commands.state, statement, share=share)
         await backend.append(topic, records)
     elif isinstance(statement, listings.Listing):
-        return await listings.execute(node, statement, parsed.properties, parsed.variables)
+        return await listings.execute(node, statement, parsed.properties, parsed.variables, share)
     elif query_id := parsed.push_query_id:
         if not await close_push_query(node, request, query_id):
             raise RequestError(BAD_STATEMENT, f"there is no query {query_id:.80}; it may have ended already")
         return {"@type": "terminate_query", "queryId": query_id, "wasTerminated": True}
     elif isinstance(statement, Change):
-        return await _execute_command(node, request, statement, parsed, continued)
+        return await _execute_command(node, request, statement, parsed, continued, share)
     return None
 
 
 async def _execute_command(
-    node: ServerNode, request: Request, statement: Change, parsed: _Parsed, continued: bool
+    node: ServerNode, request: Request, statement: Change, parsed: _Parsed, continued: bool, share: Share
 ) -> Json:
     backend, warnings = node.backend, list[str]()
 
@@ -194,7 +203,7 @@ async def _execute_command(
         _authorize_replacement(request, state, statement)
         topics = await backend.log.topics()
         planner = CommandPlanner(backend, state, topics, await filled_topics(backend, topics, [statement]))
-        planned = await backend.compute(planner.plan, statement, parsed.text)
+        planned = await backend.compute(planner.plan, statement, parsed.text, share=share)
         warnings.clear()
         if isinstance(planned, Command) and (made := planned.created) and made.topic in topics:
             warnings.extend(await sample_warnings(backend, made))

@@ -1,10 +1,10 @@
 """Shows a whole key or value as JSON, by its writer's schema and without any declared columns."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
-from eventproc.model.errors import EventProcError
+from eventproc.model.errors import EventProcError, SchemaPendingError
 from eventproc.model.registry.client import SchemaRegistry, catalog_of
 from eventproc.model.registry.framing import HEADER_SIZE
 from eventproc.query.sql.coercion import coercer
@@ -14,6 +14,17 @@ from eventproc.query.sql.formats.registered.framed import FRAMED, has_schema_id
 from eventproc.query.sql.formats.registered.shapes import Convert, Shape, reading, type_of
 
 _OF_KIND = {each.kind: each for each in FRAMED.values()}
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """Suppress every failure to decode. A schema that is still being fetched is not one."""
+    try:
+        yield
+    except SchemaPendingError:
+        raise
+    except (EventProcError, KeyError, *UNREADABLE):
+        pass
 
 
 def whole_reader(registry: SchemaRegistry) -> Callable[[bytes], str | None]:
@@ -30,7 +41,7 @@ def whole_reader(registry: SchemaRegistry) -> Callable[[bytes], str | None]:
 
     def read(data: bytes) -> str | None:
         if has_schema_id(data):
-            with suppress(EventProcError, KeyError, *UNREADABLE):
+            with unless_unreadable():
                 text: str = decoder(int.from_bytes(data[:HEADER_SIZE]))(data)
                 return text
         return None
