@@ -200,3 +200,25 @@ def test_each_topic_of_a_shared_fleet_is_seen_with_its_killed_workers_marks(tmp_
         eventually(lambda: wire.call("/admin/v2/groups")["groups"], wanted)
         found = wire.call("/admin/v2/group", params={"topic": "refunds", "group": "g"})
         assert [each["checkpoint"] for each in found["partitions"]] == [1, 3]
+
+
+@pytest.mark.extra
+def test_a_query_whose_input_was_replaced_has_no_known_lag(tmp_path):
+    log = f"local://{tmp_path}/log"
+    with running_server(tmp_path, log=log) as server, Wire(server) as wire:
+
+        def lag():
+            return wire.call("/admin/v2/queries")["queries"][0]["lag"]
+
+        wire.ksql(
+            """CREATE STREAM s (n INT) WITH (PARTITIONS = 1); INSERT INTO s VALUES (1);
+            CREATE TABLE t AS SELECT n, COUNT(*) AS c FROM s GROUP BY n;"""
+        )
+        eventually(lambda: wire.rows("SELECT * FROM t;"), [[1, 1]])
+        wire.ksql("PAUSE ALL;")
+        eventually(lag, 0)
+        with EventHubClient(log, "S") as client:
+            asyncio.run(client.delete_topic())
+            asyncio.run(client.create_topic(1))
+            client.create_producer(0).send_blocking([EventData('{"n": 2}')] * 3)
+        eventually(lag, None)  # and not that of its repartition topic alone

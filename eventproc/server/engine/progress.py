@@ -5,7 +5,7 @@ The servers' reports have only the tasks that run: none while a query is paused,
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -67,12 +67,8 @@ def _lag(query: StoredQuery, group: MonitoredGroup | None, extents: Mapping[str,
         starts = dict(enumerate(query.starts.get(topic, ())))
         for number, end in extent.ends.items():  # without a checkpoint, all from its start is waiting
             lags.setdefault((topic, number), max(0, end - max(extent.firsts[number], starts.get(number, 0))))
-    return _total(lags.values())
-
-
-def _total(lags: Iterable[int | None]) -> int | None:
-    known = [each for each in lags if each is not None]
-    return sum(known) if known else None
+    # The sum of the others would be 0 for a query that is stuck at a checkpoint which no longer fits.
+    return None if None in lags.values() else sum(lags.values())
 
 
 def _skipped(view: GroupView | None, report: ClusterReport) -> Skips:
