@@ -265,6 +265,13 @@ def test_connects_json_has_base64_decimals_and_debeziums_times(bench):
     assert bench.skipped == {("T.P", "wrong type"): 1}
 
 
+def test_a_decimal_with_a_wrong_scale_is_refused(bench):
+    price = {"title": "org.apache.kafka.connect.data.Decimal", "connect.parameters": {"scale": "two"}}
+    bench.stand_in.register("T-value", {"properties": {"p": price}}, "JSON")
+    with pytest.raises(TypeMismatchError, match="scale is not a number"):
+        bench.create("CREATE STREAM t WITH (VALUE_FORMAT = 'JSON_SR')")
+
+
 def test_entries_with_one_key_are_not_dropped_from_a_map(bench):
     text = """syntax = "proto3"; message M { repeated LedgerEntry e = 1; }
         message LedgerEntry { string key = 1; int64 value = 2; }"""

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from eventproc.model.registry.framing import HEADER_SIZE
 from eventproc.model.registry.json_validation import Validator
 from eventproc.model.registry.schema import Schema, dependencies
-from eventproc.query.catalog.types import Base, DataType
+from eventproc.query.catalog.types import Base, DataType, TypeMismatchError
 from eventproc.query.sql.formats.base import Layout
 from eventproc.query.sql.formats.json import decode_exactly, json_writer
 from eventproc.query.sql.formats.registered.shapes import CONNECT_NAMES, Convert, Shape
@@ -135,11 +135,17 @@ class _Shapes:
             entry = listed.parts()[""]
             return Shape("MAP", lambda: {"": entry.parts().get("value", _ANYTHING)}, entries=listed)
         if (logical := _LOGICAL.get(title := str(schema.get("title")))) == "DECIMAL":
-            given = schema.get("connect.parameters") or {}
-            precision, scale = given.get("connect.decimal.precision", 64), given.get("scale", 0)
-            return Shape("DECIMAL", precision=int(precision), scale=int(scale))
+            return _decimal(schema.get("connect.parameters") or {})
         base = logical or _CONNECT_BASES.get(connect) or _BASES.get(kind, "STRING")
         return Shape(base, connect_name=title, keeps_digits=True)
+
+
+def _decimal(given: Any) -> Shape:
+    try:
+        precision, scale = int(given.get("connect.decimal.precision", 64)), int(given.get("scale", 0))
+    except (AttributeError, TypeError, ValueError):
+        raise TypeMismatchError("it has a Decimal whose precision or scale is not a number") from None
+    return Shape("DECIMAL", precision=precision, scale=scale)
 
 
 def _index(field: Any) -> int:
