@@ -169,11 +169,8 @@ class QueryApp(StreamsApp):
     def _new_run(
         self, manager: PartitionManager | None, error_handler: ErrorHandler | None, stop_timeout: float
     ) -> StreamsRun:
-        if manager and self._settings.stop_at:
-            raise ConfigurationError(
-                "a query holds its latest events back by the clock, so with a partition manager its results "
-                "would be incomplete at stop_at: leave it out, or pass no partition manager"
-            )
+        is_job = bool(manager and self._settings.stop_at)
+        self._deployment.timing = replace(self._deployment.timing, is_job=is_job)
         settings = self._settings if manager else replace(self._settings, exactly_once=False)
         plan = self._plan_for(settings, manager)
         catalog = manager or self._catalog_manager

@@ -291,8 +291,3 @@ async def test_a_mistyped_topic_does_not_get_into_the_catalog(bench, manager):
         await QueryApp(COUNT, bench.url, bench.name, bench.sink, topics={"A": "nowhere"}).start(manager)
     async with app_of(bench, COUNT).running(manager) as app:
         assert app.status().alive
-
-
-async def test_a_query_with_a_manager_refuses_a_stop_position(bench, manager):
-    with pytest.raises(ConfigurationError, match="incomplete at stop_at"):
-        await app_of(bench, COUNT, stop_at=EventPosition.latest()).start(manager)

@@ -53,6 +53,10 @@ class ShardClock:
         if complete_until == math.inf:
             return Bounds(END, END)
         timing, confirmed = self._timing, int(max(NEVER, complete_until))
+        if timing.is_job:  # once the senders are idle, at their stops, the furthest partition sets the time
+            stopped = confirmed > NEVER
+            reached = max(NEVER, (self.order if stopped else slowest) - timing.grace)
+            return Bounds(reached if alone or stopped else reached - 1, reached)
         while self._samples and self._samples[0][0] + self._settle <= confirmed:
             self._settled = self._samples.popleft()[1]
         idle = confirmed - self._active_at

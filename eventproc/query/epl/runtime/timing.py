@@ -28,6 +28,8 @@ class Timing:
     skips_late: bool
     #: Whether an event's time decides its window, so that one from the future must wait for that time.
     awaits_future: bool
+    #: Whether it has `stop_at` and a manager. The wall clock then says nothing of the events that are left.
+    is_job: bool = False
 
     def time_reader(self, target: str) -> Callable[[Row], int]:
         """Return a function from an event's values to its view's time, or to 0 if it has none."""

@@ -86,8 +86,16 @@ def topology_of(deployment: Deployment, application_id: str, sink: str | Printer
             value_serde=BATCHES,
             addressed=True,
         )
-        parents = (add(repartition),)
-        last = add(Operator(kind="query", parents=parents, stores=(store,), make=shard, holds_back=True))
+        last = add(
+            Operator(
+                kind="query",
+                parents=(add(repartition),),
+                stores=(store,),
+                make=shard,
+                holds_back=True,
+                grace=None if deployment.timing.view_times else deployment.timing.grace,
+            )
+        )
     if isinstance(sink, Printer):
         print_row: Forward = lambda _, row, time: sink.take(time, row)  # noqa: E731
         add(Operator(kind="print", parents=(last,), make=lambda *_: print_row))
