@@ -1,7 +1,7 @@
 """Registry serdes in topologies. Confluent's serializers write the inputs, and read the outputs."""
 
 import json
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from datetime import time
 from decimal import Decimal
@@ -198,6 +198,30 @@ async def test_a_sink_that_waits_for_its_schema_repeats_no_state(bench, manager,
         await at_rest(app)
     found = sorted((avro.read(each.key)["id"], avro.read(each.body)) for each in await bench.events())
     assert found == [(n, count) for n in range(5) for count in (1, 2)] and not errors
+
+
+async def test_a_step_that_wraps_the_wait_for_a_schema_has_not_failed(bench, manager, registry, avro, errors):
+    serde, waits = avro(), []
+
+    def decode(body):
+        try:
+            return str(serde.deserialize(body)["cents"])
+        except RegistryError as error:
+            waits.append(error)
+        raise ExceptionGroup("all parts", waits[-1:])
+
+    await bench.create(1)
+    await bench.send(avro.write(ORDER, {"cents": 7}))
+    builder = StreamsBuilder()
+    builder.stream(bench.source, value_serde=Serdes.bytes).map_values(decode).to(
+        bench.sink, value_serde=Serdes.text
+    )
+    async with AsyncExitStack() as stack:
+        with registry.slow():
+            await stack.enter_async_context(bench.app(builder).running(manager, errors))
+            await until(lambda: waits)
+        assert [each.body for each in await bench.output(1)] == [b"7"]
+    assert not errors
 
 
 def copying(bench, avro, schema=ORDER, **options):

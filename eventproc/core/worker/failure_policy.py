@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, final
+from typing import Literal, TypeVar, final
 
 from eventproc.model.checks import ErrorCollector, whole_number
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError, RegistryError
 from eventproc.model.timing import Duration, doubling_pause, seconds
+
+_E = TypeVar("_E", bound=Exception)
 
 #: The longest pause between retries, and how often a parked event is tried again.
 MAX_PAUSE = 30.0
@@ -226,15 +228,15 @@ def includes(error: Exception, kind: type[Exception]) -> bool:
     return ExceptionGroup("", [error]).subgroup(kind) is not None
 
 
-def caused_by(error: BaseException, kind: type[Exception]) -> bool:
-    """Like `includes`, but it also follows causes and contexts, even those that `from None` hides."""
+def caused_by(error: BaseException, kind: type[_E]) -> _E | None:
+    """Find an error of this kind in groups, causes and contexts, even those that `from None` hides."""
     seen, waiting = set[int](), list[BaseException | None]([error])
     while waiting:
         if (each := waiting.pop()) is None or id(each) in seen:
             continue
         if isinstance(each, kind):
-            return True
+            return each
         seen.add(id(each))
         waiting += each.__cause__, each.__context__
         waiting += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-    return False
+    return None

@@ -7,9 +7,17 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
 from eventproc.coordination.records import Checkpoint
+from eventproc.core.worker.failure_policy import caused_by
 from eventproc.logs.buffers import wait_for_event
 from eventproc.logs.writer import TopicPartition
-from eventproc.model.errors import LogError, RegistryError, TopicNotFoundError, UnknownSchemaError, summary
+from eventproc.model.errors import (
+    LogError,
+    RegistryError,
+    SchemaPendingError,
+    TopicNotFoundError,
+    UnknownSchemaError,
+    summary,
+)
 from eventproc.model.registry.fetches import FAILURE_KEPT
 from eventproc.model.timing import clock, wall_ms
 from eventproc.query.common.errors import QueryLimitError
@@ -24,7 +32,7 @@ from eventproc.streams.engine.engine import Engine
 from eventproc.streams.engine.watermarks import Handled
 from eventproc.streams.planning.ordering import Ordering
 from eventproc.streams.planning.plan import Plan
-from eventproc.streams.runtime.schema_waits import fetch_failure, pending_in
+from eventproc.streams.runtime.schema_waits import fetch_failure
 from eventproc.streams.runtime.task_inputs import TaskInputs
 from eventproc.streams.runtime.watermarks import Watermarks
 from eventproc.streams.state.file import StateFile
@@ -79,7 +87,8 @@ class Pipeline:
     async def process(self) -> list[Any]:
         """Process the input for one time slice, and return the new rows."""
         lacking, self._lacks_schema = self._lacks_schema, None
-        if lacking and (error := await fetch_failure(it) if (it := pending_in(lacking)) else lacking):
+        pending = caused_by(lacking, SchemaPendingError) if lacking else None
+        if error := await fetch_failure(pending) if pending else lacking:
             raise error
         return await self.share.run(impatiently, self._process)
 

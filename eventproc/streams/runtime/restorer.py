@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from eventproc.core.worker.failure_policy import MAX_PAUSE
+from eventproc.core.worker.failure_policy import MAX_PAUSE, caused_by
 from eventproc.core.worker.start_positions import offset_ranges
 from eventproc.logs.base import TOMBSTONE_RETENTION
 from eventproc.logs.buffers import PartitionReader, wait_for_event
 from eventproc.logs.sampling import sample
-from eventproc.model.errors import LogError, RegistryError, UnknownSchemaError
+from eventproc.model.errors import LogError, RegistryError, SchemaPendingError, UnknownSchemaError
 from eventproc.model.events import EventData
 from eventproc.model.serde import schemas_of
 from eventproc.model.serde_forms import format_name, respeller
@@ -22,7 +22,7 @@ from eventproc.model.timing import doubling_pause
 from eventproc.streams.planning.graph import LookUp, StoreSpec
 from eventproc.streams.runtime.changelog_ends import ChangelogEnds
 from eventproc.streams.runtime.run_context import StreamsRunContext
-from eventproc.streams.runtime.schema_waits import fetch_failure, pending_in
+from eventproc.streams.runtime.schema_waits import fetch_failure
 from eventproc.streams.state.file import StateFile, empty_old_copies
 from eventproc.streams.state.store import Store
 
@@ -204,7 +204,8 @@ class GlobalRestorer(Restorer):
             try:
                 await self._run.thread.run(self._apply_merged, events, positions)
             except RegistryError as error:
-                if failure := await fetch_failure(pending) if (pending := pending_in(error)) else error:
+                pending = caused_by(error, SchemaPendingError)
+                if failure := await fetch_failure(pending) if pending else error:
                     if isinstance(failure, UnknownSchemaError) and (event := self._reading):
                         if await self._is_withdrawn(event):
                             self._withdrawn.add(event.key)

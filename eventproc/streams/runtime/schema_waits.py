@@ -8,15 +8,6 @@ from eventproc.model.errors import SchemaPendingError
 from eventproc.model.event_serdes import when_done
 
 
-def pending_in(error: BaseException | None) -> SchemaPendingError | None:
-    """A step may have wrapped it."""
-    seen: set[int] = set()
-    while error and id(error) not in seen and not isinstance(error, SchemaPendingError):
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return error if isinstance(error, SchemaPendingError) else None
-
-
 async def fetch_failure(pending: SchemaPendingError, guard: LeaseGuard | None = None) -> Exception | None:
     """Wait until the fetch has ended, or `guard` ends the work. Return the fetch's error, if it has one."""
     fetch, ended = pending.fetch, asyncio.Event()

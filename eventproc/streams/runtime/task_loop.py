@@ -12,9 +12,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from eventproc.core.worker.failure_policy import MAX_PAUSE, RetryState, includes
+from eventproc.core.worker.failure_policy import MAX_PAUSE, RetryState, caused_by, includes
 from eventproc.core.worker.lease_guard import Gate, HaltedError, LeaseGuard
 from eventproc.logs.writer import TopicPartition
+from eventproc.model.errors import SchemaPendingError
 from eventproc.model.events import EventData
 from eventproc.model.timing import wall_ms
 from eventproc.streams.engine.engine import Commit, Engine
@@ -29,7 +30,7 @@ from eventproc.streams.runtime.refusals import Refusals, RollBackError
 from eventproc.streams.runtime.restorer import TaskState
 from eventproc.streams.runtime.retries import TaskRetries
 from eventproc.streams.runtime.run_context import Positions, StreamsRunContext
-from eventproc.streams.runtime.schema_waits import fetch_failure, pending_in
+from eventproc.streams.runtime.schema_waits import fetch_failure
 from eventproc.streams.runtime.task_inputs import TaskInputs
 
 #: How long one task keeps the work thread, and how often its steps get a wall-clock tick.
@@ -375,7 +376,7 @@ class TaskLoop:
 
     async def _recover(self, failure: Failure) -> bool:
         """Return whether the engine can continue without a rollback. A wait for a schema is no failure."""
-        if pending := pending_in(failure.error):
+        if pending := caused_by(failure.error, SchemaPendingError):
             if failure.undecodable:
                 await self._commit_all()
             if not (error := await fetch_failure(pending, self._guard)):
