@@ -19,6 +19,8 @@ class Contender:
     virtualenv: str | None = None
     #: Whether it imports the last release of eventproc, and not this checkout.
     released: bool = False
+    #: Whether all its threads share one core. Only Linux can do that.
+    one_core: bool = False
     #: Further environment variables.
     variables: Mapping[str, str] = field(default_factory=dict)
     #: Wraps each run, and gives it further arguments, such as a topic of its own.

@@ -32,6 +32,8 @@ def run_once(contender: Contender, under: Sequence[str | Path] = ()) -> Figures:
                 command, cwd=home, env=environment, stdout=output, stderr=output, process_group=0
             )
         try:
+            if contender.one_core:  # before it has started any thread
+                os.sched_setaffinity(process.pid, {max(os.sched_getaffinity(0))})
             ending = f"ended with status {process.wait(contender.timeout)}"
         except subprocess.TimeoutExpired:
             ending = f"took over {contender.timeout:g} s"

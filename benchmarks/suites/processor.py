@@ -43,7 +43,7 @@ def read(testbed: Testbed) -> Suite:
         Comparison("plain def / async def", plain, each),
         Comparison("process_event that reads timestamps / aiokafka", dated, aiokafka),
     ]
-    return _and_python_codec(Suite(contenders, comparisons, str(content), rounds=5), confluent)
+    return _with_variants(Suite(contenders, comparisons, str(content), rounds=5), confluent)
 
 
 def single(testbed: Testbed) -> Suite:
@@ -74,16 +74,27 @@ def _shape(testbed: Testbed, title: str, content: Content, handler: str = "each"
     peer = Contender("confluent-kafka", "with_confluent:read", given, virtualenv="confluent")
     comparison = Comparison(f"process_event / confluent-kafka, {title}", ours.name, peer.name)
     suite = Suite([ours, *peer.tuned(peer_settings.CONFLUENT_READ)], [comparison], str(content), rounds=5)
-    return _and_python_codec(suite, peer.name)
+    return _with_variants(suite, peer.name)
 
 
-def _and_python_codec(suite: Suite, peer: str) -> Suite:
-    """Repeat the comparisons with `peer` for an eventproc that was installed without a compiler."""
+def _with_variants(suite: Suite, peer: str) -> Suite:
+    """Repeat the comparisons with `peer`: for eventproc's Python codec, and for the peer on one core.
+
+    librdkafka's threads can take far less CPU time when their messages do not cross between cores.
+    """
+    pinned = f"{peer} on one core"
+    if sys.platform == "linux":
+        tunings = [each for each in suite.contenders if each.name == peer]
+        suite.contenders.extend(replace(each, name=pinned, one_core=True) for each in tunings)
     by_name = {each.name: each for each in suite.contenders}
     for comparison in [each for each in suite.comparisons if each.against == peer]:
         suite.contenders.append(ours := by_name[comparison.ours].with_python_codec())
-        label = f"{comparison.label}, Python codec"
-        suite.comparisons.append(replace(comparison, label=label, ours=ours.name))
+        suite.comparisons.extend(
+            [
+                replace(comparison, label=f"{comparison.label}, Python codec", ours=ours.name),
+                replace(comparison, label=f"{comparison.label}, peer on one core", against=pinned),
+            ]
+        )
     return suite
 
 
@@ -197,7 +208,7 @@ def send(testbed: Testbed) -> Suite:
         f"Lists of {list_size:,} events of {workload.BODY_BYTES} bytes, with {workload.KEYS:,} keys, to "
         f"{workload.PARTITIONS} partitions: idempotent, with acks=all, uncompressed"
     )
-    return _and_python_codec(Suite(contenders, comparisons, described), fresh_peer)
+    return _with_variants(Suite(contenders, comparisons, described), fresh_peer)
 
 
 def concurrency(testbed: Testbed) -> Suite:

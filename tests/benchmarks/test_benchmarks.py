@@ -49,12 +49,15 @@ def test_a_comparison_takes_the_peers_best_tuning_and_ranges_over_rounds():
 
 @pytest.mark.extra
 def test_the_benchmarks_of_traffic_shapes_run(broker, tmp_path):
-    suites, skip = ["single", "zstd", "headers", "transactions", "send"], "--skip=short|aiokafka|_batch"
+    suites, skip = (
+        ["single", "zstd", "headers", "transactions", "send"],
+        "--skip=short|aiokafka|_batch|core, con",
+    )
     small = ["--scale=0.004", "--rounds=1", skip, f"--broker={broker.address}", f"--output={tmp_path / 'o'}"]
     tables = subprocess.check_output(
         [sys.executable, "-m", "benchmarks", *suites, *small], cwd=ROOT, text=True
     )
-    assert len(re.findall(r"^\| .* / confluent-kafka.* \| [\d.]+x", tables, re.M)) == 12
+    assert len(re.findall(r"^\| .* / confluent-kafka.* \| [\d.]+x", tables, re.M)) == 13
     assert f"eventproc used its {codec.NAME} codec" in tables
 
 
