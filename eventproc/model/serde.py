@@ -78,6 +78,8 @@ class Serde(Generic[T]):
         self._exact: Serde[T] | None = None
         #: For such a serde, the one whose place it takes.
         self._inexact: Serde[T] | None = None
+        #: For a number of fixed size, its character in the formats of `struct`. It is big-endian.
+        self._number: str | None = None
         #: Set if the serde uses a schema registry.
         self._schemas: Schemas[T] | None = None
 

@@ -182,6 +182,10 @@ def fast_path(serde: Serde[T]) -> FastPath[T]:
     return serde._fast
 
 
+def number_format(serde: Serde[Any]) -> str | None:
+    return serde._number
+
+
 def serialize_error(serde: Serde[Any], value: object, what: str, cause: Exception) -> Exception:
     if serde._schemas and isinstance(cause, RegistryError | ConfigurationError):  # not the record's fault
         kind = RegistryError if isinstance(cause, RegistryError) else ConfigurationError

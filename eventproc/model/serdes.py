@@ -39,7 +39,9 @@ def _number(name: str, layout: str) -> Serde[Any]:
         except struct.error:
             raise SerdeError(f"Serdes.{name} reads {form.size} bytes, and these are {len(data)}") from None
 
-    return built_in(name, form.pack, read)
+    serde = built_in(name, form.pack, read)
+    serde._number = layout.removeprefix(">")
+    return serde
 
 
 def _real_number(name: str, layout: str) -> Serde[Any]:

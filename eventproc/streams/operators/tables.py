@@ -9,6 +9,7 @@ from eventproc.model.errors import ConfigurationError
 from eventproc.model.serde import Serde
 from eventproc.model.serde_forms import state_decoder
 from eventproc.streams.engine.step import Step
+from eventproc.streams.operators.number_rows import RowReader, RowWriter, faster_reader, faster_writer
 from eventproc.streams.operators.stateless import Function, as_pair
 from eventproc.streams.operators.table_history import ROW_TIME, ReplacedRows
 from eventproc.streams.planning.graph import StoreSpec, check_arguments
@@ -30,6 +31,18 @@ class TableStore:
 
     def encoders(self, step: Step) -> tuple[Callable[[Any], bytes], Callable[[Any], bytes]]:
         return step.encoder(self.key_serde, "key"), step.encoder(self.value_serde, "value")
+
+    def row_codec(self, step: Step) -> tuple[RowReader, RowWriter]:
+        encode, decode = step.encoder(self.value_serde, "value"), state_decoder(self.value_serde)
+        pack_time, unpack_time, size = ROW_TIME.pack, ROW_TIME.unpack_from, ROW_TIME.size
+
+        def read(row: bytes) -> tuple[int, Any]:
+            return unpack_time(row)[0], decode(row[size:])
+
+        def write(timestamp: int, value: Any) -> bytes:
+            return pack_time(timestamp) + encode(value)
+
+        return faster_reader(read, self.value_serde), faster_writer(write, self.value_serde)
 
     def lookup(self, step: Step) -> Callable[[Any], tuple[Any, int]]:
         """Return a function from a key to its value and timestamp, or to None and -1."""
@@ -98,7 +111,7 @@ def materialize(table: TableStore, step: Step, forward: Forward) -> Forward:
 def aggregate(add: Adder, table: TableStore, step: Step, forward: Forward) -> Forward:
     store, (encode_key, encode) = step.store(table.spec), table.encoders(step)
     get, put, decode = store.get, store.put, state_decoder(table.value_serde)
-    pack_time, unpack_time, context = ROW_TIME.pack, ROW_TIME.unpack_from, step.context
+    (read, write), context = table.row_codec(step), step.context
     history: ReplacedRows | None = step.context.histories.get(table.spec)
 
     def amend(history: ReplacedRows, key: Any, value: Any, timestamp: int) -> None:
@@ -117,18 +130,19 @@ def aggregate(add: Adder, table: TableStore, step: Step, forward: Forward) -> Fo
         if (row := get(stored_key := encode_key(key))) is None:
             total = add(key, value, None)
         else:
+            before, total = read(row)
             # A time from a wrong clock would date all the key's later results ahead.
-            if (before := unpack_time(row)[0]) > timestamp and before <= context.horizon:
+            if timestamp < before <= context.horizon:
                 if history:
                     amend(history, key, value, timestamp)
                 timestamp = before
-            total = add(key, value, decode(row[8:]))
+            total = add(key, value, total)
         if history:
             history.update(stored_key, timestamp, None if total is None else encode(total))
         if total is None:
             store.delete(stored_key)
         else:
-            put(stored_key, pack_time(timestamp) + encode(total))
+            put(stored_key, write(timestamp, total))
         return forward(key, total, timestamp)
 
     return process

@@ -9,13 +9,11 @@ from eventproc.streams.engine.step import Step
 from eventproc.streams.operators.late import LateChannel, reporter
 from eventproc.streams.operators.tables import Adder
 from eventproc.streams.operators.window_clock import Hold, TimerAction, WindowClock
-from eventproc.streams.operators.window_rows import CLOSING, EXPIRING, ROW_HEADER, WindowCodec
+from eventproc.streams.operators.window_rows import CLOSING, EXPIRING, WindowCodec
 from eventproc.streams.planning.graph import StoreSpec
 from eventproc.streams.records import Forward
 from eventproc.streams.state.timer_queue import time_bytes
 from eventproc.streams.windows import WindowTimeouts
-
-_TOTAL_AT = ROW_HEADER.size
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,9 @@ def tumbling(spec: WindowAggregation, step: Step, forward: Forward) -> Forward:
     store, (prefix_of, write) = step.store(spec.store), spec.codec.writers(step)
     clock, close_at = closing_clock(spec, step, forward, store.get, lambda _, row_key: store.delete(row_key))
     report = reporter(spec.late, step)
-    get, put, advance, decode = store.get, store.put, clock.advance, spec.codec.decode_total
+    get, put, advance, read = store.get, store.put, clock.advance, spec.codec.read_row
     size, add, final = spec.codec.shape.size, spec.add, spec.final
-    unpack_head, new = ROW_HEADER.unpack_from, tuple.__new__  # which skips Windowed's slower constructor
+    new = tuple.__new__  # which skips Windowed's slower constructor
     start, end, suffix = 0, 0, b""
 
     def process(key: Any, value: Any, timestamp: int) -> None:
@@ -54,8 +52,8 @@ def tumbling(spec: WindowAggregation, step: Step, forward: Forward) -> Forward:
             close_at(end, row_key)
             total = add(key, value, None)
         else:
-            latest, has_total = unpack_head(row)
-            total = add(key, value, decode(row[_TOTAL_AT:]) if has_total else None)
+            latest, total = read(row)
+            total = add(key, value, total)
             if latest > timestamp:
                 timestamp = latest
         put(row_key, write(timestamp, total))
@@ -86,24 +84,14 @@ def hopping(spec: WindowAggregation, step: Step, forward: Forward) -> Forward:
         for start in range(first, timestamp + 1, hop):
             if (row := store.get(row_key := prefix + time_bytes(start))) is None:
                 close_at(start + size, row_key)
-            latest, total = _add_record(spec, row, key, own_value(), timestamp)
+            latest, total = (timestamp, None) if row is None else spec.codec.read_row(row)
+            latest, total = max(latest, timestamp), spec.add(key, own_value(), total)
             store.put(row_key, write(latest, total))
             if not spec.final:
                 forward(Windowed(key, start, start + size), total, latest)
         return None
 
     return process
-
-
-def _add_record(
-    spec: WindowAggregation, row: bytes | None, key: Any, value: Any, timestamp: int
-) -> tuple[int, Any]:
-    """Return a window's latest timestamp and its total, after adding a record to its row."""
-    if row is None:
-        return timestamp, spec.add(key, value, None)
-    latest, has_total = ROW_HEADER.unpack_from(row)
-    total = spec.codec.decode_total(row[_TOTAL_AT:]) if has_total else None
-    return max(latest, timestamp), spec.add(key, value, total)
 
 
 def closing_clock(

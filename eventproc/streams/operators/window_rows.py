@@ -14,6 +14,7 @@ from eventproc.model.plain_data import Windowed
 from eventproc.model.serde import Serde
 from eventproc.model.serde_forms import state_decoder
 from eventproc.streams.engine.step import Step
+from eventproc.streams.operators.number_rows import RowWriter, faster_reader, faster_writer
 from eventproc.streams.records import K, V, as_timestamp
 from eventproc.streams.state.timer_queue import TIME_BYTES, time_at, time_bytes
 from eventproc.streams.state.views import CommittedStores
@@ -55,15 +56,18 @@ class WindowCodec:
     def __init__(self, shape: WindowShape, key_serde: Serde[Any], value_serde: Serde[Any]) -> None:
         self.shape, self.key_serde, self._value_serde = shape, key_serde, value_serde
         self._decode_key, self.decode_total = state_decoder(key_serde), state_decoder(value_serde)
+        #: From a time window's row to the timestamp of its latest record, and its total.
+        self.read_row = faster_reader(self._read_row, value_serde, flagged=True)
 
-    def writers(self, step: Step) -> tuple[Callable[[Any], bytes], Callable[[int, Any], bytes]]:
+    def writers(self, step: Step) -> tuple[Callable[[Any], bytes], RowWriter]:
         """Return two functions: from a key to its prefix, and from a timestamp and a total to a row."""
         encode, pack = step.encoder(self._value_serde, "value"), ROW_HEADER.pack
 
         def write(latest: int, total: Any) -> bytes:
             return pack(latest, False) if total is None else pack(latest, True) + encode(total)
 
-        return prefix_encoder(step.encoder(self.key_serde, "key")), write
+        prefix_of = prefix_encoder(step.encoder(self.key_serde, "key"))
+        return prefix_of, faster_writer(write, self._value_serde, flagged=True)
 
     def read(self, row_key: bytes, row: bytes) -> tuple[Windowed[Any], Any, int]:
         """Return a row's window, its total, and the timestamp of its latest record."""
@@ -74,6 +78,10 @@ class WindowCodec:
             start = time_at(row_key[-TIME_BYTES:])
             window = Windowed(key, start, start + self.shape.size)
         return window, self.decode_total(row[ROW_HEADER.size :]) if has_total else None, latest
+
+    def _read_row(self, row: bytes) -> tuple[int, Any]:
+        latest, has_total = ROW_HEADER.unpack_from(row)
+        return latest, self.decode_total(row[ROW_HEADER.size :]) if has_total else None
 
 
 class WindowView(Generic[K, V]):

@@ -93,6 +93,8 @@ class PlacementCheck:
         if watched is None or not (watched.names or watched.group.by_key):
             return
         group, seen = watched.group, watched.seen.get
+        if set(map(seen, map(_KEY_OF, events))) == {partition}:  # the usual case, with no loop in Python
+            return
         new = [key for key in set(map(_KEY_OF, events)) if seen(key) != partition and key is not None]
         if not new:
             return
