@@ -9,6 +9,7 @@ import pytest
 from eventproc.query import QueryLimitError
 from eventproc.query.common.encoding import pack
 from eventproc.query.epl.machine import memory
+from eventproc.query.epl.runtime import shard
 from tests.query.epl.naive.events import Wait
 from tests.support.helpers import until
 from tests.support.machines import Running
@@ -133,3 +134,18 @@ async def test_the_error_at_the_limit_does_not_keep_the_state(bench, manager, er
     async with app.running(manager, errors):
         await until(lambda: errors.of(QueryLimitError))
         await until(is_freed)
+
+
+async def test_rows_that_repeat_a_kept_value_are_written_a_few_at_a_time(bench, manager, monkeypatch):
+    def emit(self, until):
+        counts.append(len(self._machine.output))
+        original(self, until)
+
+    counts, original = [], shard.Shard._emit
+    monkeypatch.setattr(shard.Shard, "_emit", emit)
+    monkeypatch.setattr(shard, "_MAX_BYTES", 5 * SIZE)
+    await bench.create(1)
+    await bench.send(json.dumps({"s": "x" * SIZE}), *['{"s": ""}'] * 19)
+    async with query_app(bench.url, bench.name, "SELECT FIRST(s) AS s FROM A", max_delay=0).running(manager):
+        assert [each.json() for each in await bench.output(20)] == [{"s": "x" * SIZE}] * 20
+    assert max(counts) <= 5

@@ -7,6 +7,7 @@ from functools import partial
 
 from msgspec.structs import astuple
 
+from eventproc.query.common.budget import bytes_of
 from eventproc.query.common.errors import QueryLimitError
 from eventproc.query.epl.machine.machine import Machine
 from eventproc.query.epl.runtime import version_1
@@ -26,6 +27,8 @@ _VERSION = 2
 _BATCH, _PROGRESS = 2, 3
 #: A tick ends after this many seconds or output rows, so that other tasks and commits are not starved.
 _MAX_SECONDS, _MAX_ROWS = 0.05, 10_000
+#: Or once its rows have this many bytes: they may all share one kept value, which is copied to write each.
+_MAX_BYTES = 16 << 20
 _CHECK_EVERY = 256
 #: How many events may wait for a quiet partition: in all shards, and at least in each.
 _MAX_WAITING, _MIN_SHARE = 400_000, 10_000
@@ -157,6 +160,7 @@ class Shard:
         """Feed the events to the machine. Return whether it stopped early, which it may with a deadline."""
         machine, context = self._machine, self._machine.context
         context.memory.collect_garbage()
+        output, rows, size = machine.output, 0, 0
         for count, event in enumerate(events, 1):
             if len(event) == 3:
                 at = event[0]
@@ -175,8 +179,13 @@ class Shard:
             machine.feed(event[1], tuple(event[2]))
             if not count % _CHECK_EVERY:
                 context.check_state()
-            if deadline and (len(machine.output) > _MAX_ROWS or time.monotonic() > deadline):
-                return True
+            if deadline:
+                if new := len(output) - rows:
+                    rows += new
+                    for _, row in itertools.islice(reversed(output), new):
+                        size += bytes_of(row.values())
+                if rows > _MAX_ROWS or size > _MAX_BYTES or time.monotonic() > deadline:
+                    return True
         context.check_state()
         return False
 
