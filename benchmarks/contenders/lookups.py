@@ -44,7 +44,11 @@ _EPL = {
     "EPL strings": "select "
     + ", ".join(f"String.format('%9999s', WORD).replace(' ', '{'a' * 99}').length() c{n}" for n in range(300))
     + " from words",
+    "EPL state": "select count(*) from words group by "
+    + ", ".join(f"String.format('%{9999 - n}s', WORD).replace(' ', '{'a' * 99}')" for n in range(10)),
 }
+#: Each copy takes a gigabyte before it stops, and the limit is for each query.
+_MOST_COPIES = {"EPL state": 2}
 #: Their clients read all that they get.
 _READ = {"EXPLODE, read": f"{COSTLY['EXPLODE']} EMIT CHANGES;", "PRINT": "PRINT words FROM BEGINNING;"}
 #: Each client sends its request again as soon as it has the answer.
@@ -143,7 +147,7 @@ def beside(case: str, copies: int, seconds: float) -> Figures:
         )
         if case in _EPL:
             wire.call("/epl/open_target", {"name": "words", "topic": "words"})
-            for number in range(copies):
+            for number in range(min(copies, _MOST_COPIES.get(case, copies))):
                 wire.call("/epl/register", {"name": f"q{number}", "query": _EPL[case]})
         elif costly:
             wire.ksql("".join(f"CREATE STREAM out_{n} AS {costly};" for n in range(min(2, copies - 1))))
