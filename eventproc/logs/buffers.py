@@ -148,6 +148,10 @@ class PartitionReader:
     def _allowance(self) -> int:
         return self.buffers.taken_share + self._borrowed + self.buffers.lendable
 
+    def events_in(self, size: int) -> int:
+        """About how many of the next events take this many bytes. At least one."""
+        return size // (_EVENT_OVERHEAD + (self._chunks[0].event_bytes if self._chunks else 0)) + 1
+
     def handled(self) -> None:
         """The caller is done with the events that it has taken."""
         self.buffers.lendable += self._borrowed

@@ -38,8 +38,8 @@ from eventproc.model.errors import EventProcError, PositionError, StallError, su
 from eventproc.model.events import EventData
 from eventproc.model.positions import CloseReason, EventPosition
 
-#: How many events are decoded at a time for `process_event`.
-_CHUNK = 1000
+#: How many events are decoded at a time for `process_event`. More bytes would not stay in the CPU's cache.
+_CHUNK, _CHUNK_BYTES = 1000, 300_000
 _OFFSET = attrgetter("offset")
 
 
@@ -377,6 +377,8 @@ class PartitionTask:
                 continue
             if by_thread:
                 size = reader.buffers.events_per_trip
+            elif not delivery.batched:
+                size = min(_CHUNK, reader.events_in(_CHUNK_BYTES))
             ended = reader.position >= stop_at
             taken = [] if ended else take(size - len(events), same_batch=bool(events))
             if retries and retries.waiting and stop_at < math.inf:

@@ -99,6 +99,12 @@ def estimated_size(events: list[EventData]) -> int:
     return CALL_BYTES + size_of(sample) * len(events) // len(sample)
 
 
+def estimated_sizes(send: PendingSend, placed: Mapping[int, list[EventData]]) -> list[int]:
+    """Each partition's part of a send. One sample serves all."""
+    each = (estimated_size(send.events) - CALL_BYTES) // len(send.events)
+    return [CALL_BYTES + each * len(events) for events in placed.values()]
+
+
 def failures_of(send: PendingSend, errors: Mapping[int, EventProcError]) -> list[FailedSend]:
     failures, seen = [], Counter[int]()
     for event, partition in zip(send.given, send.receipts.partitions, strict=True):

@@ -24,6 +24,7 @@ from eventproc.core.worker.pending_send import (
     WithdrawnError,
     copy_of,
     estimated_size,
+    estimated_sizes,
     exact_size,
     failures_of,
     outcome_of,
@@ -385,8 +386,10 @@ class Producer:
     def _offer_parts(self, send: PendingSend, partitions: list[int]) -> None:
         topic, placed = send.topic, by_partition(send.events, partitions)
         if self._splits:
-            measure = exact_size if send.buffered_size else estimated_size
-            parts = [Part(send, (topic, n), {n: some}, measure(some)) for n, some in placed.items()]
+            sizes = map(exact_size, placed.values()) if send.buffered_size else estimated_sizes(send, placed)
+            parts = [
+                Part(send, (topic, n), {n: placed[n]}, size) for n, size in zip(placed, sizes, strict=True)
+            ]
         else:
             parts = [Part(send, topic, placed, send.buffered_size or estimated_size(send.events))]
         send.receipts = Receipts(topic, partitions, {})

@@ -8,6 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <structmember.h>
 
 enum {
     BASE_AT = 0, LENGTH_AT = 8, EPOCH_AT = 12, MAGIC_AT = 16, CRC_AT = 17, ATTRIBUTES_AT = 21,
@@ -15,10 +16,22 @@ enum {
     SEQUENCE_AT = 53, COUNT_AT = 57, RECORDS_AT = 61,
 };
 enum { COMPRESSION = 0x07, APPEND_TIME = 0x08, TRANSACTIONAL = 0x10, CONTROL = 0x20 };
-enum { MAX_VARINT = 10, SHARED_NAMES = 16, USUAL_BATCH = 16 << 10, MAX_OUTPUT = (1 << 30) - 1 };
+enum { MAX_VARINT = 10, SHARED_HEADERS = 16, USUAL_BATCH = 16 << 10, MAX_OUTPUT = (1 << 30) - 1 };
 
-static PyObject *make_event, *no_headers;
-static PyObject *body_name, *key_name, *timestamp_name, *headers_name, *origin_name;
+/* An attribute of an event, and where the events that make_event builds keep it. */
+typedef struct {
+    PyObject *name;
+    Py_ssize_t slot;
+} Field;
+
+static PyObject *make_event, *no_headers, *origin_name;
+static Field body_field, key_field, timestamp_field, headers_field;
+
+static inline PyObject *get(PyObject *event, Field field) {
+    PyObject *held = Py_IS_TYPE(event, (PyTypeObject *)make_event) ? *(PyObject **)((char *)event + field.slot)
+                                                                   : NULL;
+    return held ? Py_NewRef(held) : PyObject_GetAttr(event, field.name);
+}
 
 static bool fail(const char *problem) {
     PyErr_SetString(PyExc_ValueError, problem);
@@ -111,7 +124,7 @@ static PyObject *murmur2(PyObject *Py_UNUSED(module), PyObject *key) {
 /* ---- Events to partitions ---- */
 
 static PyObject *partition_of(PyObject *event, PyObject *count, PyObject *hash, PyObject *without_key) {
-    PyObject *key = PyObject_GetAttr(event, key_name);
+    PyObject *key = get(event, key_field);
     int has_key = key ? PyObject_IsTrue(key) : -1;
     PyObject *number = has_key < 0 ? NULL : PyObject_CallOneArg(has_key ? hash : without_key, key);
     PyObject *partition = number ? PyNumber_Remainder(number, count) : NULL;
@@ -397,6 +410,11 @@ static PyObject *read_run(PyObject *Py_UNUSED(module), PyObject *args) {
 /* ---- A run to events ---- */
 
 typedef struct {
+    Blob name, value;
+    PyObject *pair;
+} Header;
+
+typedef struct {
     PyObject_HEAD
     PyObject *run, *origin;
     /* The batches that follow, and the header and the rest of the current one. */
@@ -404,11 +422,10 @@ typedef struct {
     const uint8_t *batch;
     int32_t left;
     long long from_offset;
-    /* Events mostly repeat the previous one's timestamp and header names, so they share those objects. */
+    /* Events mostly repeat the previous one's timestamp and headers, so they share those objects. */
     int64_t time;
     PyObject *time_object;
-    Blob names[SHARED_NAMES];
-    PyObject *name_objects[SHARED_NAMES];
+    Header headers[SHARED_HEADERS];
 } Records;
 
 static PyObject *records_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -430,7 +447,7 @@ static void records_dealloc(PyObject *object) {
     Py_XDECREF(self->run);
     Py_XDECREF(self->origin);
     Py_XDECREF(self->time_object);
-    for (int n = 0; n < SHARED_NAMES; n++) Py_XDECREF(self->name_objects[n]);
+    for (int n = 0; n < SHARED_HEADERS; n++) Py_XDECREF(self->headers[n].pair);
     Py_TYPE(object)->tp_free(object);
 }
 
@@ -438,34 +455,45 @@ static inline PyObject *bytes_or_none(Blob blob) {
     return blob.data ? PyBytes_FromStringAndSize((const char *)blob.data, blob.size) : Py_NewRef(Py_None);
 }
 
-static PyObject *header_name(Records *self, Py_ssize_t index, Blob name) {
-    Blob *known = &self->names[index % SHARED_NAMES];
-    PyObject **object = &self->name_objects[index % SHARED_NAMES];
-    if (!*object || known->size != name.size || memcmp(known->data, name.data, (size_t)name.size)) {
-        Py_XSETREF(*object, PyUnicode_DecodeUTF8((const char *)name.data, name.size, "replace"));
-        *known = name;
-    }
-    return Py_XNewRef(*object);
+static inline bool same(Blob a, Blob b) {
+    return a.size == b.size && !a.data == !b.data && (!a.size || !memcmp(a.data, b.data, (size_t)a.size));
 }
 
-/* The tuples hold only text and bytes, so the garbage collector need not look at them. */
-static PyObject *build_headers(Records *self, Record *record) {
-    if (!record->header_count) return Py_NewRef(no_headers);
-    PyObject *headers = PyTuple_New((Py_ssize_t)record->header_count);
-    if (headers) PyObject_GC_UnTrack(headers);
-    for (Py_ssize_t n = 0; headers && n < record->header_count; n++) {
-        Blob name, value;
-        PyObject *text = NULL, *bytes = NULL, *pair = NULL;
-        if ((read_header(&record->headers, &name, &value) || damaged()) &&
-            (text = header_name(self, n, name)) && (bytes = bytes_or_none(value)) &&
-            (pair = PyTuple_Pack(2, text, bytes))) {
-            PyObject_GC_UnTrack(pair);
-            PyTuple_SET_ITEM(headers, n, pair);
-        } else {
-            Py_CLEAR(headers);
-        }
+/* These tuples hold only text and bytes, so the garbage collector need not look at them. */
+static PyObject *untracked_tuple(Py_ssize_t size) {
+    PyObject *tuple = PyTuple_New(size);
+    if (tuple) PyObject_GC_UnTrack(tuple);
+    return tuple;
+}
+
+static PyObject *build_header(Header *last, Blob name, Blob value) {
+    bool same_name = last->pair && same(name, last->name);
+    if (same_name && same(value, last->value)) return Py_NewRef(last->pair);
+    PyObject *text = same_name ? Py_NewRef(PyTuple_GET_ITEM(last->pair, 0))
+                               : PyUnicode_DecodeUTF8((const char *)name.data, name.size, "replace");
+    PyObject *bytes = text ? bytes_or_none(value) : NULL, *pair = bytes ? untracked_tuple(2) : NULL;
+    if (!pair) {
         Py_XDECREF(text);
         Py_XDECREF(bytes);
+        return NULL;
+    }
+    PyTuple_SET_ITEM(pair, 0, text);
+    PyTuple_SET_ITEM(pair, 1, bytes);
+    Py_XDECREF(last->pair);
+    *last = (Header){name, value, Py_NewRef(pair)};
+    return pair;
+}
+
+static PyObject *build_headers(Records *self, Record *record) {
+    if (!record->header_count) return Py_NewRef(no_headers);
+    PyObject *headers = untracked_tuple((Py_ssize_t)record->header_count), *pair;
+    for (Py_ssize_t n = 0; headers && n < record->header_count; n++) {
+        Blob name, value;
+        if ((read_header(&record->headers, &name, &value) || damaged()) &&
+            (pair = build_header(&self->headers[n % SHARED_HEADERS], name, value)))
+            PyTuple_SET_ITEM(headers, n, pair);
+        else
+            Py_CLEAR(headers);
     }
     return headers;
 }
@@ -573,15 +601,15 @@ static bool write_bytes_or_none(Output *out, PyObject *object) {
     return ok;
 }
 
-static bool write_field(Output *out, PyObject *event, PyObject *name) {
-    PyObject *field = PyObject_GetAttr(event, name);
-    bool ok = field && write_bytes_or_none(out, field);
-    Py_XDECREF(field);
+static inline bool write_field(Output *out, PyObject *event, Field field) {
+    PyObject *value = get(event, field);
+    bool ok = value && write_bytes_or_none(out, value);
+    Py_XDECREF(value);
     return ok;
 }
 
 static bool write_headers(Output *out, PyObject *event) {
-    PyObject *given = PyObject_GetAttr(event, headers_name);
+    PyObject *given = get(event, headers_field);
     PyObject *headers = given ? PySequence_Tuple(given) : NULL;
     bool ok = headers && write_varint(out, PyTuple_GET_SIZE(headers));
     for (Py_ssize_t n = 0; ok && n < PyTuple_GET_SIZE(headers); n++) {
@@ -597,7 +625,7 @@ static bool write_headers(Output *out, PyObject *event) {
 }
 
 static bool write_record(Builder *batch, PyObject *event, int64_t now) {
-    PyObject *given = PyObject_GetAttr(event, timestamp_name);
+    PyObject *given = get(event, timestamp_field);
     if (!given) return false;
     int64_t time = given == Py_None ? now : PyLong_AsLongLong(given);
     Py_DECREF(given);
@@ -609,8 +637,8 @@ static bool write_record(Builder *batch, PyObject *event, int64_t now) {
     Py_ssize_t start = out->size;
     if (!(extend(out, MAX_VARINT) && write_varint(out, 0) &&
           write_varint(out, (int64_t)((uint64_t)time - (uint64_t)batch->first_time)) &&
-          write_varint(out, batch->count) && write_field(out, event, key_name) &&
-          write_field(out, event, body_name) && write_headers(out, event)))
+          write_varint(out, batch->count) && write_field(out, event, key_field) &&
+          write_field(out, event, body_field) && write_headers(out, event)))
         return false;
     Py_ssize_t size = out->size - start - MAX_VARINT;
     int prefix = put_varint(start_of(out) + start, size);
@@ -691,16 +719,25 @@ static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "eventproc.logs.codec.compiled", .m_size = -1, .m_methods = functions,
 };
 
+static bool find_field(Field *field, const char *name) {
+    PyObject *member = PyObject_GetAttrString(make_event, name);
+    PyMemberDef *slot = member && Py_IS_TYPE(member, &PyMemberDescr_Type)
+                            ? ((PyMemberDescrObject *)member)->d_member
+                            : NULL;
+    bool ok = member && ((slot && slot->type == T_OBJECT_EX) || fail("an event's fields must be slots"));
+    if (ok) *field = (Field){PyUnicode_InternFromString(name), slot->offset};
+    Py_XDECREF(member);
+    return ok && field->name;
+}
+
 PyMODINIT_FUNC PyInit_compiled(void) {
     prepare_crc32c();
     PyObject *module = NULL, *events = PyImport_ImportModule("eventproc.model.events");
     if (events && (make_event = PyObject_GetAttrString(events, "make_event")) &&
-        (no_headers = PyTuple_New(0)) && (body_name = PyUnicode_InternFromString("body")) &&
-        (key_name = PyUnicode_InternFromString("key")) &&
-        (origin_name = PyUnicode_InternFromString("origin")) &&
-        (timestamp_name = PyUnicode_InternFromString("timestamp")) &&
-        (headers_name = PyUnicode_InternFromString("_headers")) && (module = PyModule_Create(&definition)) &&
-        PyModule_AddType(module, &RecordsType) < 0)
+        find_field(&body_field, "body") && find_field(&key_field, "key") &&
+        find_field(&timestamp_field, "timestamp") && find_field(&headers_field, "_headers") &&
+        (no_headers = PyTuple_New(0)) && (origin_name = PyUnicode_InternFromString("origin")) &&
+        (module = PyModule_Create(&definition)) && PyModule_AddType(module, &RecordsType) < 0)
         Py_CLEAR(module);
     Py_XDECREF(events);
     return module;

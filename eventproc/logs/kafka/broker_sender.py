@@ -74,7 +74,8 @@ class BrokerSender:
         try:
             while self.offers and self._in_flight < _MAX_IN_FLIGHT:
                 await self._start_request()
-                await asyncio.sleep(0)  # so that it is written before the next is encoded
+                if self.offers:
+                    await asyncio.sleep(0)  # so that it is written before the next is encoded
         finally:
             self._running = False
 

@@ -21,7 +21,7 @@ from eventproc.model.errors import LogError
 from eventproc.model.events import EventData, Origin, make_event
 
 #: A run ends with the batch that takes it to this size. So does a piece, with such a record.
-_RUN_BYTES = 64 << 10
+_RUN_BYTES = 128 << 10
 #: Compressing a smaller run would save too little.
 _MIN_COMPRESSIBLE = 4096
 #: The memory that the Python objects of one header take.

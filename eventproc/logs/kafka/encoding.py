@@ -53,7 +53,16 @@ class Submission:
         #: How many of the events are stored or in a batch.
         self.batched = 0
         #: Of those that are stored.
-        self.offsets: list[int | None] = []
+        self.offsets: Sequence[int | None] = ()
+
+    def add_offsets(self, offsets: Sequence[int | None]) -> None:
+        """Mostly one batch has all the events, and their offsets stay a range."""
+        if not self.offsets:
+            self.offsets = offsets
+        elif isinstance(self.offsets, list):
+            self.offsets += offsets
+        else:
+            self.offsets = [*self.offsets, *offsets]
 
 
 class State(Enum):

@@ -67,7 +67,7 @@ class PartitionQueue:
             for submission, count in batch.parts:
                 if submission.done:
                     known = batch.offset >= 0
-                    submission.offsets += range(offset, offset + count) if known else [None] * count
+                    submission.add_offsets(range(offset, offset + count) if known else [None] * count)
                     if len(submission.offsets) == len(submission.events):
                         self._report(submission, None, False)
                 offset += count

@@ -112,8 +112,9 @@ class PartitionSender:
         queue, settings = self.queue, self._cluster.settings
         if self._pause or not queue.identity or not self._can_send():
             return None
-        if ready := next((batch for batch in queue.window if batch.state is State.READY), None):
-            return ready
+        for batch in queue.window:
+            if batch.state is State.READY:
+                return batch
         queue.drop()
         if not queue.waiting:
             self._advance()
@@ -163,15 +164,17 @@ class PartitionSender:
     # Sending.
 
     def _in_flight(self) -> bool:
-        return any(batch.state is State.IN_FLIGHT for batch in self.queue.window)
+        return bool(window := self.queue.window) and any(batch.state is State.IN_FLIGHT for batch in window)
 
     def _can_send(self) -> bool:
+        has_more = bool(self.queue.waiting) and not self._linger_timer
+        if not self.queue.window:
+            return has_more
         states = [batch.state for batch in self.queue.window]
         if State.FAILED in states:
             return False
         if states and states[0] is not State.READY and clock() > self._remembered_until:
             return False
-        has_more = bool(self.queue.waiting) and not self._linger_timer
         return State.READY in states or (has_more and len(states) < MAX_WINDOW)
 
     def _advance(self) -> None:

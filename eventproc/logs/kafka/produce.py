@@ -5,9 +5,7 @@ The layouts: https://kafka.apache.org/protocol#protocol_messages
 
 from collections.abc import Mapping
 from struct import Struct
-from typing import Any, NamedTuple
-
-from aiokafka.protocol.api import RequestHeader_v1
+from typing import NamedTuple
 
 from eventproc.logs.kafka.encoding import Batch, size_of
 from eventproc.logs.kafka.errors import POLICY_VIOLATION, TransientError, error_for
@@ -53,6 +51,7 @@ class Produce:
     """aiokafka's would copy the batches at each level of its schema."""
 
     API_KEY, API_VERSION = 0, _NEWEST
+    has_tags = False
 
     def __init__(
         self, transactional_id: str | None, batches: Mapping[TopicPartition, bytes | bytearray], wait_ms: int
@@ -67,9 +66,6 @@ class Produce:
         if max(oldest, _OLDEST) > self.API_VERSION:
             raise NotImplementedError
         return self
-
-    def build_request_header(self, correlation_id: int, client_id: str) -> Any:
-        return RequestHeader_v1(self, correlation_id, client_id)
 
     def encode(self) -> bytes:
         topics: dict[str, list[bytes | bytearray]] = {}

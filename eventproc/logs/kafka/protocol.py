@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 from aiokafka.errors import IncompatibleBrokerVersion
 from aiokafka.protocol.admin import AlterConfigsResponse_v0, CreateTopicsRequest
-from aiokafka.protocol.api import RequestHeader_v2, RequestStruct, Response
+from aiokafka.protocol.api import RequestStruct, Response
 from aiokafka.protocol.commit import OffsetFetchRequest
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.offset import OffsetRequest, OffsetRequest_v4
@@ -117,13 +117,11 @@ class FlexibleRequest:
 
     API_KEY: int
     API_VERSION: int
+    has_tags = True
 
     def _served(self, versions: Versions) -> bool:
         oldest, newest = versions.get(self.API_KEY, (0, 0))
         return oldest <= self.API_VERSION <= newest
-
-    def build_request_header(self, correlation_id: int, client_id: str) -> Any:
-        return RequestHeader_v2(self, correlation_id, client_id)
 
 
 #: A partition, its leader's epoch, the offset, the leader epoch of the event before that, and the most bytes.

@@ -3,9 +3,12 @@
 import asyncio
 from collections import deque
 from io import BytesIO
+from struct import Struct
 from typing import Any, cast
 
 _SIZE_BYTES = 4
+#: API key, version and correlation id. The client id follows.
+_HEADER = Struct(">hhi")
 _MIN_BUFFER = 16 << 10
 #: More means that the other end speaks something else, such as TLS or HTTP.
 _MAX_REPLY = 256 << 20
@@ -18,7 +21,7 @@ class Wire(asyncio.BufferedProtocol):
 
     def __init__(self, client_id: str) -> None:
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._client_id = client_id
+        self._client_id = len(encoded := client_id.encode()).to_bytes(2) + encoded
         self._transport: asyncio.Transport | None = None
         self._failure: BaseException | None = None
         self._last_id = 0
@@ -33,11 +36,13 @@ class Wire(asyncio.BufferedProtocol):
         return self._transport is not None
 
     def send(self, request: Any) -> asyncio.Future[Any]:
-        """Takes one of aiokafka's request structs. One with `read_reply` gets the reply's bytes uncopied."""
+        """Takes one of aiokafka's request structs, or one of ours, whose `read_reply` gets uncopied bytes."""
         if self._transport is None:
             raise self._lost()
         self._last_id = (self._last_id + 1) % 2**31
-        header = request.build_request_header(self._last_id, self._client_id).encode()
+        header = _HEADER.pack(request.API_KEY, request.API_VERSION, self._last_id) + self._client_id
+        if request.has_tags if hasattr(request, "read_reply") else request.SCHEMA.has_tagged_fields:
+            header += b"\0"  # no tags
         body = request.encode()
         self._transport.write(b"".join(((len(header) + len(body)).to_bytes(_SIZE_BYTES), header, body)))
         reply = asyncio.get_running_loop().create_future()
