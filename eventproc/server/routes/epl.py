@@ -132,7 +132,8 @@ async def register(node: ServerNode, request: Request) -> Json:
     require(request.scope, "writer", "registering a query")
     body = await read_body(request, _RegisterRequest)
     planner = partial(plan_epl_query, group=body.group, max_delay=body.max_delay)
-    plan = partial(node.backend.compute, planner, node.backend, body.name, body.query)
+    share = node.backend.turns.share()
+    plan = partial(node.backend.compute, planner, node.backend, body.name, body.query, share=share)
     with statement_errors(body.query):
         _, number = await node.executor.execute(plan, latest=True)
     return {"name": body.name, "id": f"EPL_{number}", "commandSequenceNumber": number}
