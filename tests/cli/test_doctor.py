@@ -2,10 +2,13 @@
 
 import asyncio
 
+import pytest
+
 from checkpoint_stores import FilePartitionManager
 from eventproc import EventData, EventPosition, EventProcessor, FailurePolicy, PartitionProcessor
 from eventproc.coordination.groups import GroupReader
 from eventproc.coordination.records import Assignment, AssignmentEntry, Keys, MemberRecord, TopicAssignment
+from eventproc.logs import codec
 from eventproc.query import QueryEngine
 from eventproc.query.catalog.store import CatalogStore
 from tests.conftest import on_logs
@@ -30,7 +33,7 @@ async def test_a_sound_system_and_then_its_schemas_faults(cli, client):
     QueryEngine(partition_manager=cli.store).open_target("t", {"a": "integer"})
     before = cli.store.list("")
     areas = "broker", "store", "leases", "checkpoints", "schemas"
-    assert list(await findings(cli, status=0)) == [("ok", each) for each in areas]
+    assert list(await findings(cli, status=0))[:-1] == [("ok", each) for each in areas]
     assert cli.store.list("") == before
     cli.store.delete(*cli.store.list("catalog/topics/topic-t/spare"))
     assert "a new spare" in (await findings(cli, status=0))["warning", "schemas"]
@@ -40,6 +43,21 @@ async def test_a_sound_system_and_then_its_schemas_faults(cli, client):
     assert (
         "schemas repair t" in found["error", "schemas"] and "commands/0000000000" in found["error", "queries"]
     )
+
+
+@on_logs("local")
+@pytest.mark.parametrize(
+    ("name", "is_built", "level", "words"),
+    [
+        ("compiled", True, "ok", "the compiled codec is in use"),
+        ("python", True, "warning", "unset EVENTPROC_CODEC"),
+        ("python", False, "warning", "install a C compiler"),
+    ],
+)
+async def test_it_says_which_codec_is_in_use(cli, monkeypatch, name, is_built, level, words):
+    monkeypatch.setattr(codec, "NAME", name)
+    monkeypatch.setattr(codec, "IS_BUILT", is_built)
+    assert words in (await findings(cli, status=1))[level, "codec"]
 
 
 @on_logs("local")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests import ROOT
-from tests.conftest import extra, missing
+from tests.conftest import codec_named, extra, missing
 
 pytestmark = pytest.mark.slow
 
@@ -49,10 +49,11 @@ def run(*command, cwd):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", extra("git")])
-def test_it_installs_into_a_fresh_virtualenv_and_runs(source, tmp_path):
+def test_it_installs_into_a_fresh_virtualenv_and_runs_with_or_without_a_compiler(source, tmp_path):
+    codec_named("compiled")
     copy = tmp_path / "copy"
     shutil.copytree(
-        ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "data", "__pycache__")
+        ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "data", "__pycache__", "*.so")
     )
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=copy)  # by way of the sdist
@@ -79,7 +80,17 @@ def test_it_installs_into_a_fresh_virtualenv_and_runs(source, tmp_path):
         [python.with_name("eventproc"), "serve", "--port=0"], cwd=tmp_path, capture_output=True
     )
     assert served.returncode == 1 and b"[server]" in served.stderr
-    assert "it answers" in run(
-        python.with_name("eventproc"), "doctor", "--log=local://data/log", cwd=tmp_path
-    )
+    doctor = python.with_name("eventproc"), "doctor", "--log=local://data/log"
+    assert "it answers" in (findings := run(*doctor, cwd=tmp_path)) and "the compiled codec is in" in findings
     assert "30 orders" in run(python, ROOT / "samples/nightly_job.py", cwd=tmp_path)
+    if source == "git":
+        return
+
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    again = "--no-compile", "--no-cache-dir", "--no-deps", "--force-reinstall"
+    run("env", "CC=no-such-compiler", python, "-m", "pip", "install", *again, sdist, cwd=tmp_path)
+    assert "install a C compiler" in run(*doctor, cwd=tmp_path)
+    run(python, ROOT / "samples/send_orders.py", cwd=tmp_path)
+    assert "30 orders" in run(python, ROOT / "samples/nightly_job.py", cwd=tmp_path)
+    insisting = "env", "EVENTPROC_CODEC=compiled", python, "-c", "import eventproc"
+    assert b"which was not built" in subprocess.run(insisting, cwd=tmp_path, capture_output=True).stderr

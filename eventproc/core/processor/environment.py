@@ -123,7 +123,7 @@ SETTINGS = (
     *(option for option, how in _OPTIONS.items() if not isinstance(how, dict)),
     *(f"{option}_{part}" for option, how in _OPTIONS.items() if isinstance(how, dict) for part in how),
 )
-_FOR_COMMANDS = "log_level", "log_format", "server", "password", "users", "registry"
+_FOR_COMMANDS = "log_level", "log_format", "server", "password", "users", "registry", "codec"
 #: Kubernetes sets these for each Service whose name starts like the prefix.
 _OF_A_SERVICE = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port(_[0-9]+_(tcp|udp|sctp).*)?)")
 _OTHER_NAMES = {

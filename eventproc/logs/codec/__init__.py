@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from eventproc.model.errors import ConfigurationError
 
 VARIABLE = "EVENTPROC_CODEC"
+HOW_TO_BUILD = "install a C compiler and Python's headers, and then install eventproc again"
 IS_BUILT = find_spec(f"{__name__}.compiled") is not None
 #: The codec in use.
 NAME = os.environ.get(VARIABLE, "").strip().lower() or ("compiled" if IS_BUILT else "python")
@@ -19,14 +20,11 @@ NAME = os.environ.get(VARIABLE, "").strip().lower() or ("compiled" if IS_BUILT e
 if NAME not in ("compiled", "python"):
     raise ConfigurationError(f"{VARIABLE} must be 'compiled' or 'python', not {NAME!r}")
 if NAME == "compiled" and not IS_BUILT:
-    raise ConfigurationError(
-        f"{VARIABLE} asks for the compiled codec, which was not built: install a C compiler and Python's "
-        "headers, and then install eventproc again"
-    )
+    raise ConfigurationError(f"{VARIABLE} asks for the compiled codec, which was not built: {HOW_TO_BUILD}")
 
 if TYPE_CHECKING:
     from eventproc.logs.codec import python as codec
 else:
     codec = import_module(f"{__name__}.{NAME}")
 
-__all__ = ["IS_BUILT", "NAME", "VARIABLE", "codec"]
+__all__ = ["HOW_TO_BUILD", "IS_BUILT", "NAME", "VARIABLE", "codec"]

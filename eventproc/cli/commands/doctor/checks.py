@@ -9,6 +9,7 @@ from eventproc.cli.commands.doctor.findings import Area, Finding
 from eventproc.cli.log_access import LogAccess
 from eventproc.cli.output import counted, one_line
 from eventproc.coordination.store import PartitionManager, with_retries
+from eventproc.logs import codec
 from eventproc.model.errors import EventProcError
 from eventproc.query.catalog.store import CatalogStore
 
@@ -21,6 +22,17 @@ _ADVERTISED_FIX = (
 
 
 def run_checks(log: LogAccess | None, manager: PartitionManager | None, wait: float) -> list[Finding]:
+    return [*_check_services(log, manager, wait), _check_codec()]
+
+
+def _check_codec() -> Finding:
+    if codec.NAME == "compiled":
+        return Finding("ok", "codec", "the compiled codec is in use")
+    fix = f"unset {codec.VARIABLE}" if codec.IS_BUILT else codec.HOW_TO_BUILD
+    return Finding("warning", "codec", "the Python codec is in use, which is slower", fix)
+
+
+def _check_services(log: LogAccess | None, manager: PartitionManager | None, wait: float) -> list[Finding]:
     findings, topics = list[Finding](), None
     if log is None:
         findings.append(

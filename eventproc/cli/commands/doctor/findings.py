@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Area = Literal["broker", "store", "leases", "checkpoints", "schemas", "queries"]
+Area = Literal["broker", "store", "leases", "checkpoints", "schemas", "queries", "codec"]
 
 
 class Finding(NamedTuple):
