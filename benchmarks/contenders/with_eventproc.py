@@ -146,14 +146,19 @@ async def decode(source: dict[str, Any], wanted: int, batched: bool) -> Figures:
     return orders.figures()
 
 
-async def send(address: str, topic: str, outbox: dict[str, int]) -> Figures:
-    """Building the events counts, since the peers take bare keys and bodies."""
+async def send(address: str, topic: str, outbox: dict[str, int], linger: float | None = None) -> Figures:
+    """Building the events counts, since the peers take bare keys and bodies.
+
+    With a `linger` it enqueues, and so waits only at the end, as the peers do.
+    """
     pending, meter = Outbox(**outbox), Meter()
-    async with EventHubClient(address, topic) as client:
+    async with EventHubClient(address, topic, linger=linger or 0) as client:
         await client.send(EventData(b"connect"))
+        submit = client.enqueue if linger else client.send
         meter.start()
         for pairs in pending.lists():
-            await client.send([EventData(body, key) for key, body in pairs])
+            await submit([EventData(body, key) for key, body in pairs])
+        await client.flush()
         meter.stop()
     return meter.rates(outbox["events"])
 

@@ -18,6 +18,7 @@ SUITES: dict[str, Callable[[Testbed], Suite]] = {
     "read": processor.read,
     "single": processor.single,
     "zstd": processor.zstd,
+    "zstd-padded": processor.zstd_padded,
     "headers": processor.headers,
     "transactions": processor.transactions,
     "metrics": processor.metrics,

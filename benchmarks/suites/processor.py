@@ -57,6 +57,12 @@ def zstd(testbed: Testbed) -> Suite:
     return _shape(testbed, "1 KB, zstd", content)
 
 
+def zstd_padded(testbed: Testbed) -> Suite:
+    """The same with bodies that are mostly padding, so that decompressing them costs little"""
+    content = testbed.content(600_000, body_bytes=1_000, compression="zstd")
+    return _shape(testbed, "1 KB, padded, zstd", content)
+
+
 def headers(testbed: Testbed) -> Suite:
     """Events with five headers that the handler decodes, beside confluent-kafka"""
     return _shape(testbed, "five headers", testbed.content(400_000, headers=True), "headers")
@@ -185,6 +191,7 @@ def send(testbed: Testbed) -> Suite:
     lists, short = "eventproc send", "eventproc send, lists of 500"
     aiokafka, confluent, fewer = "aiokafka send()", "confluent-kafka", max(2, events // 4)
     fresh, fresh_peer = f"{short}, no key twice", f"{confluent}, lists of 500, no key twice"
+    enqueue = "eventproc enqueue, lists of 500, no key twice"
     unique = max(2, events // 2), {"list_size": 500, "distinct_keys": max(2, events // 2)}
     contenders = [
         sender(lists, "with_eventproc", events, {}),
@@ -193,7 +200,8 @@ def send(testbed: Testbed) -> Suite:
         ),
         sender(aiokafka, "with_aiokafka", fewer, {}),
         sender(short, "with_eventproc", fewer, {"list_size": 500}),
-        sender(fresh, "with_eventproc", *unique),
+        waiting := sender(fresh, "with_eventproc", *unique),
+        replace(waiting, name=enqueue, arguments=waiting.arguments | {"linger": 0.02}),
         *sender(fresh_peer, "with_confluent", *unique, virtualenv="confluent").tuned(
             peer_settings.CONFLUENT_SEND
         ),
@@ -203,6 +211,7 @@ def send(testbed: Testbed) -> Suite:
         Comparison("send / confluent-kafka", lists, confluent),
         Comparison("send, lists of 500 / confluent-kafka", short, confluent),
         Comparison("send, lists of 500, no key twice / confluent-kafka", fresh, fresh_peer),
+        Comparison("enqueue, lists of 500, no key twice / confluent-kafka", enqueue, fresh_peer),
     ]
     described = (
         f"Lists of {list_size:,} events of {workload.BODY_BYTES} bytes, with {workload.KEYS:,} keys, to "

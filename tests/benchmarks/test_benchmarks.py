@@ -57,7 +57,7 @@ def test_the_benchmarks_of_traffic_shapes_run(broker, tmp_path):
     tables = subprocess.check_output(
         [sys.executable, "-m", "benchmarks", *suites, *small], cwd=ROOT, text=True
     )
-    assert len(re.findall(r"^\| .* / confluent-kafka.* \| [\d.]+x", tables, re.M)) == 13
+    assert len(re.findall(r"^\| .* / confluent-kafka.* \| [\d.]+x", tables, re.M)) == 15
     assert f"eventproc used its {codec.NAME} codec" in tables
 
 
