@@ -164,6 +164,19 @@ async def test_a_request_that_stays_open_does_not_halt_the_queries():
         await asyncio.gather(*tasks)
 
 
+async def test_a_look_up_under_way_goes_before_a_burst_of_longer_requests():
+    turns, freed, order = Turns(), threading.Event(), []
+    turns._quick.patience = 30
+    with ExitStack() as stack:
+        held = turns.share().submit(freed.wait, 30)
+        burst = [stack.enter_context(turns.request("x" * 200)).submit(order.append, n) for n in range(50)]
+        (share := stack.enter_context(turns.request("x" * 50))).bill(0.005)
+        done = share.submit(order.append, "look-up")
+        freed.set()
+        await asyncio.gather(*map(asyncio.wrap_future, [held, done, *burst]))
+    assert order == ["look-up", *range(50)]
+
+
 async def test_only_look_ups_and_short_scripts_use_the_quick_lane(tmp_path, monkeypatch):
     monkeypatch.setattr(turns_module, "_TURN", 1e-6)  # so that a slow machine bills a quick call no more
     lanes = []

@@ -3,6 +3,7 @@
 Threads that compute at once only fight over the GIL, and each one slows the event loop and every call into
 SQLite. So calls take turns, and whoever has used the least time lately goes next. There are two lanes, each
 with one call at a time: one for brief requests that have used next to nothing, and one for the rest.
+Among the brief ones the shortest text goes next, or a look-up under way would wait for each new request.
 
 A long call gives up its turn wherever it charges its budget, and waits on its own thread for the next one.
 
@@ -87,6 +88,8 @@ class Share(Executor):
     def __init__(self, turns: "Turns", can_abandon: bool, is_brief: bool) -> None:
         #: Whether it may use the quick lane. Many idle queries that wake at once would crowd that.
         self.is_brief = is_brief
+        #: The length of its request's text.
+        self.size = 0
         self.calls: deque[_Call] = deque()
         self.abandoned, self._can_abandon = False, can_abandon
         self._turns, self._used, self._used_at = turns, 0.0, clock()
@@ -144,7 +147,9 @@ class Turns:
     @contextmanager
     def request(self, text: str) -> Iterator[Share]:
         """One share for all of a request's calls. The slow lane makes way until it proves not to be brief."""
-        (share := self.share()).bill(len(text) * _PLANNING)
+        share = self.share()
+        share.size = len(text)
+        share.bill(share.size * _PLANNING)
         with self._lock:
             self._hurried.add(share)
         try:
@@ -212,7 +217,7 @@ class Turns:
                 continue
             has_room = len(self._large) < _MAX_LARGE
             ready = [
-                (0.0 if it.share.abandoned else it.share.used(now), number)
+                (0 if it.share.abandoned else it.share.size if it.is_quick else it.share.used(now), number)
                 for number, it in enumerate(self._waiting)
                 if it.is_quick == (lane is self._quick)
                 and (has_room or not it.wants_room or it.share.abandoned)
