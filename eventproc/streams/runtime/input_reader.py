@@ -16,10 +16,13 @@ from eventproc.streams.planning.ordering import AHEAD
 from eventproc.streams.records import NEVER
 
 OFFSET_OF = attrgetter("offset")
+#: A slice costs as much as some hundred simple records, and its time is limited anyway. So the engine gets
+#: this many times a handler's events at once, within the reader's share of memory.
+_TRIPS = 4
 
 
-def take_before(reader: PartitionReader, stop_at: float) -> list[EventData]:
-    events = reader.take(reader.buffers.events_per_trip) if reader.position < stop_at else []
+def take_before(reader: PartitionReader, stop_at: float, trips: int = 1) -> list[EventData]:
+    events = reader.take(trips * reader.buffers.events_per_trip) if reader.position < stop_at else []
     if reader.position > stop_at:
         del events[bisect_left(events, stop_at, key=OFFSET_OF) :]
     return events
@@ -159,5 +162,6 @@ class InputReader:
         return taken
 
     def _take(self) -> bool:
-        self._backlog = take_before(self.reader, self.stop_at)
+        # Each failure costs time for all the events that were taken with it.
+        self._backlog = take_before(self.reader, self.stop_at, 1 if self.retries else _TRIPS)
         return bool(self._backlog)
