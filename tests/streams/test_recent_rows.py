@@ -153,4 +153,4 @@ def test_memory_keeps_the_latest_rows_within_the_budget_and_drops_the_expired(mo
             assert len(subject._keys) <= held <= (20 if expires else budget.each / 1000) and not store._cache
         assert subject.get(row_key(0)) == (None if expires else b"x" * 1000)
         monkeypatch.setattr(store, "scan", None)
-        assert list(subject.between(row_key(990)[:4], 990, 991)) == [(row_key(990), b"x" * 1000)]
+        assert list(subject.between(row_key(990)[:4], 990, 991)) == [(990, row_key(990), b"x" * 1000)]

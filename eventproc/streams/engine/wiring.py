@@ -207,7 +207,12 @@ class Wiring:
         if parent is not None:
             side = self._origins.get(node.parents[parent], Origins())
             # The other parents' holds still apply, so even one followed source is not followed blindly.
-            origins = side._replace(holds=origins.holds, followed=(*side.followed, TimeSource()))
+            is_held = origins.holds or side.followed
+            origins = (
+                side._replace(holds=origins.holds, followed=(*side.followed, TimeSource()))
+                if is_held
+                else side
+            )
         topics = self._ordering.inputs_of(node)
 
         def input_order() -> int:

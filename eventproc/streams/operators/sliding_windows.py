@@ -4,6 +4,7 @@ A window ends at each record, and another starts just after it, unless that one 
 stored, because a new window differs from a neighbour by at most the current record.
 """
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -13,11 +14,12 @@ from eventproc.streams.operators.late import reporter
 from eventproc.streams.operators.time_windows import WindowAggregation, closing_clock
 from eventproc.streams.operators.window_rows import CLOSING, EXPIRING, ROW_HEADER
 from eventproc.streams.records import Forward
-from eventproc.streams.state.recent_rows import RecentRows
-from eventproc.streams.state.timer_queue import TIME_BYTES, items_from, time_at, time_bytes
+from eventproc.streams.state.recent_rows import RecentRows, Row
+from eventproc.streams.state.timer_queue import TIME_BYTES, items_from, time_bytes
 
-_TOTAL_AT = ROW_HEADER.size
 _unpack_head = ROW_HEADER.unpack_from
+#: By start: a window's row key, or None if it is new, and the row that it starts from, if any.
+_Windows = dict[int, tuple[bytes | None, bytes | None]]
 
 
 def sliding(spec: WindowAggregation, step: Step, forward: Forward) -> Forward:
@@ -35,7 +37,7 @@ def sliding(spec: WindowAggregation, step: Step, forward: Forward) -> Forward:
     later = chain(*(items_from(store, queue, since + size + 1) for queue in (CLOSING, EXPIRING)))
     recent: RecentRows = RecentRows(store, TIME_BYTES, since, later)
     step.context.before_commit.append(recent.trim)
-    report, add, decode, final = reporter(spec.late, step), spec.add, spec.codec.decode_total, spec.final
+    report, add, read, final = reporter(spec.late, step), spec.add, spec.codec.read_row, spec.final
     new = tuple.__new__  # which skips Windowed's slower constructor
 
     def process(key: Any, value: Any, timestamp: int) -> None:
@@ -46,29 +48,23 @@ def sliding(spec: WindowAggregation, step: Step, forward: Forward) -> Forward:
             return report("late", key, value, timestamp)
         prefix, own = prefix_of(key), timestamp - size if timestamp > size else 0
         low = recent.skip_to_last(prefix, max(timestamp - 2 * size, first_open - size - 1), own)
-        found = recent.between(prefix, low, timestamp + 2)
-        rows = {time_at(row_key, -TIME_BYTES): row for row_key, row in found}
-        affected = _affected_windows(rows, own, timestamp, size)
+        affected = _affected_windows(recent.between(prefix, low, timestamp + 2), own, timestamp, size)
         starts = sorted(affected)
         if own < first_open:
             starts = [start for start in starts if start >= first_open]
             report("partly late" if starts and starts[0] <= timestamp else "late", key, value, timestamp)
         own_value = spec.copier(value)
         for start in starts:
-            latest, total = timestamp, None
-            if (row := affected[start]) is not None:
-                latest, has_total = _unpack_head(row)
-                if has_total:
-                    total = decode(row[_TOTAL_AT:])
+            row_key, row = affected[start]
+            latest, total = (timestamp, None) if row is None else read(row)
             if start <= timestamp:
                 total = add(key, own_value(), total)
                 if timestamp > latest:
                     latest = timestamp
-            row_key = prefix + time_bytes(start)
-            if start in rows:
+            if row_key:
                 recent.replace(row_key, write(latest, total))
             else:
-                close_at(start + size + 1, row_key)
+                close_at(start + size + 1, row_key := prefix + time_bytes(start))
                 recent.add(prefix, start, row_key, write(latest, total))
             if not final:
                 forward(new(Windowed, (key, start, start + size)), total, latest)
@@ -77,28 +73,30 @@ def sliding(spec: WindowAggregation, step: Step, forward: Forward) -> Forward:
     return process
 
 
-def _affected_windows(rows: dict[int, bytes], own: int, time: int, size: int) -> dict[int, bytes | None]:
-    """Return the windows that a record changes or creates, by start, each with its initial row.
+def _affected_windows(rows: Iterable[Row], own: int, time: int, size: int) -> _Windows:
+    """Return the windows that a record changes or creates. The one that ends at it starts at `own`.
 
-    `rows` are the key's windows around it, by ascending start. The window that it ends starts at `own`.
+    `rows` are the key's windows up to the one just after the record.
     """
-    affected: dict[int, bytes | None] = {}
-    earlier, last = None, None
-    for start, row in rows.items():
+    affected: _Windows = {}
+    earlier, last, has_next = None, None, False
+    for start, row_key, row in rows:
         if start < own:
             earlier = row
-        elif start <= time:
-            affected[start] = last = row
-    if own in rows:
-        if time >= size and _unpack_head(rows[own])[0] >= time:  # not the first record of this time
+        elif start > time:
+            has_next = True
+        else:
+            affected[start], last = (row_key, row), row
+    if own in affected and (own_row := affected[own][1]):
+        if time >= size and _unpack_head(own_row)[0] >= time:  # not the first record of this time
             return affected
-        earlier = earlier or rows[own]
-    if last is not None and time + 1 not in rows and _unpack_head(last)[0] > time:
-        affected[time + 1] = last
-    if earlier is not None and (previous := _unpack_head(earlier)[0]) < time:
+        earlier = earlier or own_row
+    if last and not has_next and _unpack_head(last)[0] > time:
+        affected[time + 1] = None, last
+    if earlier and (previous := _unpack_head(earlier)[0]) < time:
         if previous + 1 >= own:
-            affected.setdefault(previous + 1, None)
+            affected.setdefault(previous + 1, (None, None))
         if previous >= own:
-            affected.setdefault(own, earlier)
-    affected.setdefault(own, None)
+            affected.setdefault(own, (None, earlier))
+    affected.setdefault(own, (None, None))
     return affected

@@ -4,6 +4,7 @@ Each side has a store with a row per record, keyed by the record's key, its time
 row's first byte says whether the record is still to be emitted as unmatched when its window closes.
 """
 
+import struct
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,12 +22,13 @@ from eventproc.streams.planning.sharing import needs_copies
 from eventproc.streams.records import Forward
 from eventproc.streams.state.recent_rows import RecentRows
 from eventproc.streams.state.store import Store
-from eventproc.streams.state.timer_queue import TIME_BYTES, items_from, time_at, time_bytes
+from eventproc.streams.state.timer_queue import TIME_BIAS, items_from, time_at, time_bytes
 from eventproc.streams.windows import WindowTimeouts
 
 _UNMATCHED, _EMITTED = b"?", b"."
 #: A row's key ends with the timestamp and the serial.
-_SUFFIX_BYTES = 2 * TIME_BYTES
+_SUFFIX = struct.Struct(">QQ")
+_SUFFIX_BYTES = _SUFFIX.size
 #: Each store holds its side's clock. The left one also holds the clock of both sides, and the last serial.
 _SHARED_CLOCK, _SERIAL = b"\1", b"\2"
 
@@ -45,6 +47,11 @@ class JoinSide:
 def tag_side(side: int, _: Step, forward: Forward) -> Forward:
     """Tag each value with its side, so that the join can tell its inputs apart even in a self-join."""
     return lambda key, value, timestamp: forward(key, (side, value), timestamp)
+
+
+def stream_join(*arguments: Any) -> Forward:
+    """Python calls a method faster than an object's `__call__`."""
+    return StreamJoin(*arguments).process
 
 
 class StreamJoin:
@@ -75,16 +82,20 @@ class StreamJoin:
         # their timestamp. But they never expire while a match can still arrive on time.
         self._retention = [max(sides[0].after + sides[1].after, each.after + 1) for each in sides]
         self._clocks = [WindowClock(step, store, timeouts, parent=n) for n, store in enumerate(stores)]
-        self._expire = [
-            clock.new_queue(EXPIRING, partial(self._delete, side), self._retention[side])
-            for side, clock in enumerate(self._clocks)
-        ]
         self._rows = [_recent_rows(*each) for each in zip(stores, self._clocks, strict=True)]
+        self._expire = [
+            self._clocks[n].new_queue(
+                EXPIRING,
+                partial(self._delete, n) if sides[n].keeps_unmatched else rows.expire,
+                self._retention[n],
+            )
+            for n, rows in enumerate(self._rows)
+        ]
         step.context.before_commit += [rows.trim for rows in self._rows]
         self._serial = self._saved = time_at(stores[0].get(_SERIAL) or time_bytes(0))
         step.context.before_commit.append(self._save)
 
-    def __call__(self, key: Any, tagged: tuple[int, Any], timestamp: int) -> None:
+    def process(self, key: Any, tagged: tuple[int, Any], timestamp: int) -> None:
         side, value = tagged
         own, other = self._sides[side], self._sides[1 - side]
         if value is None:
@@ -103,18 +114,18 @@ class StreamJoin:
 
         other_rows, unmatched, own_value = self._rows[1 - side], own.keeps_unmatched, None
         low = first if first > oldest_kept else oldest_kept
-        for row_key, row in other_rows.between(prefix, low, timestamp + own.after + 1):
+        for time, row_key, row in other_rows.between(prefix, low, timestamp + own.after + 1):
             unmatched, own_value = False, own_value or self._copier(value)
             if row[:1] == _UNMATCHED:
                 other_rows.replace(row_key, _EMITTED + row[1:])
-            match, time = self._decoders[1 - side](row[1:]), time_at(row_key, -_SUFFIX_BYTES)
+            match = self._decoders[1 - side](row[1:])
             self._emit(side, key, own_value(), match, time if time > timestamp else timestamp)
         if unmatched and not (is_open and is_kept):
             unmatched = False
             self._emit(side, key, value, None, timestamp)
         if is_kept:
             self._serial += 1
-            row_key = prefix + time_bytes(timestamp) + time_bytes(self._serial)
+            row_key = prefix + _SUFFIX.pack(timestamp + TIME_BIAS, self._serial + TIME_BIAS)
             self._expire[side](timestamp, row_key)
             if unmatched:
                 self._close_at(timestamp + own.after + 1, bytes([side]) + row_key)
@@ -133,9 +144,9 @@ class StreamJoin:
             self._emit(side, key, value, None, time_at(row_key, -_SUFFIX_BYTES))
 
     def _delete(self, side: int, timestamp: int, row_key: bytes) -> None:
-        own = self._sides[side]
-        # The closing timers, of both sides, may be lagging.
-        if own.keeps_unmatched and self._clock.next_close <= timestamp + own.after + 1:
+        if (
+            self._clock.next_close <= timestamp + self._sides[side].after + 1
+        ):  # its closing timer may be lagging
             self._emit_unmatched(side, row_key)
         self._rows[side].expire(timestamp, row_key)
 

@@ -278,9 +278,11 @@ class Table:
 
     def flush(self) -> None:
         with self._file.lock:
-            keys, pending = sorted(self.pending), self.pending
-            entries = [part for key in keys if (value := pending[key]) is not None for part in (key, value)]
-            deleted = [key for key in keys if pending[key] is None]
+            pending = self.pending
+            deleted = sorted([key for key, value in pending.items() if value is None])
+            keys = sorted([key for key, value in pending.items() if value is not None])
+            entries: list[Any] = keys * 2
+            entries[::2], entries[1::2] = keys, map(pending.get, keys)
             with self._file.transaction() as db:
                 _execute_in_bulk(db, f"DELETE FROM {self._name} WHERE key IN ({{}})", "?", deleted)
                 _execute_in_bulk(db, f"INSERT OR REPLACE INTO {self._name} VALUES {{}}", "(?, ?)", entries)

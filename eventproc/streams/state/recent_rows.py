@@ -4,12 +4,13 @@ It holds every row from some time on, so it can also tell that a key has none. R
 and look back by one window, so they need no query even if the grace makes the store much larger than memory.
 """
 
+import struct
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from eventproc.streams.state.store import Store
-from eventproc.streams.state.timer_queue import time_at, time_bytes
+from eventproc.streams.state.timer_queue import TIME_BIAS, time_at, time_bytes
 
 #: The size of the Python objects for a row, and for a record key, in bytes.
 _ROW_OVERHEAD, _KEY_OVERHEAD = 130, 170
@@ -17,6 +18,11 @@ _ROW_OVERHEAD, _KEY_OVERHEAD = 130, 170
 _KEPT = 0.75
 #: About how many rows a trim looks at, to choose the time from which to keep them.
 _SAMPLE = 100
+#: `time_at` and `time_bytes` without the bias, which saves a call for each row.
+_pack, _unpack_from = struct.Struct(">Q").pack, struct.Struct(">Q").unpack_from
+
+#: A row's time, its key and its value.
+Row = tuple[int, bytes, bytes]
 
 
 class RecentRows:
@@ -45,18 +51,17 @@ class RecentRows:
             return self._rows.get(row_key)
         return self._store.get(row_key)
 
-    def between(self, prefix: bytes, low: int, high: int) -> Iterable[tuple[bytes, bytes]]:
+    def between(self, prefix: bytes, low: int, high: int) -> Iterable[Row]:
         """Return a key's rows from the time `low` and before `high`, in order."""
         if low < self._since:
-            return self._store.scan(prefix + time_bytes(low), prefix + time_bytes(high))
-        keys = self._keys.get(prefix)
-        if keys is None or keys[-1] < (first := prefix + time_bytes(low)):
-            return ()
-        rows, found = (
-            self._rows,
-            keys[bisect_left(keys, first) : bisect_left(keys, prefix + time_bytes(high))],
-        )
-        return [(row_key, rows[row_key]) for row_key in found]
+            return self._scan(prefix, low, high)
+        found, at = [], self._time_at
+        if keys := self._keys.get(prefix):
+            for index in range(bisect_left(keys, prefix + _pack(low + TIME_BIAS)), len(keys)):
+                if (time := _unpack_from(row_key := keys[index], at)[0] - TIME_BIAS) >= high:
+                    break
+                found.append((time, row_key, self._rows[row_key]))
+        return found
 
     def skip_to_last(self, prefix: bytes, low: int, high: int) -> int:
         """Return a time from `low` on, such that `between` finds the last row before `high` from there."""
@@ -82,8 +87,9 @@ class RecentRows:
         """Delete a row. Rows expire oldest first, so memory no longer answers for its time."""
         self._store.delete(row_key)
         if row_key in self._rows:
-            self._since = max(self._since, time + 1)
             self._expired += 1
+            if time >= self._since:
+                self._since = time + 1
 
     def trim(self) -> None:
         """Forget the oldest rows if they exceed the budget or have expired. Call it at each commit."""
@@ -95,6 +101,10 @@ class RecentRows:
             kept = int(len(times) * _KEPT * self._budget.each / self._bytes)
             self._since = max(self._since, times[-kept - 1] + 1)
             self._forget_old()
+
+    def _scan(self, prefix: bytes, low: int, high: int) -> Iterator[Row]:
+        for row_key, row in self._store.scan(prefix + time_bytes(low), prefix + time_bytes(high)):
+            yield time_at(row_key, self._time_at), row_key, row
 
     def _remember(self, prefix: bytes, row_key: bytes, row: bytes) -> None:
         if row_key in self._rows:  # after a crash, a record may be processed again under the same serial

@@ -1,34 +1,37 @@
 """A queue of timers that is kept in a store, so that it is committed and restored with the state."""
 
-import heapq
 import math
 import struct
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice
 
 from eventproc.streams.state.store import Store
 
 _UNSIGNED = struct.Struct(">Q")
-_SIGN_BIAS = 1 << 63
+#: Added to a time to encode it.
+TIME_BIAS = 1 << 63
 TIME_BYTES = _UNSIGNED.size
+#: A timer's key starts with its queue's prefix and its time.
+_HEAD = struct.Struct(">cQ")
 #: How many of the earliest timers are read at a time. Memory holds at most twice that.
 _PAGE = 10_000
 
 
 def time_bytes(ms: int) -> bytes:
     """Encode a time so that byte order is time order, also before 1970."""
-    return _UNSIGNED.pack(ms + _SIGN_BIAS)
+    return _UNSIGNED.pack(ms + TIME_BIAS)
 
 
 def time_at(data: bytes, at: int = 0) -> int:
-    ms: int = _UNSIGNED.unpack_from(data, at)[0] - _SIGN_BIAS
+    ms: int = _UNSIGNED.unpack_from(data, at)[0] - TIME_BIAS
     return ms
 
 
 def items_from(store: Store, prefix: bytes, due: int) -> Iterator[bytes]:
     """Yield the items of a queue's timers from the time `due` on."""
     keys = store.scan_keys(prefix + time_bytes(due), bytes([prefix[0] + 1]), _PAGE)
-    return (key[1 + TIME_BYTES :] for key in keys)
+    return (key[_HEAD.size :] for key in keys)
 
 
 class TimerQueue:
@@ -44,27 +47,35 @@ class TimerQueue:
         self._store = store
         self._prefix = prefix
         self._end = bytes([prefix[0] + 1])
-        #: A heap of the keys below `_loaded_until`, and those of them that have not been removed since.
-        self._heap: list[bytes] = []
-        self._waiting: set[bytes] = set()
+        #: From the index `_next` on, the sorted keys below `_loaded_until`. Those before it have fired.
+        self._keys: list[bytes] = []
+        self._next = 0
         self._loaded_until = prefix
 
     def add(self, due: int, item: bytes) -> None:
-        self._store.put(key := self._prefix + time_bytes(due) + item, b"")
+        self._store.put(key := _HEAD.pack(self._prefix, due + TIME_BIAS) + item, b"")
         if due < self.next_due:
             self.next_due = due
         if key < self._loaded_until:
-            heapq.heappush(self._heap, key)
-            self._waiting.add(key)
-            if len(self._heap) > 2 * _PAGE:
-                self._heap.sort()
-                self._loaded_until = self._heap[_PAGE]
-                self._waiting.difference_update(self._heap[_PAGE:])
-                del self._heap[_PAGE:]
+            keys = self._keys
+            if not keys or key > keys[-1]:
+                keys.append(key)
+            elif keys[at := bisect_left(keys, key, self._next)] != key:
+                keys.insert(at, key)
+            if len(keys) > 2 * _PAGE:
+                self._drop_fired()
+                if len(keys) > _PAGE:
+                    self._loaded_until = keys[_PAGE]
+                    del keys[_PAGE:]
 
     def remove(self, due: int, item: bytes) -> None:
-        self._store.delete(key := self._prefix + time_bytes(due) + item)
-        self._waiting.discard(key)
+        self._store.delete(key := _HEAD.pack(self._prefix, due + TIME_BIAS) + item)
+        keys = self._keys
+        if keys and keys[self._next] <= key <= keys[-1]:
+            if keys[at := bisect_left(keys, key, self._next)] == key:
+                del keys[at]
+            if self._next == len(keys):
+                self._drop_fired()
 
     def pop_due(self, now: int) -> Iterator[tuple[int, bytes]]:
         """Remove and yield the timers up to `now`, by time and item. More may be added meanwhile."""
@@ -74,21 +85,26 @@ class TimerQueue:
 
     def peek_due(self, now: int) -> Iterator[tuple[int, bytes]]:
         """Like `pop_due`, but the caller removes each timer, after deleting the row that it refers to."""
-        while self._heap or self._load():
-            key = self._heap[0]
-            self.next_due = due = time_at(key, 1)
+        while self._keys or self._load():
+            key = self._keys[self._next]
+            self.next_due = due = _HEAD.unpack_from(key)[1] - TIME_BIAS
             if due > now:
                 return
-            heapq.heappop(self._heap)
-            if key in self._waiting:
-                self._store.firing = True
-                yield due, key[1 + TIME_BYTES :]
-                self._store.firing = False
+            self._next += 1
+            if self._next * 2 > len(self._keys):
+                self._drop_fired()
+            self._store.firing = True
+            yield due, key[_HEAD.size :]
+            self._store.firing = False
         self.next_due = math.inf
+
+    def _drop_fired(self) -> None:
+        """Only now and then, since it moves all the others. The list is empty if no key is left."""
+        del self._keys[: self._next]
+        self._next = 0
 
     def _load(self) -> bool:
         if self._loaded_until != self._end:
-            self._heap = list(islice(self._store.scan_keys(self._loaded_until, self._end, _PAGE), _PAGE))
-            self._waiting = set(self._heap)
-            self._loaded_until = self._heap[-1] + b"\0" if len(self._heap) == _PAGE else self._end
-        return bool(self._heap)
+            self._keys = list(islice(self._store.scan_keys(self._loaded_until, self._end, _PAGE), _PAGE))
+            self._loaded_until = self._keys[-1] + b"\0" if len(self._keys) == _PAGE else self._end
+        return bool(self._keys)

@@ -50,23 +50,23 @@ def test_each_allowance_is_needed(allowance):
 
 JOIN, SESSIONS = stream_join.StreamJoin, sessions.Sessions
 BUGS = [
-    ("stream reduce", tables.aggregate, "> timestamp", "< timestamp"),
+    ("stream reduce", tables.aggregate, "timestamp < before", "timestamp > before"),
     ("table-table outer", tables.join_side, "max(timestamp, found_at)", "timestamp"),
     ("table-table left", tables.join_side, "is not None or keeps_own", "is not None or value is not None"),
     ("tumbling count", time_windows.tumbling, "end <= advance", "end < advance"),
     ("hopping reduce", window_clock.WindowClock.advance, "= time - self._grace", "= time"),
     ("sliding count", sliding_windows.sliding, "(start + size + 1", "(start + size"),
-    ("sliding reduce", sliding_windows._affected_windows, "affected[time + 1] = last", "pass"),
+    ("sliding reduce", sliding_windows._affected_windows, "affected[time + 1] = None, last", "pass"),
     ("session reduce", SESSIONS._near, "end >= time", "end > time"),
     ("session count", SESSIONS.__call__, "(each.start, each.end) != (start, end)", "each.end != end"),
-    ("stream-stream join", JOIN.__call__, "own.after + 1):", "own.after):"),
+    ("stream-stream join", JOIN.process, "own.after + 1):", "own.after):"),
     (
         "stream-stream left",
-        JOIN.__call__,
+        JOIN.process,
         "_close_at(timestamp + own.after + 1",
         "_close_at(timestamp + own.after",
     ),
-    ("stream-stream outer", JOIN.__call__, "other_rows.replace(row_key, _EMITTED + row[1:])", "pass"),
+    ("stream-stream outer", JOIN.process, "other_rows.replace(row_key, _EMITTED + row[1:])", "pass"),
     (
         "stream-stream outer",
         JOIN._emit_unmatched,
