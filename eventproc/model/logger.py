@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import structlog
-
 LOGGER_NAME = "eventproc"
 
 
@@ -32,7 +30,9 @@ class Logger:
 
     def _log(self, level: int, event: str, values: dict[str, object]) -> None:
         with suppress(Exception):
-            if structlog.is_configured():
+            # Whoever has configured it has imported it. Nobody else need wait for that import.
+            is_configured = getattr(sys.modules.get("structlog"), "is_configured", None)
+            if is_configured and is_configured():
                 _to_structlog(level, event, self.bound | values)
             else:
                 with_fields(LOGGER_NAME, level, event, self.bound | values)
@@ -51,6 +51,8 @@ def with_fields(logger_name: str, level: int, event: str, fields: dict[str, Any]
 
 
 def _to_structlog(level: int, event: str, fields: dict[str, Any]) -> None:
+    import structlog
+
     processors = structlog.get_config()["processors"]
     if "exc_info" in fields and any(isinstance(each, structlog.dev.ConsoleRenderer) for each in processors):
         # This renderer, the default, would print each frame's local variables where rich is installed.
