@@ -1,50 +1,34 @@
 """The `eventproc` command. A subcommand is a module with `register(commands)`, listed in `_COMMANDS`."""
 
+import gc
 import re
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib import metadata
+from importlib import import_module, metadata
 
 from eventproc.cli import output
 from eventproc.cli.arguments import Args, Parser, UsageError, without_urls
-from eventproc.cli.commands import (
-    checkpoints,
-    dead_letters,
-    doctor,
-    groups,
-    query,
-    run,
-    schemas,
-    send,
-    serve,
-    sql,
-    status,
-    streams,
-    tail,
-    topics,
-    users,
-)
 from eventproc.model.errors import EventProcError
 from eventproc.model.forks import SignalHandler
 
 _COMMANDS = (
-    run,
-    status,
-    checkpoints,
-    groups,
-    streams,
-    topics,
-    send,
-    tail,
-    query,
-    dead_letters,
-    serve,
-    sql,
-    users,
-    schemas,
-    doctor,
+    "run",
+    "status",
+    "checkpoints",
+    "groups",
+    "streams",
+    "topics",
+    "send",
+    "tail",
+    "query",
+    "dead-letters",
+    "serve",
+    "sql",
+    "users",
+    "schemas",
+    "doctor",
 )
 _FAILED, _USAGE_ERROR = 1, 2
 #: A shell reports death by a signal as this plus its number.
@@ -62,8 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = Args(report_failure=output.note)  # a command may replace it
     try:
         with SignalHandler(_terminate, signal.SIGTERM):
-            _parser().parse_args(words, args)
+            _parser(words).parse_args(words, args)
             args.argv = words
+            if argv is None:  # the process is ours, and no collection need walk its modules, not even at exit
+                gc.freeze()
             return int(args.command(args) or 0)
     except output.ReaderGoneError:
         return _SIGNALLED + _SIGPIPE
@@ -85,12 +71,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _FAILED
 
 
-def _parser() -> Parser:
+def _parser(words: Sequence[str]) -> Parser:
     parser = Parser(prog="eventproc", description="Run and operate processors of partitioned event streams.")
     parser.add_argument("--version", action="version", version=f"eventproc {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        module.register(commands)
+    # Importing every command's module would double the time that most take to start.
+    for name in [word for word in words[:1] if word in _COMMANDS] or _COMMANDS:
+        import_module(f"{__name__}.commands.{name.replace('-', '_')}").register(commands)
     return parser
 
 

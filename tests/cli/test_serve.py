@@ -174,8 +174,16 @@ async def test_a_port_that_is_taken_is_named(cli):
 async def test_without_the_extra_only_serving_fails(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "h2", None)
     assert ".[server]" in await cli.refusal("serve", "--port=0")
-    script = "import sys, eventproc.cli; print({'uvicorn', 'h2', 'starlette', 'httpx'} & set(sys.modules))"
+    script = "import sys, eventproc.cli; eventproc.cli._parser([]); "  # which imports every command
+    script += "print({'uvicorn', 'h2', 'starlette', 'httpx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_command_imports_neither_the_others_nor_structlog(cli):
+    script = "import sys, eventproc.cli; eventproc.cli.main(['users', 'list', '--users=u']); "
+    script += "print([name for name in sys.modules if '.commands.' in name or name == 'structlog'])"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == "['eventproc.cli.commands.users']\n"
 
 
 async def test_users_are_added_replaced_listed_and_removed(cli, typed, monkeypatch):
