@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Hundreds of processes start, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 # These have deadlines to meet and leases to keep, so they run last, one at a time.
 ALONE := tests/core/processor/test_busy_handlers.py tests/core/worker/test_fleet.py \
 	tests/long/chaos/test_chaos.py tests/long/chaos_streams/test_chaos.py
@@ -9,15 +11,15 @@ ALONE := tests/core/processor/test_busy_handlers.py tests/core/worker/test_fleet
 BESIDE := tests/long/simulation tests/release/test_packaging.py tests/query/epl/test_properties.py \
 	tests/core/test_typed_options.py tests/query/sql/test_against_sqlite.py
 
-.PHONY: demo check test compile soak fuzz chaos chaos-postgres chaos-streams parity lint bench docs
+.PHONY: demo check test soak fuzz chaos chaos-postgres chaos-streams parity lint bench docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python samples/demo.py
 
-check: lint compile
+check: lint $(VENV)/.compiled
 	PYTHON_ONLY=1 $(BIN)/python -m pytest -q -rfE -m "not slow and not extra" -n 4 --dist loadfile --no-loadscope-reorder
 
-test: compile
+test: $(VENV)/.compiled
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
@@ -26,10 +28,6 @@ else
 	$(BIN)/python -m pytest -m "not extra" $(ALONE); alone=$$?; \
 	wait $$beside && exit $$alone
 endif
-
-# Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source anew.
-compile: $(VENV)/.dev-installed
-	$(BIN)/python -m compileall -q eventproc checkpoint_stores tests/support
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m tests.long.simulation --seeds 100000 $(ARGS)
@@ -71,6 +69,14 @@ $(VENV)/.installed: setup.cfg setup.py pyproject.toml eventproc/logs/codec/compi
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
+# pip takes a minute over these, and uv a few seconds.
 $(VENV)/.dev-installed: $(VENV)/.installed requirements-dev.txt
-	$(BIN)/python -m pip install --quiet --editable '.[all]' --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet uv==0.14.0
+	$(BIN)/python -m uv pip install --quiet --system-certs --editable '.[all]' --requirement requirements-dev.txt
+	touch $@
+
+# This compiles only what the tests import, and once instead of in each of their processes.
+# The run that follows reports any error.
+$(VENV)/.compiled: $(VENV)/.dev-installed
+	-$(BIN)/python -m pytest --collect-only > /dev/null
 	touch $@

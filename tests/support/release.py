@@ -24,6 +24,7 @@ def _install(directory):
         raise MissingTool(f"commit {RELEASE} is not in this checkout: clone the repository with its history")
     with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
         files.extractall(directory / "source", filter="data")
-    command = [sys.executable, "-m", "pip", "install", "--quiet", "--target", directory / "packages"]
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
+    command += ["--target", directory / "packages"]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     subprocess.run([*command, f"{directory / 'source'}[server,client]"], env=environment, check=True)
