@@ -96,9 +96,9 @@ def secured():
     yield from started(running_secured_broker())
 
 
-@pytest.fixture(scope="module")  # after ten minutes it stops answering, to collect what was deleted
+@pytest.fixture(scope="session")
 def azurite():
-    yield from started(object_stores.running_azurite())
+    yield from started(object_stores.running_azurite(collect_garbage=False))
 
 
 @pytest.fixture(scope="session")

@@ -38,8 +38,8 @@ def _installed(name, program, command):
 
 
 @contextmanager
-def running_azurite(*options):
-    with azurite_server(*options) as server:
+def running_azurite(*options, collect_garbage=True):
+    with azurite_server(*options, collect_garbage=collect_garbage) as server:
         yield server.port
 
 

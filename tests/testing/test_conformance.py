@@ -40,6 +40,7 @@ def test_azurite_and_minio_pass(cloud, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extra  # MinIO takes the same backend through the whole kit
 def test_moto_passes_but_for_the_races():  # it does not make a conditional write atomic
     with moto.mock_aws():
         boto3.client("s3").create_bucket(Bucket="bucket")
