@@ -11,7 +11,7 @@ from aiokafka.admin import NewPartitions
 from eventproc import ConfigurationError, EventData, EventPosition, TopicNotFoundError
 from eventproc.query import Aggregate, QueryApp, QueryEngine, QueryError, QueryLimitError
 from eventproc.query.epl.runtime import journal
-from tests.conftest import on_logs
+from tests.conftest import extra, on_logs
 from tests.support.helpers import until
 from tests.support.query_apps import (
     BY_EVENTS,
@@ -86,7 +86,7 @@ async def test_restarts_change_nothing(bench, manager, monkeypatch, tmp_path, la
     assert seen == len(wanted)
 
 
-@on_logs("local", "kafka")
+@on_logs(extra("local"), "kafka")
 @pytest.mark.parametrize("label", ["batches", "pattern"])
 async def test_a_replay_of_the_past_gives_the_same_answer(bench, manager, label):
     await bench.create(PARTITIONS)

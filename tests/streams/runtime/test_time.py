@@ -13,7 +13,7 @@ from eventproc.logs.partitioner import Partitioner
 from eventproc.streams import JoinWindow, Processor, Serdes, StreamsBuilder, Windows
 from eventproc.streams.operators import window_clock
 from eventproc.streams.runtime.run_context import WorkThread
-from tests.conftest import on_logs
+from tests.conftest import extra, on_logs
 from tests.support.helpers import until
 from tests.support.streams import TEXT, at_rest
 
@@ -118,7 +118,7 @@ async def test_a_run_does_not_end_with_closed_windows_left_after_a_failure(bench
     assert len(await bench.events()) == 200
 
 
-@on_logs("local", "kafka")
+@on_logs(extra("local"), "kafka")
 @pytest.mark.parametrize(("workers", "exactly_once"), [(1, False), (2, True)])
 async def test_a_backlog_makes_no_record_late_behind_a_repartition(bench, manager, workers, exactly_once):
     """Partition 0 is far slower than the others, and the payments need no repartition at all."""
