@@ -23,8 +23,8 @@ from typing import NamedTuple
 from eventproc.model.events import EventData, Origin
 from eventproc.model.timing import clock
 
-#: The memory that the Python objects of one chunk and of one event take, in bytes.
-CHUNK_OVERHEAD, _EVENT_OVERHEAD = 700, 150
+#: The memory that the Python objects of one chunk, one event and one header take, in bytes.
+CHUNK_OVERHEAD, _EVENT_OVERHEAD, HEADER_OVERHEAD = 700, 150, 100
 #: While others wait, a reader that is over its share is compressed this many seconds after its last fetch.
 _COMPRESS_AFTER = 0.5
 #: Its excess is dropped `_DROP_AFTER` seconds after that fetch, or once nothing is taken for `_STUCK_AFTER`.

@@ -36,6 +36,11 @@ def record(offset_delta, time_delta=0, key=None, value=None, headers=()):
     return blob(b"".join(fields + [blob(name) + blob(data) for name, data in headers]))
 
 
+def record_of_headers(offset_delta, count):
+    """Each has an empty name and no value, and so takes two bytes."""
+    return blob(b"\0\0" + varint(offset_delta) + blob(None) * 2 + varint(count) + b"\0\1" * count)
+
+
 def batch(base, records, *, span=None, epoch=0, flags=0, time=0, max_time=0, producer=-1, compression=None):
     number, compress = COMPRESSORS[compression] if compression else (0, bytes)
     last_delta = (span or len(records)) - 1
@@ -117,7 +122,8 @@ class RandomLog:
         else:
             self.aborted.append((producer, first, self.end))
         marker = record(0, key=struct.pack(">hh", 0, commits), value=bytes(6))
-        self._add([marker], 1, flags=TRANSACTIONAL | CONTROL, producer=producer)
+        compression = self._rng.choice([None] * 10 + ["lz4"])
+        self._add([marker], 1, flags=TRANSACTIONAL | CONTROL, producer=producer, compression=compression)
 
     def _add(self, records, span, **options):
         data = batch(self.end, records, span=span, epoch=self._epoch, **options)

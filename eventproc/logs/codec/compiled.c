@@ -17,6 +17,7 @@ enum {
 };
 enum { COMPRESSION = 0x07, APPEND_TIME = 0x08, TRANSACTIONAL = 0x10, CONTROL = 0x20 };
 enum { MAX_VARINT = 10, SHARED_HEADERS = 16, USUAL_BATCH = 16 << 10, MAX_OUTPUT = (1 << 30) - 1 };
+enum { MANY_HEADERS = 1 << 19 };
 
 /* An attribute of an event, and where the events that make_event builds keep it. */
 typedef struct {
@@ -311,13 +312,21 @@ static int in_aborting(int (*function)(PyObject *, PyObject *), Run *run, const 
     return result;
 }
 
+static bool read_marker(Run *run, const uint8_t *batch, const uint8_t *records, Py_ssize_t size) {
+    int32_t count = (int32_t)big32(batch + COUNT_AT);
+    int64_t headers = 0;
+    bool aborts = false;
+    return check_records((Cursor){records, records + size}, count, &headers, &aborts) &&
+           (!aborts || in_aborting(PySet_Discard, run, batch) >= 0);
+}
+
 static bool keep_records(Run *run, const uint8_t *batch, const uint8_t *records, Py_ssize_t size) {
     int32_t count = (int32_t)big32(batch + COUNT_AT);
     int64_t headers = 0;
-    uint8_t *copy;
-    if (!check_records((Cursor){records, records + size}, count, &headers, NULL) ||
-        !(copy = extend(&run->kept, RECORDS_AT + size)))
-        return false;
+    if (!check_records((Cursor){records, records + size}, count, &headers, NULL)) return false;
+    if (headers > MANY_HEADERS && run->records) return fail("it must begin a run"); /* read_run clears this */
+    uint8_t *copy = extend(&run->kept, RECORDS_AT + size);
+    if (!copy) return false;
     memcpy(copy, batch, RECORDS_AT);
     memcpy(copy + RECORDS_AT, records, (size_t)size);
     put_big(copy + LENGTH_AT, 4, RECORDS_AT - EPOCH_AT + size);
@@ -328,15 +337,17 @@ static bool keep_records(Run *run, const uint8_t *batch, const uint8_t *records,
     return true;
 }
 
-static bool keep_batch(Run *run, const uint8_t *batch, Py_ssize_t size) {
+/* Calls read_marker or keep_records with the batch's records, decompressed. */
+static inline bool with_records(bool (*function)(Run *, const uint8_t *, const uint8_t *, Py_ssize_t),
+                                Run *run, const uint8_t *batch, Py_ssize_t size) {
     int compression = batch[ATTRIBUTES_AT + 1] & COMPRESSION;
-    if (!compression) return keep_records(run, batch, batch + RECORDS_AT, size - RECORDS_AT);
+    if (!compression) return function(run, batch, batch + RECORDS_AT, size - RECORDS_AT);
     PyObject *plain =
         PyObject_CallFunction(run->decompress, "iy#", compression, batch + RECORDS_AT, size - RECORDS_AT);
     Py_buffer view;
     bool ok = plain && PyObject_GetBuffer(plain, &view, PyBUF_SIMPLE) == 0;
     if (ok) {
-        ok = view.len ? keep_records(run, batch, view.buf, view.len) : damaged();
+        ok = view.len ? function(run, batch, view.buf, view.len) : damaged();
         PyBuffer_Release(&view);
     }
     Py_XDECREF(plain);
@@ -353,15 +364,11 @@ static bool add_batch(Run *run, const uint8_t *batch, Py_ssize_t size) {
         return fail("its offsets are out of range");
     if (!begin_aborted(run, base)) return false;
     int64_t next_offset = base + last_delta + 1;
-    if (flags & CONTROL) {
-        int64_t headers = 0;
-        bool aborts = false;
-        if (!check_records((Cursor){batch + RECORDS_AT, batch + size}, count, &headers, &aborts) ||
-            (aborts && in_aborting(PySet_Discard, run, batch) < 0))
-            return false;
+    if (count && flags & CONTROL) {
+        if (!with_records(read_marker, run, batch, size)) return false;
     } else if (count && next_offset > run->next_offset) {
         int is_aborted = flags & TRANSACTIONAL ? in_aborting(PySet_Contains, run, batch) : 0;
-        if (is_aborted < 0 || (!is_aborted && !keep_batch(run, batch, size))) return false;
+        if (is_aborted < 0 || (!is_aborted && !with_records(keep_records, run, batch, size))) return false;
     }
     if (base > run->next_offset || count <= last_delta) run->gap_before = next_offset;
     run->next_offset = Py_MAX(run->next_offset, next_offset);

@@ -11,7 +11,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.util import calc_crc32c
 
 from eventproc.logs.codec import layout
-from eventproc.logs.codec.records import Records, parse_records
+from eventproc.logs.codec.records import Records, most_headers, parse_records
 from eventproc.model.events import EventData
 
 try:  # uses the CPU's CRC instruction. Without this extension, aiokafka's lookup table is faster
@@ -22,6 +22,8 @@ except ImportError:
 __all__ = ["Records", "by_partition", "encode_batch", "murmur2", "partitions", "read_run"]
 
 _ABORT_KEY = b"\x00\x00"  # follows the version in a control record's key
+#: A header takes two bytes or more, so only a large batch can have a record with more than many.
+_MANY_HEADERS, _LARGE_BATCH = 1 << 19, 1 << 20
 #: Hashing in Python costs more than all the rest of a send, so this many short keys are remembered.
 _MAX_KEYS, _MAX_KEY = 1 << 16, 64
 _SEED, _MIX, _32_BITS = 0x9747B28C, 0x5BD1E995, 0xFFFFFFFF
@@ -40,7 +42,8 @@ def read_run(
 
     The run ends once it has `max_bytes`, and before a batch that is cut off, has another leader epoch or an
     older format, repeats offsets or is damaged. Only the first batch's damage raises an error, so that the
-    events before a damaged batch are read.
+    events before a damaged batch are read. For the same reason, it ends before a batch that has a record with
+    over half a million headers, which the caller may refuse.
 
     `aborted` has the producer id and first offset of each aborted transaction, the earliest last. Producers
     move from there to `aborting` as their transactions begin, and leave it at their abort markers.
@@ -49,13 +52,14 @@ def read_run(
         - The run: its batches, decompressed.
         - Where the last batch that was read begins and ends in `data`, or `at` twice if there is none.
         - The offset to fetch next, and the leader epoch.
-        - The run's number of records, and the most headers in one. This codec does not look, and says 0.
+        - The run's number of records, and the most headers in one. To save time, this codec looks only at
+          the run's first record, and at the records of batches over 1 MiB.
         - The timestamp of the run's last batch, or -1.
         - The offset after the last batch that shows a gap in the offsets, or 0.
     """
     kept: list[bytes] = []
     last = at
-    size = records = gap_before = 0
+    size = records = headers = gap_before = 0
     run_epoch = timestamp = -1
     while at + layout.FRAME.size <= len(data) and (at == last or size < max_bytes):
         end = at + layout.FRAME.size + layout.FRAME.unpack_from(data, at)[1]
@@ -76,18 +80,20 @@ def read_run(
             while aborted and aborted[-1][1] <= base:
                 aborting.add(aborted.pop()[0])
             next_offset = base + last_delta + 1
-            if flags & layout.CONTROL:
-                # Compaction can leave a control batch with no record in it.
-                if [each for each in parse_records(batch) if (each.key or b"")[2:4] == _ABORT_KEY]:
+            if not count:  # compaction can leave a batch with no record in it
+                pass
+            elif flags & layout.CONTROL:
+                markers = parse_records(_decompressed(batch, flags, decompress))
+                if [each for each in markers if (each.key or b"")[2:4] == _ABORT_KEY]:
                     aborting.discard(producer)
-            elif (
-                count
-                and next_offset > from_offset
-                and not (flags & layout.TRANSACTIONAL and producer in aborting)
-            ):
-                if compression := flags & layout.COMPRESSION:
-                    plain = decompress(compression, batch[layout.RECORDS_AT :])
-                    batch = layout.uncompressed_batch(batch, plain)
+            elif next_offset > from_offset and not (flags & layout.TRANSACTIONAL and producer in aborting):
+                if flags & layout.COMPRESSION:
+                    batch = _decompressed(batch, flags, decompress)
+                if len(batch) > _LARGE_BATCH or not kept:
+                    most = most_headers(batch, count if len(batch) > _LARGE_BATCH else 1)
+                    if most > _MANY_HEADERS and kept:
+                        break
+                    headers = max(headers, most)
                 kept.append(batch)
                 size, records = size + len(batch), records + count
                 timestamp = max_time if flags & layout.APPEND_TIME else first_time
@@ -100,7 +106,13 @@ def read_run(
         if next_offset > from_offset:
             from_offset = next_offset
         last, at, run_epoch = at, end, epoch
-    return b"".join(kept), last, at, from_offset, run_epoch, records, 0, timestamp, gap_before
+    return b"".join(kept), last, at, from_offset, run_epoch, records, headers, timestamp, gap_before
+
+
+def _decompressed(batch: bytes, flags: int, decompress: Callable[[int, bytes], bytes | memoryview]) -> bytes:
+    if compression := flags & layout.COMPRESSION:
+        return layout.uncompressed_batch(batch, decompress(compression, batch[layout.RECORDS_AT :]))
+    return batch
 
 
 def encode_batch(

@@ -5,8 +5,9 @@ from itertools import chain, dropwhile, islice
 from typing import Any, NamedTuple
 
 from aiokafka.record.default_records import DefaultRecordBatch
+from aiokafka.record.util import decode_varint
 
-from eventproc.logs.buffers import PartitionReader
+from eventproc.logs.buffers import HEADER_OVERHEAD, PartitionReader
 from eventproc.logs.codec import layout
 from eventproc.model.events import EventData, RawHeaders, make_event, make_lean_event
 
@@ -17,6 +18,8 @@ MAX_PINNED = 16 << 20
 _LEAN_FROM, _MAX_LEAN = 2048, 4096
 #: The memory that each lean event of a run takes once any one's timestamp or headers are read.
 _DETAILS_BYTES = 250
+#: A smaller record has too few headers to be worth counting.
+_LARGE_RECORD = 4096
 _MAX_VARINT_BITS = 70
 _DAMAGED = "its records do not match their lengths"
 
@@ -42,7 +45,7 @@ class Records:
 
     def _open(self) -> Iterator[Any]:
         reader, run = self._reader, self._run
-        size = len(run) + _DETAILS_BYTES * self._count
+        size = len(run) + (_DETAILS_BYTES + HEADER_OVERHEAD * most_headers(run, 1)) * self._count
         if (
             not reader.wants_details
             and _LEAN_FROM <= len(run) <= self._count * _MAX_LEAN
@@ -108,6 +111,25 @@ class _Details:
 
     def _all(self, parse: Callable[[bytes], Iterable[Any]]) -> dict[int, tuple[int, RawHeaders]]:
         return {r.offset: (r.timestamp, r.headers) for r in _all_records(self._run, parse)}
+
+
+def most_headers(batch: bytes, count: int) -> int:
+    """Of the first record, and the large ones among the first `count`. It leaves damage to the parsers."""
+    at, most = layout.RECORDS_AT, 0
+    for index in range(count):
+        if at >= len(batch):  # aiokafka's decode_varint does not check
+            break
+        length, field = decode_varint(batch, at)
+        at = field + max(length, 0)
+        if length > _LARGE_RECORD or not index:
+            # The attributes, the timestamp, the offset, the key and the value come before the number.
+            for has_bytes in False, False, False, True, True, False:
+                if field >= min(at, len(batch)):
+                    return most
+                number, field = decode_varint(batch, field)
+                field += max(number, 0) if has_bytes else 0
+            most = max(most, min(number, length // 2))
+    return most
 
 
 class Record(NamedTuple):

@@ -14,7 +14,7 @@ import cramjam
 from aiokafka.record.legacy_records import LegacyRecordBatch
 from aiokafka.record.util import decode_varint
 
-from eventproc.logs.buffers import CHUNK_OVERHEAD, Chunk, PartitionReader
+from eventproc.logs.buffers import CHUNK_OVERHEAD, HEADER_OVERHEAD, Chunk, PartitionReader
 from eventproc.logs.codec import codec, layout
 from eventproc.logs.kafka.decompression import MIN_LIMIT, TooLargeError, decompress
 from eventproc.model.errors import LogError
@@ -24,8 +24,6 @@ from eventproc.model.events import EventData, Origin, make_event
 _RUN_BYTES = 128 << 10
 #: Compressing a smaller run would save too little.
 _MIN_COMPRESSIBLE = 4096
-#: The memory that the Python objects of one header take.
-_HEADER_BYTES = 100
 #: In a message from before Kafka 0.11: where its attributes are, and where its key begins in each version.
 _OLD_ATTRIBUTES_AT, _OLD_KEY_AT = 17, (18, 26)
 
@@ -52,10 +50,14 @@ def decode_batches(
             else:
                 chunk, last, end = _next_chunk(reader, data, at, upcoming, aborting, limit)
         except TooLargeError:
-            reader.fail(_too_large(reader.origin, base_offset, limit))
+            reader.fail(_too_large(reader.origin, data[at:end], limit))
             break
+        except (MemoryError, OSError) as error:  # mmap raises the second
+            raise LogError(
+                f"there is no memory left to read the batch at {_place(reader.origin, base_offset)}"
+            ) from error
         except Exception as error:
-            raise _corrupt(reader.origin, base_offset, error) from error
+            raise _corrupt(f"the batch at {_place(reader.origin, base_offset)}", error) from error
         if chunk.next_offset > reader.fetch_offset:
             reader.put(chunk)
         reader.batch_bytes, at = end - last, end
@@ -76,7 +78,7 @@ def _next_chunk(
     batches, last, end, next_offset, epoch, count, headers, timestamp, gap_before = codec.read_run(
         data, at, from_offset, max_bytes, upcoming, aborting, partial(decompress, limit)
     )
-    if headers * _HEADER_BYTES > limit:
+    if headers * HEADER_OVERHEAD > limit:
         raise TooLargeError
     reader.note_gap(gap_before)
     run = _Run(reader, batches, count, from_offset)
@@ -84,7 +86,7 @@ def _next_chunk(
         run.take,
         next_offset,
         len(batches) + CHUNK_OVERHEAD,
-        len(batches) // max(1, count) + headers * _HEADER_BYTES,
+        len(batches) // max(1, count) + headers * HEADER_OVERHEAD,
         epoch if epoch >= 0 else None,
         run.compress if len(batches) >= _MIN_COMPRESSIBLE else None,
         timestamp,
@@ -104,7 +106,8 @@ class _Run:
         try:
             events = self._records.take(n)
         except ValueError as error:
-            raise _corrupt(self._reader.origin, self._from_offset, error) from error
+            place = _place(self._reader.origin, self._from_offset)
+            raise _corrupt(f"a batch at or after {place}", error) from error
         if events:
             self._from_offset = events[-1].offset + 1
         return events
@@ -209,16 +212,20 @@ def _old_chunk(reader: PartitionReader, message: bytes, limit: int) -> Chunk:
     return Chunk(lambda n: list(islice(remaining, n)), events[-1].offset + 1, size, size // len(events))
 
 
-def _corrupt(origin: Origin, offset: int, cause: Exception) -> LogError:
-    return LogError(
-        f"the batch at offset {offset} of topic {origin.topic!r} partition {origin.partition_id} "
-        f"is corrupt ({cause}); check the broker's disk and the network"
-    )
+def _place(origin: Origin, offset: int) -> str:
+    return f"offset {offset} of topic {origin.topic!r} partition {origin.partition_id}"
 
 
-def _too_large(origin: Origin, offset: int, limit: int) -> LogError:
+def _corrupt(batch: str, cause: Exception) -> LogError:
+    return LogError(f"{batch} is corrupt ({cause}); check the broker's disk and the network")
+
+
+def _too_large(origin: Origin, batch: bytes | memoryview, limit: int) -> LogError:
+    offset = layout.FRAME.unpack_from(batch)[0]
+    # An old message set has the offset of its last message.
+    last_delta = layout.HEADER.unpack_from(batch)[4] if batch[layout.MAGIC_AT] == 2 else 0
     return LogError(
-        f"the batch at offset {offset} of topic {origin.topic!r} partition {origin.partition_id} takes more "
-        f"than {limit / 2**20:,.0f} MiB in memory: raise max_buffered_bytes to read it, or "
-        "reset the checkpoint to a later offset"
+        f"the batch at {_place(origin, offset)} takes more than {limit / 2**20:,.0f} MiB in memory. To read "
+        "it, raise max_buffered_bytes, which for the eventproc command and a query server is the variable "
+        f"EVENTPROC_MAX_BUFFERED_BYTES. To skip its events, start at offset {offset + last_delta + 1}"
     )

@@ -12,6 +12,8 @@ import zstandard
 MIN_LIMIT = 64 << 20
 #: Nearly every batch fits a buffer of this size, which each thread keeps.
 _USUAL_BYTES = 1 << 20
+#: Other batches get one this many times as large, until they fit. The limit may be more than can be mapped.
+_GROWTH = 16
 #: Java's snappy puts this and two version numbers before its blocks, and a length before each.
 _SNAPPY_MAGIC, _SNAPPY_BLOCKS_AT = b"\x82SNAPPY\x00", 16
 #: What cramjam says when its output does not fit.
@@ -51,7 +53,7 @@ def decompress(limit: int, compression: int, data: bytes) -> memoryview:
                 raise ValueError(str(error)) from None
         if len(buffer) >= limit:
             raise TooLargeError
-        buffer = _mapped(limit)
+        buffer = _mapped(min(limit, _GROWTH * len(buffer)))
 
 
 def _zstd_into(data: bytes, buffer: memoryview) -> int:

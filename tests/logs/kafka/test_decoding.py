@@ -14,7 +14,7 @@ from aiokafka.record.util import calc_crc32c
 from eventproc import EventData, LogError
 from eventproc.logs.buffers import Buffers
 from eventproc.logs.codec import records
-from eventproc.logs.kafka import decoding
+from eventproc.logs.kafka import decoding, decompression
 from eventproc.logs.kafka.decoding import decode_batches
 from tests.conftest import codec_named
 from tests.support import batches
@@ -186,12 +186,25 @@ def test_a_batch_may_decompress_to_the_budget_and_no_further(compression, size, 
         assert "raise max_buffered_bytes" in str(reader.failure)
 
 
+def test_a_budget_that_is_larger_than_memory_still_reads_large_batches():
+    large = batches.batch(0, [batches.record(0, value=bytes(2_000_000))], compression="zstd")
+    decode_batches(reader := reader_at(budget=1 << 60), large, [])
+    assert [len(event.body) for event in reader.take(10)] == [2_000_000]
+
+
+def test_a_lack_of_memory_is_not_called_corruption(monkeypatch):
+    monkeypatch.setattr(decompression, "_GROWTH", 1 << 40)
+    large = batches.batch(0, [batches.record(0, value=bytes(2_000_000))], compression="zstd")
+    with pytest.raises(LogError, match="no memory left to read the batch at offset 0 of topic 't'"):
+        decode_batches(reader_at(budget=1 << 60), large, [])
+
+
 def test_an_old_message_set_has_the_same_limit(monkeypatch):
     monkeypatch.setattr(decoding, "MIN_LIMIT", 1 << 20)
     builder = LegacyRecordBatchBuilder(1, 1, 1 << 30)
     builder.append(0, 1000, None, bytes(2_000_000))
     decode_batches(reader := reader_at(), bytes(builder.build()), [])
-    assert "takes more than 1 MiB" in str(reader.failure)
+    assert "takes more than 1 MiB" in str(reader.failure) and "start at offset 1" in str(reader.failure)
 
 
 @pytest.mark.parametrize("compression", batches.COMPRESSORS)
@@ -204,11 +217,22 @@ def test_compressed_data_that_is_cut_short_is_corrupt(compression):
         raise reader.failure
 
 
-@pytest.mark.parametrize("codec", ["compiled"], indirect=True)
-def test_headers_count_against_the_budget(monkeypatch):
-    monkeypatch.setattr(decoding, "MIN_LIMIT", 1 << 20)
-    many = [batches.record(n, headers=[(b"", None)] * 2000) for n in range(50)]
-    too_many = batches.batch(50, [batches.record(0, headers=[(b"", None)] * 20_000)])
-    decode_batches(reader := reader_at(), batches.batch(0, many) + too_many, [])
+def test_headers_count_against_the_budget():
+    many = [batches.record_of_headers(n, 2000) for n in range(50)]
+    decode_batches(reader := reader_at(), batches.batch(0, many), [])
     assert 1 < len(reader.take(50)) < 5
-    assert "offset 50 of topic 't' partition 0 takes more than 1 MiB" in str(reader.failure)
+
+
+def test_a_record_whose_headers_exceed_the_limit_stops_the_reader_at_its_own_batch():
+    too_many = batches.batch(3, [batches.record(0), batches.record_of_headers(1, 700_000)])
+    decode_batches(reader := reader_at(), b"".join(one_by_one(3)) + too_many, [])
+    assert [event.offset for event in reader.take(10)] == [0, 1, 2]
+    assert "offset 3 of topic 't' partition 0 takes more than 64 MiB" in str(reader.failure)
+    assert "start at offset 5" in str(reader.failure)
+
+
+@pytest.mark.parametrize("codec", ["python"], indirect=True)
+def test_events_with_many_headers_are_not_lean_since_one_look_would_build_all_of_them():
+    many = [batches.record_of_headers(n, 2000) for n in range(100)]
+    decode_batches(reader := reader_at(), batches.batch(0, many), [])
+    assert reader.take(1) and reader.buffers.pinned == 0
