@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from eventproc.cli.arguments import Args, UsageError, required_url, setting
 from eventproc.core.client.io_thread import IOThread
-from eventproc.core.processor.environment import DEFAULT_PREFIX, Environment
+from eventproc.core.processor.environment import DEFAULT_PREFIX, Environment, buffer_bytes
 from eventproc.logs import open_log
 from eventproc.logs.base import Log, OffsetRange, offset_range
 from eventproc.logs.buffers import PartitionReader, wait_for_event
@@ -93,7 +93,8 @@ def opened_log(args: Args, topic: str | None, **options: object) -> Iterator[Log
     settings = parse_connection(
         required_url(args, "log"), topic or topic_in_url(args) or "any", connection_options(args) | options
     )
-    io = IOThread(lambda: open_log(settings, _BUFFER_BYTES))
+    budget = buffer_bytes(_BUFFER_BYTES)
+    io = IOThread(lambda: open_log(settings, budget))
     try:
         yield LogAccess(io)
     finally:

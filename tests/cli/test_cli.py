@@ -254,6 +254,21 @@ async def test_send_accounts_for_the_batch_under_way(cli, client, topic, monkeyp
         assert status == 143 and count >= 512 and "may" not in said
 
 
+@on_logs("kafka")
+async def test_the_advice_for_too_large_a_batch_works_for_tail(cli, client, url, topic, monkeypatch):
+    monkeypatch.setattr("eventproc.logs.kafka.decoding.MIN_LIMIT", 1 << 20)
+    monkeypatch.setattr("eventproc.cli.log_access._BUFFER_BYTES", 1 << 20)
+    await client.create_topic()
+    async with EventHubClient(url, topic, compression="zstd") as compressing:
+        await compressing.send([EventData("x" * 2_000_000), EventData("next")])
+    tail = "tail", "--topic", topic, "--no-follow"
+    said = await cli.refusal(*tail)
+    assert "EVENTPROC_MAX_BUFFERED_BYTES" in said and "start at offset 1" in said
+    assert [each["body"] for each in (await cli(*tail, "--from", 1)).values] == ["next"]
+    monkeypatch.setenv("EVENTPROC_MAX_BUFFERED_BYTES", "3Mi")
+    assert [len(each["body"]) for each in (await cli(*tail)).values] == [2_000_000, 4]
+
+
 @on_logs("local", "kafka")
 async def test_tail_loses_nothing_and_prints_no_control_character(cli, client, topic):
     await client.create_topic()

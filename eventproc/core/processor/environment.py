@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from eventproc.coordination.store import PartitionManager
 from eventproc.core.processor.settings import ProcessorOptions
@@ -136,6 +136,13 @@ _OTHER_NAMES = {
     "batch_size": "batch_max_size",
 }
 _ALIKE = 0.8
+
+
+def buffer_bytes(at_least: int) -> int:
+    """For commands and query servers, which have no `max_buffered_bytes` to read a huge batch with."""
+    name = f"{DEFAULT_PREFIX}MAX_BUFFERED_BYTES"
+    value = _cleaned("max_buffered_bytes", os.environ.get(name, ""))
+    return max(at_least, cast(int, text.size(name, value))) if value else at_least
 
 
 class Environment:

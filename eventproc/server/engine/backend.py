@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from eventproc.core.processor.environment import buffer_bytes
 from eventproc.core.worker.producer import Producer
 from eventproc.logs import open_log
 from eventproc.logs.base import Retention, Sieve
@@ -45,9 +46,10 @@ class Backend:
         # Connection settings must name a topic, although one log serves all topics.
         endpoint = parse_endpoint(settings.log, has_credential="credential" in settings.options)
         topic = None if endpoint.topic else "any"
-        self.log = open_log(parse_connection(settings.log, topic, settings.options), _BUFFER_BYTES)
+        connection = parse_connection(settings.log, topic, settings.options)
+        self.log = open_log(connection, buffer_bytes(_BUFFER_BYTES))
         # Slow queries with a backlog can hold all of a log's buffers for seconds.
-        self._search_log = open_log(self.log.settings, _SEARCH_BYTES)
+        self._search_log = open_log(self.log.settings, buffer_bytes(_SEARCH_BYTES))
         self.store = CatalogStore(settings.manager)
         self.commands = CommandLog(self.store)
         self.logger = Logger({})

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 from eventproc.coordination.lease_thread import LeaseThread
 from eventproc.coordination.records import Keys
+from eventproc.core.processor.environment import buffer_bytes
 from eventproc.core.worker.host import WorkerHost
 from eventproc.logs import open_log
 from eventproc.server.engine.backend import Backend
@@ -21,7 +22,7 @@ async def hosting(backend: Backend, interval: float) -> AsyncIterator[WorkerHost
     """The log is not the backend's, so that push queries do not take the buffers of persistent ones."""
     groups = Keys(GROUP_TOPIC, INTERNAL_PREFIX).root.removesuffix("/")
     leases = LeaseThread.for_host(backend.settings.manager, backend.server_id, groups, interval)
-    log = open_log(backend.log.settings, _BUFFER_BYTES)
+    log = open_log(backend.log.settings, buffer_bytes(_BUFFER_BYTES))
     try:
         yield WorkerHost(
             backend.server_id, log, leases, lambda: WorkThread(backend.turns.share(is_brief=False))
