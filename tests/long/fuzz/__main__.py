@@ -11,7 +11,7 @@ from pathlib import Path
 
 from eventproc.logs.codec import python
 from tests import ROOT
-from tests.long.fuzz import leaks, trials
+from tests.long.fuzz import allocations, leaks, trials
 
 SOURCE = ROOT / "eventproc/logs/codec/compiled.c"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
@@ -37,9 +37,12 @@ def fuzz(library, seeds):
     damaged = sum(trials.compare(python, compiled, seed) for seed in seeds)
     print(f"  the codecs agree on {len(seeds):,} seeds, of which they refuse {damaged:,} as damaged")
     soak = seeds[: len(seeds) // 5]
-    kept_bytes, references = leaks.growth(compiled, soak)
-    print(f"  after {len(soak):,} more, {kept_bytes:,} bytes and {references} references are left over")
-    return not leaks.is_noise(kept_bytes, references)
+    for name, use in ("more", leaks.use), ("with failing allocations", allocations.check):
+        kept_bytes, references = leaks.growth(compiled, soak, use)
+        print(f"  after {len(soak):,} {name}, {kept_bytes:,} bytes and {references} references are left over")
+        if not leaks.is_noise(kept_bytes, references):
+            return 1
+    return 0
 
 
 def main():

@@ -8,6 +8,7 @@ from contextlib import suppress
 from eventproc.model.events import make_event
 from tests.long.fuzz import trials
 
+_clear_caches = getattr(sys, "_clear_internal_caches", sys._clear_type_cache)
 #: Each is refused at another point of the encoding.
 WRONG_EVENTS = [
     object(),
@@ -21,11 +22,9 @@ WRONG_EVENTS = [
 ]
 
 
-def inputs(seed):
-    return trials.reply(seed), trials.outgoing(seed), WRONG_EVENTS[seed % len(WRONG_EVENTS)]
-
-
-def use(codec, reply, outgoing, wrong_event):
+def use(codec, seed):
+    reply, outgoing = trials.reply(seed), trials.outgoing(seed)
+    wrong_event = WRONG_EVENTS[seed % len(WRONG_EVENTS)]
     trials.read(codec, *reply, 1 << 20)
     trials.read_unchecked(codec, reply[0])
     codec.encode_batch(*outgoing)
@@ -38,13 +37,14 @@ def use(codec, reply, outgoing, wrong_event):
         codec.encode_batch([([wrong_event], 0, 0)], *outgoing[1:])
 
 
-def growth(codec, seeds):
+def growth(codec, seeds, use=use):
     """The bytes that stay allocated, and the references to shared objects that are gained or lost."""
 
     def state(seeds):
         for seed in seeds:
-            use(codec, *inputs(seed))  # new inputs, so that a leaked reference to one keeps memory
+            use(codec, seed)  # new inputs, so that a leaked reference to one keeps memory
         gc.collect()
+        _clear_caches()  # they keep the names that C code has looked up
         return tracemalloc.get_traced_memory()[0], list(map(sys.getrefcount, shared))
 
     shared = [None, (), b"", make_event, trials.READER.origin, *WRONG_EVENTS]

@@ -12,6 +12,7 @@ from eventproc.model.events import make_event
 from tests.support import batches
 
 READER = Buffers(1 << 20).open("t", 0, 0, asyncio.Event())
+DECOMPRESS = partial(decompress, 2 << 20)
 _EXTREMES = [0, 1, -1, -2, 127, 2**31 - 1, 2**31, -(2**31), 2**32, 2**62, 2**63 - 1, -(2**63)]
 #: Where a header's numbers are, and their sizes.
 _NUMBERS = [(0, 8), (8, 4), (12, 4), (16, 1), (22, 1), (23, 4), (27, 8), (35, 8), (43, 8), (57, 4)]
@@ -22,7 +23,7 @@ def damaged(rng, batch):
     data = bytearray(batch)
     for _ in range(rng.choice([1, 1, 2, 5])):
         at = rng.randint(61, max(61, len(data) - 1))
-        match rng.randrange(7):
+        match rng.randrange(8):
             case 0:
                 at, size = rng.choice(_NUMBERS)
                 data[at : at + size] = (rng.choice(_EXTREMES) % 256**size).to_bytes(size)
@@ -34,6 +35,9 @@ def damaged(rng, batch):
                 del data[at : at + rng.choice([1, 3, 1000])]
             case 4:
                 del data[rng.randint(21, len(data)) :]
+            case 5:  # a marker whose key may be too short to have a type
+                marker = batches.record(0, key=bytes(rng.randrange(5)), value=rng.choice([None, b""]))
+                data[22:23], data[57:] = b"\x30", (1).to_bytes(4) + marker
             case _:
                 data[at : at + 1] = rng.randbytes(1)
     return batches.sealed(data) if rng.random() < 0.9 else bytes(data)
@@ -52,19 +56,19 @@ def reply(seed):
     return joined, aborted, max(0, log.end - rng.choice([3, 1000]))
 
 
-def read(codec, data, aborted, offset, max_bytes):
+def read(codec, data, aborted, offset, max_bytes, decompress=DECOMPRESS):
     """Each run with its events, and "damaged" at the end if the codec refuses a batch."""
     found, at, aborted, aborting = [], 0, list(aborted), set()
     try:
         while True:
-            run = codec.read_run(data, at, offset, max_bytes, aborted, aborting, partial(decompress, 2 << 20))
+            run = codec.read_run(data, at, offset, max_bytes, aborted, aborting, decompress)
             kept, _, end, next_offset, _, count, _, _, _ = run
             if end == at:
                 return found
             records, events = codec.Records(kept, count, offset, READER), []
             while more := records.take(3):
                 events += map(batches.fields, more)
-            found.append((run[:6], run[7:], events))  # without the number of headers
+            found.append((run[:6], run[7:], sorted(aborting), events))  # not the number of headers
             at, offset = end, next_offset
     except (ValueError, TooLargeError):
         return [*found, "damaged"]
