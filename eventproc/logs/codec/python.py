@@ -22,7 +22,7 @@ except ImportError:
 __all__ = ["Records", "by_partition", "encode_batch", "murmur2", "partitions", "read_run"]
 
 _ABORT_KEY = b"\x00\x00"  # follows the version in a control record's key
-#: A header takes two bytes or more, so only a large batch can have a record with more than many.
+#: A header takes two bytes or more, so only a large batch can have a record with this many.
 _MANY_HEADERS, _LARGE_BATCH = 1 << 19, 1 << 20
 #: Hashing in Python costs more than all the rest of a send, so this many short keys are remembered.
 _MAX_KEYS, _MAX_KEY = 1 << 16, 64
