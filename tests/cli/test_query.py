@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -331,11 +332,13 @@ async def test_a_stream_that_was_closed_from_the_start_is_named(cli, monkeypatch
 
 
 @pytest.mark.parametrize("source", ["file", "topic"])
-async def test_max_state_stops_it_and_names_the_flag(cli, hits, source):
+@pytest.mark.parametrize(("flag", "low", "high"), [("--max-state", 3, 100), ("--max-state-bytes", 400, 9999)])
+async def test_a_limit_on_state_stops_it_and_names_the_flag(cli, hits, source, flag, low, high):
     words = [written(*({"n": n} for n in range(5)))] if source == "file" else [hits, "--no-follow"]
     text = "SELECT MEDIAN(n) AS n FROM hits.win:keepall()"
-    assert "command line: --max-state" in (await cli("query", text, *words, "--max-state=3", status=1)).err
-    assert column(await cli("query", text, *words, "--max-state=100"))[-1] == 2
+    error = (await cli("query", text, *words, f"{flag}={low}", status=1)).err
+    assert re.search(r"command line: ([\w-]+)", error)[1] == flag
+    assert column(await cli("query", text, *words, f"{flag}={high}"))[-1] == 2
 
 
 @on_logs("local", "kafka")
