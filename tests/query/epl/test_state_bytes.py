@@ -2,6 +2,7 @@
 
 import gc
 import json
+import tracemalloc
 import weakref
 
 import pytest
@@ -10,6 +11,9 @@ from eventproc.query import QueryLimitError
 from eventproc.query.common.encoding import pack
 from eventproc.query.epl.machine import memory
 from eventproc.query.epl.runtime import shard
+from eventproc.query.epl.runtime.journal import Journal
+from eventproc.streams.state.file import StateFile
+from eventproc.streams.state.store import CacheBudget, Store
 from tests.query.epl.naive.events import Wait
 from tests.support.helpers import until
 from tests.support.machines import Running
@@ -112,15 +116,35 @@ def test_an_engine_stops_that_query_alone(select):
     assert engine.fetch("other") == [(0, {"c": 50})]
 
 
-def test_a_discarded_machine_is_freed_as_others_grow():
+@pytest.mark.parametrize(("held", "coming"), [(1 << 30, 0), (0, 1 << 30)])
+def test_a_discarded_machine_is_freed_as_others_grow(held, coming):
     discarded, growing = weakref.ref(Running(KEEPING[0]).machine), memory.Memory()
     gc.disable()
     try:
-        growing.hold(1 << 30)
-        growing.collect_garbage()
+        growing.hold(held)
+        growing.collect_garbage(coming)
         assert discarded() is None
     finally:
         gc.enable()
+
+
+def test_a_restore_holds_one_copy_beside_the_state():
+    state, sizes = [f"{n:100000}" for n in range(300)], []
+    journal = Journal(store := Store((file := StateFile()).table("t"), CacheBudget(1 << 20)))
+    journal.snapshot(state, ())
+    for each in state:
+        journal.add(each)
+    store.seal()
+    store.committed({})
+    tracemalloc.start()
+    try:
+        restored, entries = Journal(store).restore(sizes.append)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert restored == state and list(entries) == list(enumerate(state))
+    assert sizes == [len(pack([0, state]))] and peak < 2.3 * sizes[0]
+    file.close()
 
 
 async def test_the_error_at_the_limit_does_not_keep_the_state(bench, manager, errors):

@@ -14,7 +14,7 @@ from eventproc.query.common.errors import QueryLimitError
 #: The bytes of an entry apart from its values: of a row in one view, of a group, or of one of its aggregates.
 ENTRY = 150
 #: Discarded machines are freed each time that all the machines of a process have grown by this many bytes.
-_COLLECT_EVERY = 256 << 20
+_COLLECT_EVERY = 128 << 20
 
 
 class Memory:
@@ -41,14 +41,15 @@ class Memory:
                 setting="max_state_bytes",
             )
 
-    def collect_garbage(self) -> None:
+    def collect_garbage(self, more: int = 0) -> None:
         """A machine has reference cycles, and Python's collector counts objects and not bytes.
 
         So a query that is restored again and again would otherwise leave a copy of its state each time.
+        `more` is the bytes that are about to be loaded.
         """
-        if self.held > self._peak:
-            Memory._uncollected += self.held - self._peak
-            self._peak = self.held
+        if (size := self.held + more) > self._peak:
+            Memory._uncollected += size - self._peak
+            self._peak = size
             if Memory._uncollected > _COLLECT_EVERY:
                 Memory._uncollected = 0
                 gc.collect()

@@ -4,14 +4,15 @@ So no part of a machine has to track its changes. A snapshot is due once a repla
 bytes as the last snapshot had, which keeps both writing and replay in proportion to the state.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
 from typing import Any
 
 from eventproc.query.common.encoding import pack, unpack
 from eventproc.streams.state.store import Store
 
 _SNAPSHOT, _ENTRY, _END = b"s", b"t", b"u"
-_CHUNK = 400_000
+_CHUNK, _PAGE = 400_000, 16
 _MIN_BETWEEN = 256 << 10
 #: The fixed cost of replaying an entry, in bytes.
 _OVERHEAD = 200
@@ -25,12 +26,19 @@ class Journal:
         #: The numbers of all the entries that are stored.
         self._stored: list[int] = []
 
-    def restore(self) -> tuple[Any, Iterator[tuple[int, Any]]]:
-        """Return the last snapshot or None, and the entries after it, each with its number."""
-        chunks = [chunk for _, chunk in self._store.scan(_SNAPSHOT, _ENTRY)]
-        self._chunks, self._snapshot_bytes = len(chunks), sum(map(len, chunks))
-        first, state = unpack(b"".join(chunks)) if chunks else (0, None)
-        self._stored = [int.from_bytes(key[1:]) for key, _ in self._store.scan(_ENTRY, _END)]
+    def restore(self, make_room: Callable[[int], None]) -> tuple[Any, Iterator[tuple[int, Any]]]:
+        """Return the last snapshot or None, and the entries after it, each with its number.
+
+        `make_room` gets the snapshot's size before it is decoded.
+        """
+        self._stored = [int.from_bytes(key[1:]) for key, _ in self._scan(_ENTRY, _END)]
+        data = bytearray()
+        for _, chunk in self._scan(_SNAPSHOT, _ENTRY):
+            data += chunk
+            self._chunks += 1
+        self._snapshot_bytes = len(data)
+        make_room(len(data))
+        first, state = unpack(data) if data else (0, None)
         later = [number for number in self._stored if number >= first]
         self._next = later[-1] + 1 if later else first
         return state, ((number, self.entry(number)) for number in later)
@@ -64,6 +72,12 @@ class Journal:
                 self._store.delete(_key(_ENTRY, number))
         self._stored = [number for number in self._stored if number in needed]
         self._chunks, self._snapshot_bytes, self._replay_cost = len(chunks), len(data), 0
+
+    def _scan(self, low: bytes, high: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """In small pages. The store's own keep growing, and one could hold most of the state."""
+        while page := list(islice(self._store.scan(low, high, _PAGE), _PAGE)):
+            yield from page
+            low = page[-1][0] + b"\0"
 
 
 def _key(kind: bytes, number: int) -> bytes:

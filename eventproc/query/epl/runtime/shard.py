@@ -78,7 +78,7 @@ class Shard:
         self._waiting.add(self._journal.add((_BATCH, *astuple(batch))), batch, self._context.horizon)
 
     def _restore(self) -> None:
-        state, entries = self._journal.restore()
+        state, entries = self._journal.restore(self._machine.context.memory.collect_garbage)
         first = list(itertools.islice(entries, 1))
         is_former = state[0] != _VERSION if state else any(entry[0] in version_1.KINDS for _, entry in first)
         entries = itertools.chain(first, entries)
