@@ -95,9 +95,9 @@ def test_a_closed_window_can_be_read_for_its_retention_and_no_longer_changes(mak
     assert [key for key in stored(driver) if b"other" not in key] == []
 
 
-def moved_to(driver, windows):
+def moved_to(driver, windows, final=True):
     """A driver of the same state, as after a deploy with other settings."""
-    successor = concatenating(windows)
+    successor = concatenating(windows, final)
     ((spec, old),), ((new_spec, new),) = driver._stores[0].items(), successor._stores[0].items()
     assert spec.layout == new_spec.layout
     new.apply_restored(dict(old.scan(b"", None)), {})
@@ -115,6 +115,19 @@ def test_more_grace_reopens_no_window_and_less_retention_applies_at_once(make, b
     assert driver.skipped == {("w", "late"): 1} and driver.store("w").fetch("k") == []
     driver.advance(5000)
     assert [each[0] for each in results(driver)] == ["other"]
+
+
+@every_kind
+def test_a_new_idle_timeout_closes_stored_windows_that_emit_every_update(make, bounds, closes):
+    driver = concatenating(make(retention=1000), final=False)
+    driver.send("in", "a", "k", timestamp=25_000)
+    driver = moved_to(driver, make(retention=1000, idle_timeout=1), final=False)
+    driver.advance((closes - 25_000) / 1000 + 1)
+    driver.send("in", "b", "k", timestamp=bounds[0])
+    assert driver.skipped == {("w", "late"): 1}
+    assert driver.store("w").fetch("k") == [(Windowed("k", *bounds), "a")]
+    driver.advance(2000)
+    assert stored(driver) == []
 
 
 @every_kind

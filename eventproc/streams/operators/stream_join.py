@@ -144,9 +144,8 @@ class StreamJoin:
             self._emit(side, key, value, None, time_at(row_key, -_SUFFIX_BYTES))
 
     def _delete(self, side: int, timestamp: int, row_key: bytes) -> None:
-        if (
-            self._clock.next_close <= timestamp + self._sides[side].after + 1
-        ):  # its closing timer may be lagging
+        # Its closing timer may be lagging, since that follows the clock of both sides.
+        if self._clock.next_close <= timestamp + self._sides[side].after + 1:
             self._emit_unmatched(side, row_key)
         self._rows[side].expire(timestamp, row_key)
 

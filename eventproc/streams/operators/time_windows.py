@@ -118,7 +118,9 @@ def closing_clock(
     shape = spec.codec.shape
     hold = Hold(shape.size + 1) if shape.kind == "sliding" else Hold(shape.size, shape.advance or shape.size)
     clock = WindowClock(step, step.store(spec.store), spec.timeouts, hold=hold if spec.final else None)
-    close_at, expire = clock.new_queue(CLOSING, close), clock.new_queue(EXPIRING, delete, retention)
-    # A closing timer would then only set the expiring one. Idleness needs it, to move the watermark.
-    only_expires = retention and not spec.final and spec.timeouts.idle_timeout is None
-    return clock, expire if only_expires else close_at
+    if spec.final or spec.timeouts.idle_timeout is not None:
+        close_at = clock.new_queue(CLOSING, close)
+    else:  # closing would only set a second timer, so the first waits out the retention instead
+        close_at = clock.new_queue(CLOSING, delete, retention)
+    expire = clock.new_queue(EXPIRING, delete, retention)
+    return clock, close_at
