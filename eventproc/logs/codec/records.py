@@ -27,13 +27,14 @@ _DAMAGED = "its records do not match their lengths"
 class Records:
     """Builds events only as they are taken, since they are much larger than their bytes."""
 
-    __slots__ = ("_count", "_details", "_from_offset", "_reader", "_records", "_run")
+    __slots__ = ("_count", "_details", "_from_offset", "_reader", "_records", "_run", "_taken")
 
     def __init__(self, run: bytes, count: int, from_offset: int, reader: PartitionReader) -> None:
         """`run` and its `count` of records are from `read_run`. Records before `from_offset` are skipped."""
         self._run, self._count, self._from_offset, self._reader = run, count, from_offset, reader
         self._records: Iterator[Any] | None = None
         self._details: _Details | None = None
+        self._taken = 0
 
     def take(self, n: int) -> list[EventData]:
         """Return the next n events, and fewer once all are taken. Raises ValueError for a damaged record."""
@@ -57,6 +58,7 @@ class Records:
     def _read_with(self, parse: Callable[[bytes], Iterable[Any]]) -> Iterator[Any]:
         from_offset = self._from_offset
         self._records = dropwhile(lambda r: r.offset < from_offset, _all_records(self._run, parse))
+        self._records = islice(self._records, self._taken, None)
         return self._records
 
     def _build(self, records: Iterator[Any], n: int) -> list[EventData]:
@@ -71,8 +73,7 @@ class Records:
                 )
                 for r in islice(records, n)
             ]
-        if events:
-            self._from_offset = events[-1].offset + 1
+        self._taken += len(events)
         return events
 
 

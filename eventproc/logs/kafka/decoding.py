@@ -105,6 +105,9 @@ class _Run:
     def take(self, n: int) -> list[EventData]:
         try:
             events = self._records.take(n)
+            # Or the position would go back, and the same events could come for ever.
+            if events and events[-1].offset < self._from_offset + len(events) - 1:
+                raise ValueError("its offsets do not rise")
         except ValueError as error:
             place = _place(self._reader.origin, self._from_offset)
             raise _corrupt(f"a batch at or after {place}", error) from error

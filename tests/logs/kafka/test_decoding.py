@@ -159,6 +159,14 @@ def test_the_events_before_a_corrupt_batch_are_read_and_the_error_names_that_bat
     assert ([event.offset for event in reader.take(100)], reader.fetch_offset) == (list(range(7)), 7)
 
 
+@pytest.mark.parametrize("deltas", [[16, 1, 2, 3], [0, 0, 0, 0]])
+def test_offsets_that_do_not_rise_are_reported_and_do_not_repeat(deltas):
+    encoded = [batches.record(n, headers=[(b"\xff", None)]) for n in deltas]
+    decode_batches(reader := reader_at(), batches.batch(0, encoded), [])
+    assert len([event for _ in range(10) for event in reader.take(1)]) == 1
+    assert "its offsets do not rise" in str(reader.failure)
+
+
 @pytest.mark.parametrize("damage", ["count", "length"])
 def test_a_malformed_batch_with_a_right_crc_is_reported(damage):
     encoded = [batches.record(n, value=bytes(2000)) for n in range(100)]
