@@ -244,9 +244,9 @@ async def test_a_slow_send_limits_how_far_the_partition_runs_ahead(client, out, 
     await fill(client, 2000)
     link, kind = Link(monkeypatch), copier(out)
     job = asyncio.create_task(run_to_end(client, kind, manager))
-    await until(lambda: len(kind.seen) >= 500)
+    await until(lambda: len(kind.seen) >= 1000)
     await heartbeats(manager, 3)
-    assert len(kind.seen) == 500
+    assert len(kind.seen) == 1000
     link.open = True
     link.release()
     await job
