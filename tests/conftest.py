@@ -1,12 +1,15 @@
+import asyncio
 import gc
 import os
 import signal
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from importlib import import_module
 
 import pytest
 import structlog
+from aiokafka import AIOKafkaProducer
 
 from eventproc import EventHubClient
 from eventproc.logs.codec import IS_BUILT
@@ -88,7 +91,16 @@ def default_logging():
 
 @pytest.fixture(scope="session")
 def broker():
-    yield from started(running_broker())
+    for running in started(running_broker()):
+        with ThreadPoolExecutor(1) as thread:  # `asyncio.run` would unset this thread's loop
+            thread.submit(asyncio.run, _get_a_producer_id(running.address)).result()
+        yield running
+
+
+async def _get_a_producer_id(address):
+    """A new broker refuses the first request for one, which would fail a test that allows no retry."""
+    async with AIOKafkaProducer(bootstrap_servers=address, enable_idempotence=True):
+        pass
 
 
 @pytest.fixture(scope="module")
