@@ -148,7 +148,7 @@ class BrokerConnection:
 
         # The time that the broker spends on the requests ahead of this one, or throttles, does not count.
         # It is passed to itself, as a closure that named itself would be a cycle, and keep the reply alive.
-        def check_silence(again: Callable[..., None]) -> None:
+        def check_silence(again: "Callable[..., None]") -> None:
             nonlocal timer
             if loop.time() < self._silent_since + timeout:
                 timer = loop.call_at(self._silent_since + timeout, again, again)

@@ -9,11 +9,26 @@ from typing import Any, cast
 _SIZE_BYTES = 4
 #: API key, version and correlation id. The client id follows.
 _HEADER = Struct(">hhi")
+#: This much is read along with a reply's size, so that a short reply takes one read.
+_FIRST_READ = 4096
 _MIN_BUFFER = 16 << 10
 #: More means that the other end speaks something else, such as TLS or HTTP.
 _MAX_REPLY = 256 << 20
 #: A buffer that has grown beyond this, for one huge batch, is not kept.
 _MAX_KEPT = 8 << 20
+
+
+class _Adapted:
+    """Gives one of aiokafka's request structs the interface of our own requests."""
+
+    def __init__(self, request: Any) -> None:
+        self.API_KEY, self.API_VERSION, self.encode = request.API_KEY, request.API_VERSION, request.encode
+        self.has_tags = request.SCHEMA.has_tagged_fields
+        self._request = request
+
+    def read_reply(self, frame: memoryview) -> Any:
+        self._request.parse_response_header(data := BytesIO(frame))
+        return self._request.RESPONSE_TYPE.decode(data)
 
 
 class Wire(asyncio.BufferedProtocol):
@@ -27,6 +42,7 @@ class Wire(asyncio.BufferedProtocol):
         self._last_id = 0
         self._waiting: deque[tuple[int, Any, asyncio.Future[Any]]] = deque()
         self._size = bytearray(_SIZE_BYTES)
+        self._first_read = memoryview(bytearray(_FIRST_READ))
         self._buffer = bytearray(_MIN_BUFFER)
         #: What is being received, the size or the reply, and how much of it has come.
         self._target, self._filled = memoryview(self._size), 0
@@ -39,9 +55,11 @@ class Wire(asyncio.BufferedProtocol):
         """Takes one of aiokafka's request structs, or one of ours, whose `read_reply` gets uncopied bytes."""
         if self._transport is None:
             raise self._lost()
+        if not hasattr(request, "read_reply"):
+            request = _Adapted(request)
         self._last_id = (self._last_id + 1) % 2**31
         header = _HEADER.pack(request.API_KEY, request.API_VERSION, self._last_id) + self._client_id
-        if request.has_tags if hasattr(request, "read_reply") else request.SCHEMA.has_tagged_fields:
+        if request.has_tags:
             header += b"\0"  # no tags
         body = request.encode()
         self._transport.write(b"".join(((len(header) + len(body)).to_bytes(_SIZE_BYTES), header, body)))
@@ -66,9 +84,19 @@ class Wire(asyncio.BufferedProtocol):
             self.closed.set_result(None)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._target[self._filled :]
+        return self._first_read if self._target.obj is self._size else self._target[self._filled :]
 
     def buffer_updated(self, nbytes: int) -> None:
+        if self._target.obj is not self._size:
+            self._advance(nbytes)
+            return
+        rest = self._first_read[:nbytes]
+        while rest and self._transport:
+            size = min(len(rest), len(self._target) - self._filled)
+            self._target[self._filled : self._filled + size], rest = rest[:size], rest[size:]
+            self._advance(size)
+
+    def _advance(self, nbytes: int) -> None:
         self._filled += nbytes
         if self._filled < len(self._target):
             return
@@ -95,11 +123,7 @@ class Wire(asyncio.BufferedProtocol):
         if int.from_bytes(frame[:4]) != number:
             raise ValueError("it answers another request")
         if not reply.done():
-            if hasattr(request, "read_reply"):
-                reply.set_result(request.read_reply(frame))
-            else:
-                request.parse_response_header(data := BytesIO(frame))
-                reply.set_result(request.RESPONSE_TYPE.decode(data))
+            reply.set_result(request.read_reply(frame))
         self._waiting.popleft()
 
     def _lost(self) -> ConnectionError:
