@@ -59,41 +59,45 @@ class BrokerSender:
         #: In the order of their turns.
         self.offers: dict[Source, None] = {}
         self._in_flight = 0
-        self._running = False
+        #: Whether a request is being made. Only one is at a time, which keeps them in order.
+        self._preparing = False
 
     def offer(self, source: Source) -> None:
         self.offers[source] = None
         self._wake()
 
     def _wake(self) -> None:
-        if self.offers and not self._running and self._in_flight < _MAX_IN_FLIGHT:
-            self._running = True
-            self._spawn(self._run())
+        if self.offers and not self._preparing and self._in_flight < _MAX_IN_FLIGHT:
+            self._preparing = True
+            self._spawn(self._send_request())
 
-    async def _run(self) -> None:
+    async def _send_request(self) -> None:
         try:
-            while self.offers and self._in_flight < _MAX_IN_FLIGHT:
-                await self._start_request()
-                if self.offers:
-                    await asyncio.sleep(0)  # so that it is written before the next is encoded
+            prepared = await self._prepare() if self.offers else None
         finally:
-            self._running = False
+            self._preparing = False
+        if prepared:
+            self._in_flight += 1
+            self._wake()  # the next task begins once this one has written its request
+            await self._request(*prepared)
+        self._wake()
 
-    async def _start_request(self) -> None:
+    async def _prepare(self) -> tuple[BrokerConnection, dict[Source, Batch]] | None:
         try:
             connection = await self._cluster.pool.connect(self.address, Produce.API_KEY, self._slot)
         except Exception as error:
             offers, self.offers = self.offers, {}
             for source in offers:
                 source.on_error(error)
-            return
+            return None
         batches = self._take()
         try:
-            await _compress([batch for batch in batches.values() if batch.data is None])
+            if uncompressed := [batch for batch in batches.values() if batch.data is None]:
+                await _compress(uncompressed)
         except Exception as error:
             for source, batch in batches.items():
                 source.on_answer(batch, error)
-            return
+            return None
         # A broker would answer these two by closing the connection, or with an error that names no cause.
         has_zstd = connection.newest(Produce.API_KEY) >= produce.FIRST_WITH_ZSTD
         for source, batch in list(batches.items()):
@@ -101,9 +105,7 @@ class BrokerSender:
                 source.on_answer(batches.pop(source), produce.UNSUPPORTED_COMPRESSION)
             elif len(batch.data or b"") > self._max_bytes + _BATCH_HEADER:
                 source.on_answer(batches.pop(source), produce.MESSAGE_TOO_LARGE)
-        if batches:
-            self._in_flight += 1
-            self._spawn(self._request(connection, batches))
+        return (connection, batches) if batches else None
 
     def _take(self) -> dict[Source, Batch]:
         """A batch that is larger than a request goes alone."""
@@ -138,7 +140,6 @@ class BrokerSender:
         self._in_flight -= 1
         for source, batch in batches.items():
             source.on_answer(batch, *answers[source.place])
-        self._wake()
 
 
 async def _compress(batches: list[Batch]) -> None:
