@@ -83,7 +83,9 @@ class Delivery:
             began, error, returned = self._guard.now(), None, False
             self._marks.in_hand = events
             try:
-                error = await self._dispatcher.call_each(self._instances.handler, allowed)
+                error = await self._dispatcher.call_each(
+                    self._instances.handler, allowed, on_loop=self.on_loop
+                )
                 returned = error is None
             finally:
                 handled = bisect_left(events, self._marks.position, key=_OFFSET)
@@ -156,7 +158,9 @@ class Delivery:
         outcome, last = Outcome(), events[-1].offset
         self._marks.in_hand = events
         try:
-            outcome = await self._dispatcher.call(self._instances.handler, argument, gate=gate, last=last)
+            outcome = await self._dispatcher.call(
+                self._instances.handler, argument, gate=gate, last=last, on_loop=self.on_loop
+            )
         finally:
             if outcome.called and not self._guard.leased:
                 self._record_overrun(events, began, self._dispatcher.cpu_seconds)

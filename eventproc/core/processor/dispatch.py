@@ -60,7 +60,6 @@ class Dispatcher:
         self._thread_call: Future[Any] | None = None
         # Carries context variables from start() to plain hooks, and from each of those to the next.
         self._variables: contextvars.Context | None = None
-        self._last_hook: tuple[Hook | None, bool] = None, False
 
     async def call(
         self,
@@ -72,7 +71,7 @@ class Dispatcher:
     ) -> Outcome:
         """Call a hook once. `last` is the offset of the last event that the call delivers."""
         await self.wait_for_thread()
-        if on_loop or self._is_async(hook):
+        if on_loop or inspect.iscoroutinefunction(hook):
             if last is None:
                 return await self._call_on_loop(hook, args, gate, last)
             if self.cpu_heavy:
@@ -82,9 +81,9 @@ class Dispatcher:
         outcome: Outcome = await self._in_thread(call, self._call_on_thread, hook, args, gate, last)
         return outcome
 
-    async def call_each(self, hook: Hook, events: list[EventData]) -> Exception | None:
+    async def call_each(self, hook: Hook, events: list[EventData], *, on_loop: bool) -> Exception | None:
         """Pass events to `hook` for one time slice, or until it raises. `Marks.handled` says how far."""
-        if self._is_async(hook):
+        if on_loop:
             if self.cpu_heavy:
                 return await self._paced_on_loop(self._each_on_loop, hook, events)
             return await cpu_timed(self._each_on_loop(hook, events), self._record_cpu)
@@ -110,12 +109,6 @@ class Dispatcher:
     def close(self) -> None:
         self._own_thread.shutdown()
         pacer.join_if_idle()
-
-    def _is_async(self, hook: Hook) -> bool:
-        """Remembered, since `inspect` is slow and nearly every call is of the handler."""
-        if hook is not self._last_hook[0]:
-            self._last_hook = hook, inspect.iscoroutinefunction(hook)
-        return self._last_hook[1]
 
     # The next two are the per-event path, kept flat. They differ only in how they wait.
 

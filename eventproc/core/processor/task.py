@@ -39,7 +39,7 @@ from eventproc.model.events import EventData
 from eventproc.model.positions import CloseReason, EventPosition
 
 #: How many events are decoded at a time for `process_event`. More bytes would not stay in the CPU's cache.
-_CHUNK, _CHUNK_BYTES = 1000, 300_000
+_CHUNK, _CHUNK_BYTES = 1000, 600_000
 _OFFSET = attrgetter("offset")
 
 
