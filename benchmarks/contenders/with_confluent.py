@@ -47,9 +47,17 @@ def read(source: dict[str, Any], at_once: int, settings: dict[str, Any], handler
 
 
 def send(
-    address: str, topic: str, outbox: dict[str, int], batched: bool, settings: dict[str, Any]
+    address: str,
+    topic: str,
+    outbox: dict[str, int],
+    batched: bool,
+    settings: dict[str, Any],
+    waits: bool = False,
 ) -> Figures:
-    """It waits only at the end, and has no delivery callback: the topic's checksum shows what arrived."""
+    """Unless it `waits` for each list, it waits only at the end.
+
+    It has no delivery callback: the topic's checksum shows what arrived.
+    """
     pending, meter = Outbox(**outbox), Meter()
     room = {"queue.buffering.max.messages": 0}  # no limit, so produce() never has to be tried again
     producer = Producer({"bootstrap.servers": address} | _DURABLE | room | settings)
@@ -63,7 +71,10 @@ def send(
         else:
             for key, body in pairs:
                 produce(topic, body, key)
-        producer.poll(0)
+        if waits:
+            producer.flush()
+        else:
+            producer.poll(0)
     unsent = producer.flush()
     meter.stop()
     verify("events left unsent", unsent, 0)

@@ -193,6 +193,8 @@ def send(testbed: Testbed) -> Suite:
     fresh, fresh_peer = f"{short}, no key twice", f"{confluent}, lists of 500, no key twice"
     enqueue = "eventproc enqueue, lists of 500, no key twice"
     unique = max(2, events // 2), {"list_size": 500, "distinct_keys": max(2, events // 2)}
+    peer = sender(fresh_peer, "with_confluent", *unique, virtualenv="confluent")
+    waiting_peer = f"{confluent}, waiting for each list of 500"
     contenders = [
         sender(lists, "with_eventproc", events, {}),
         *sender(confluent, "with_confluent", events, {}, virtualenv="confluent").tuned(
@@ -202,7 +204,8 @@ def send(testbed: Testbed) -> Suite:
         sender(short, "with_eventproc", fewer, {"list_size": 500}),
         waiting := sender(fresh, "with_eventproc", *unique),
         replace(waiting, name=enqueue, arguments=waiting.arguments | {"linger": 0.02}),
-        *sender(fresh_peer, "with_confluent", *unique, virtualenv="confluent").tuned(
+        *peer.tuned(peer_settings.CONFLUENT_SEND),
+        *replace(peer, name=waiting_peer, arguments=peer.arguments | {"waits": True}).tuned(
             peer_settings.CONFLUENT_SEND
         ),
     ]
@@ -211,6 +214,7 @@ def send(testbed: Testbed) -> Suite:
         Comparison("send / confluent-kafka", lists, confluent),
         Comparison("send, lists of 500 / confluent-kafka", short, confluent),
         Comparison("send, lists of 500, no key twice / confluent-kafka", fresh, fresh_peer),
+        Comparison("send, lists of 500, no key twice / confluent-kafka that waits", fresh, waiting_peer),
         Comparison("enqueue, lists of 500, no key twice / confluent-kafka", enqueue, fresh_peer),
     ]
     described = (
