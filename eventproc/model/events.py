@@ -309,6 +309,7 @@ class EventData(_Fields, ABC, Generic[V, K]):
         headers: _Headers = None,
         timestamp: int | datetime | None = None,
     ) -> "EventData":
+        # With the compiled codec, its `new_event` takes the calls that pass only bytes.
         if cls is not EventData:
             raise ConfigurationError("EventData cannot be subclassed; write a function that returns one")
         if (
@@ -354,7 +355,6 @@ EventData.register(_LeanEvent)
 EventData.register(Unencoded)
 _Event.__name__ = _LeanEvent.__name__ = Unencoded.__name__ = "EventData"  # the name in error messages
 _KINDS: tuple[type, ...] = _Event, _LeanEvent
-_EVENT_BYTES = 64
 _LAST_MS = epoch_ms(datetime.max.replace(tzinfo=UTC))
 
 #: Builds an event from (body, key, offset, timestamp, headers, origin), unchecked. For logs.
@@ -426,16 +426,6 @@ def forget_decoded(events: Iterable[Any]) -> None:
     for event in events:
         force_setattr(event, "_value", _UNREAD)
         force_setattr(event, "_decoded_key", _UNREAD)
-
-
-def size_of(events: Sequence[EventData]) -> int:
-    """What the events count for in a budget: their bodies, keys and headers, and 64 bytes each."""
-    size = _EVENT_BYTES * len(events)
-    for event in events:
-        size += len(event.body or b"") + len(event.key or b"")
-        if headers := event._headers:  # noqa: SLF001 (saves a call and a copy)
-            size += sum(len(name) + len(value or b"") for name, value in headers)
-    return size
 
 
 def _milliseconds(timestamp: int | datetime) -> int:

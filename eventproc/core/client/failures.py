@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from eventproc.logs.codec import size_of
 from eventproc.model import forks
-from eventproc.model.events import size_of
 from eventproc.model.receipts import FailedSend, SendError
 
 #: A report counts every failure, and keeps the events of only so many.

@@ -13,13 +13,14 @@ from eventproc.core.client.failures import Failures
 from eventproc.core.client.io_thread import IOThread
 from eventproc.core.worker.pending_send import WithdrawnError
 from eventproc.logs.base import Log
+from eventproc.logs.codec import size_of
 from eventproc.logs.partitioner import by_partition
 from eventproc.logs.writer import LogWriter, TopicPartition, Writes
 from eventproc.model import forks
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import ConfigurationError, EventProcError, SchemaPendingError
 from eventproc.model.event_serdes import EventSerdes, snapshot
-from eventproc.model.events import EventData, SomeUnencoded, event_list, size_of
+from eventproc.model.events import EventData, SomeUnencoded, event_list
 from eventproc.model.receipts import Receipts, SendReceipt
 
 #: A transaction is held in memory, and has to reach Kafka before it times out.

@@ -16,8 +16,9 @@ from eventproc.core.processor.outbox import Outbox
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.worker.lease_guard import LeaseGuard
 from eventproc.logs.chain import Chain, ChainLink, DroppedError
+from eventproc.logs.codec import size_of
 from eventproc.model.errors import EventProcError, RefusedError
-from eventproc.model.events import EventData, SomeUnencoded, event_list, size_of
+from eventproc.model.events import EventData, SomeUnencoded, event_list
 from eventproc.model.receipts import Receipts
 
 #: The most sends that are remembered behind one that is slow. If it fails, their events are all repeated.

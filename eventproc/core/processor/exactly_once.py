@@ -32,6 +32,7 @@ from eventproc.core.worker.log_positions import (
     to_log,
 )
 from eventproc.logs.base import same_topic
+from eventproc.logs.codec import size_of
 from eventproc.logs.writer import Writes
 from eventproc.model.errors import (
     ConfigurationError,
@@ -39,7 +40,7 @@ from eventproc.model.errors import (
     OwnershipLostError,
     RefusedError,
 )
-from eventproc.model.events import EventData, size_of
+from eventproc.model.events import EventData
 from eventproc.model.timing import doubling_pause
 
 #: Marks are polled for while sends wait, because one from the user's own task sends no signal.

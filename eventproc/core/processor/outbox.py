@@ -25,11 +25,12 @@ from eventproc.core.processor.late_encoding import LateEncoding
 from eventproc.core.processor.marks import Call, Marks, Send, copy_result
 from eventproc.core.processor.run_context import ProcessorRunContext
 from eventproc.core.worker.lease_guard import Gate, LeaseGuard, TooLateError
+from eventproc.logs.codec import size_of
 from eventproc.model.checks import partition_number
 from eventproc.model.endpoints import check_topic
 from eventproc.model.errors import CheckpointError, ConfigurationError, SchemaPendingError
 from eventproc.model.event_serdes import snapshot
-from eventproc.model.events import EventData, SomeUnencoded, Unencoded, event_list, size_of
+from eventproc.model.events import EventData, SomeUnencoded, Unencoded, event_list
 
 #: The memory that a send's own objects take, in bytes.
 SEND_OVERHEAD = 200

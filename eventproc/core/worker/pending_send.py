@@ -7,9 +7,10 @@ from eventproc.core.worker.partition_counts import CountCallback
 from eventproc.core.worker.wakeups import Waiter
 from eventproc.logs.base import with_counts
 from eventproc.logs.chain import ChainLink
+from eventproc.logs.codec import size_of
 from eventproc.logs.partitioner import Partitioner
 from eventproc.model.errors import EventProcError, LogError
-from eventproc.model.events import EventData, size_of
+from eventproc.model.events import EventData
 from eventproc.model.receipts import FailedSend, Receipts, SendError
 
 #: Gets the receipts, whose `failures` are the events that were not acknowledged, and the first one's error.
@@ -17,8 +18,6 @@ Done = Callable[[Receipts, EventProcError | None], None]
 
 #: What a call costs in memory, besides its events.
 CALL_BYTES = 512
-#: How many events of a long list are measured to estimate its size.
-_SAMPLE = 16
 
 
 class WithdrawnError(LogError):
@@ -87,22 +86,8 @@ class Part:
         self.unanswered = len(placed)
 
 
-def exact_size(events: list[EventData]) -> int:
+def budget_size(events: list[EventData]) -> int:
     return CALL_BYTES + size_of(events)
-
-
-def estimated_size(events: list[EventData]) -> int:
-    """Enough for a caller that waits for its events, as it keeps them in memory whatever the budget."""
-    if len(events) < 2 * _SAMPLE:
-        return CALL_BYTES + size_of(events)
-    sample = events[:: len(events) // _SAMPLE]
-    return CALL_BYTES + size_of(sample) * len(events) // len(sample)
-
-
-def estimated_sizes(send: PendingSend, placed: Mapping[int, list[EventData]]) -> list[int]:
-    """Each partition's part of a send. One sample serves all."""
-    each = (estimated_size(send.events) - CALL_BYTES) // len(send.events)
-    return [CALL_BYTES + each * len(events) for events in placed.values()]
 
 
 def failures_of(send: PendingSend, errors: Mapping[int, EventProcError]) -> list[FailedSend]:

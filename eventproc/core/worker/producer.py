@@ -22,10 +22,8 @@ from eventproc.core.worker.pending_send import (
     Part,
     PendingSend,
     WithdrawnError,
+    budget_size,
     copy_of,
-    estimated_size,
-    estimated_sizes,
-    exact_size,
     failures_of,
     outcome_of,
 )
@@ -247,7 +245,7 @@ class Producer:
         self, topic: str, events: list[EventData], done: Done, partition: int | None
     ) -> PendingSend:
         send = PendingSend(topic, events, self.traced(events), partition)
-        send.done, send.buffered_size = done, exact_size(send.events)
+        send.done, send.buffered_size = done, budget_size(send.events)
         return send
 
     def _returns_at_once(self, send: PendingSend, caller: asyncio.AbstractEventLoop | None) -> bool:
@@ -370,7 +368,7 @@ class Producer:
                 self._finish_unplaced(send, error)
                 return
         # The usual case, one partition that has room, needs no parts.
-        size = send.buffered_size or estimated_size(events)
+        size = send.buffered_size or budget_size(events)
         if self._budget.take((topic, partition) if self._splits else topic, size):
             send.chosen, send.admitted_size = partition, size
             answered = MethodType(self._on_whole_answered, send)  # one object, where a partial is three
@@ -386,12 +384,9 @@ class Producer:
     def _offer_parts(self, send: PendingSend, partitions: list[int]) -> None:
         topic, placed = send.topic, by_partition(send.events, partitions)
         if self._splits:
-            sizes = map(exact_size, placed.values()) if send.buffered_size else estimated_sizes(send, placed)
-            parts = [
-                Part(send, (topic, n), {n: placed[n]}, size) for n, size in zip(placed, sizes, strict=True)
-            ]
+            parts = [Part(send, (topic, n), {n: events}, budget_size(events)) for n, events in placed.items()]
         else:
-            parts = [Part(send, topic, placed, send.buffered_size or estimated_size(send.events))]
+            parts = [Part(send, topic, placed, send.buffered_size or budget_size(send.events))]
         send.receipts = Receipts(topic, partitions, {})
         send.unsubmitted, send.unanswered = len(parts), len(placed)
         if admitted := [part for part in parts if self._budget.offer(part)]:

@@ -27,4 +27,6 @@ if TYPE_CHECKING:
 else:
     codec = import_module(f"{__name__}.{NAME}")
 
-__all__ = ["HOW_TO_BUILD", "IS_BUILT", "NAME", "VARIABLE", "codec"]
+size_of = codec.size_of
+
+__all__ = ["HOW_TO_BUILD", "IS_BUILT", "NAME", "VARIABLE", "codec", "size_of"]

@@ -17,7 +17,7 @@ enum {
 };
 enum { COMPRESSION = 0x07, APPEND_TIME = 0x08, TRANSACTIONAL = 0x10, CONTROL = 0x20 };
 enum { MAX_VARINT = 10, SHARED_HEADERS = 16, USUAL_BATCH = 16 << 10, MAX_OUTPUT = (1 << 30) - 1 };
-enum { MANY_HEADERS = 1 << 19 };
+enum { MANY_HEADERS = 1 << 19, EVENT_BYTES = 64 };
 
 /* An attribute of an event, and where the events that make_event builds keep it. */
 typedef struct {
@@ -29,8 +29,8 @@ static PyObject *make_event, *no_headers, *origin_name;
 static Field body_field, key_field, timestamp_field, headers_field;
 
 static inline PyObject *get(PyObject *event, Field field) {
-    PyObject *held = Py_IS_TYPE(event, (PyTypeObject *)make_event) ? *(PyObject **)((char *)event + field.slot)
-                                                                   : NULL;
+    bool is_ours = Py_IS_TYPE(event, (PyTypeObject *)make_event);
+    PyObject *held = is_ours ? *(PyObject **)((char *)event + field.slot) : NULL;
     return held ? Py_NewRef(held) : PyObject_GetAttr(event, field.name);
 }
 
@@ -103,11 +103,9 @@ static void prepare_crc32c(void) {
 #endif
 }
 
-static PyObject *murmur2(PyObject *Py_UNUSED(module), PyObject *key) {
-    char *text;
-    Py_ssize_t size;
-    if (PyBytes_AsStringAndSize(key, &text, &size) < 0) return NULL;
-    const uint8_t *p = (const uint8_t *)text;
+static uint32_t murmur2_of(PyObject *key) {
+    const uint8_t *p = (const uint8_t *)PyBytes_AS_STRING(key);
+    Py_ssize_t size = PyBytes_GET_SIZE(key);
     const uint32_t mix = 0x5BD1E995;
     uint32_t state = 0x9747B28C ^ (uint32_t)size;
     for (; size >= 4; p += 4, size -= 4) {
@@ -119,30 +117,87 @@ static PyObject *murmur2(PyObject *Py_UNUSED(module), PyObject *key) {
         state *= mix;
     }
     state = (state ^ state >> 13) * mix;
-    return PyLong_FromLong((long)((state ^ state >> 15) & 0x7FFFFFFF));
+    return (state ^ state >> 15) & 0x7FFFFFFF;
 }
 
-/* ---- Events to partitions ---- */
+static PyObject *murmur2(PyObject *Py_UNUSED(module), PyObject *key) {
+    return PyBytes_Size(key) < 0 ? NULL : PyLong_FromLong((long)murmur2_of(key));
+}
 
-static PyObject *partition_of(PyObject *event, PyObject *count, PyObject *hash, PyObject *without_key) {
-    PyObject *key = get(event, key_field);
-    int has_key = key ? PyObject_IsTrue(key) : -1;
+/* ---- Events that are to be sent ---- */
+
+static PyTypeObject *event_data;
+static newfunc new_in_python;
+
+/* Stands in for EventData.__new__, and leaves to it all but a body and a key that are bytes already. */
+static PyObject *new_event(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Py_ssize_t unnamed = PyTuple_GET_SIZE(args), all = unnamed + (keywords ? PyDict_GET_SIZE(keywords) : 0);
+    if (type != event_data || !unnamed || all > 2) return new_in_python(type, args, keywords);
+    PyObject *body = PyTuple_GET_ITEM(args, 0), *key = Py_None;
+    if (all == 2) key = unnamed == 2 ? PyTuple_GET_ITEM(args, 1) : PyDict_GetItem(keywords, key_field.name);
+    if (!PyBytes_CheckExact(body) || !key || !(key == Py_None || PyBytes_CheckExact(key)))
+        return new_in_python(type, args, keywords);
+    PyObject *fields[] = {body, key, Py_None, Py_None, no_headers, Py_None};
+    return PyObject_Vectorcall(make_event, fields, 6, NULL);
+}
+
+static inline PyObject *headers_of(PyObject *event) {
+    PyObject *headers = get(event, headers_field);
+    if (headers && !PyTuple_CheckExact(headers)) Py_SETREF(headers, PySequence_Tuple(headers));
+    return headers;
+}
+
+/* Takes over the reference to `object`, which is NULL after an error. */
+static inline bool add_length(Py_ssize_t *size, PyObject *object) {
+    Py_ssize_t length = !object ? -1 : object == Py_None ? 0 : PyObject_Length(object);
+    Py_XDECREF(object);
+    *size += length;
+    return length >= 0;
+}
+
+static inline bool add_size(Py_ssize_t *size, PyObject *event) {
+    PyObject *headers = headers_of(event), *name, *value;
+    bool ok = headers && add_length(size, get(event, body_field)) && add_length(size, get(event, key_field));
+    for (Py_ssize_t n = 0; ok && n < PyTuple_GET_SIZE(headers); n++)
+        ok = PyArg_UnpackTuple(PyTuple_GET_ITEM(headers, n), "a header", 2, 2, &name, &value) &&
+             add_length(size, Py_NewRef(name)) && add_length(size, Py_NewRef(value));
+    Py_XDECREF(headers);
+    return ok;
+}
+
+static PyObject *size_of(PyObject *Py_UNUSED(module), PyObject *events) {
+    if (!(events = PySequence_Tuple(events))) return NULL;
+    Py_ssize_t size = EVENT_BYTES * PyTuple_GET_SIZE(events);
+    bool ok = true;
+    for (Py_ssize_t n = 0; ok && n < PyTuple_GET_SIZE(events); n++)
+        ok = add_size(&size, PyTuple_GET_ITEM(events, n));
+    Py_DECREF(events);
+    return ok ? PyLong_FromSsize_t(size) : NULL;
+}
+
+static PyObject *partition_of(PyObject *key, Py_ssize_t count, PyObject *hash, PyObject *without_key) {
+    if (PyBytes_Check(key) && PyBytes_GET_SIZE(key) && PyCFunction_Check(hash) &&
+        PyCFunction_GET_FUNCTION(hash) == murmur2)
+        return PyLong_FromSsize_t((Py_ssize_t)murmur2_of(key) % count);
+    int has_key = PyObject_IsTrue(key);
     PyObject *number = has_key < 0 ? NULL : PyObject_CallOneArg(has_key ? hash : without_key, key);
-    PyObject *partition = number ? PyNumber_Remainder(number, count) : NULL;
-    Py_XDECREF(key);
+    long long value = number ? PyLong_AsLongLong(number) : -1;
     Py_XDECREF(number);
-    return partition;
+    return value == -1 && PyErr_Occurred() ? NULL : PyLong_FromLongLong((value % count + count) % count);
 }
 
 static PyObject *partitions(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *events, *count, *hash, *without_key;
-    if (!PyArg_ParseTuple(args, "OOOO", &events, &count, &hash, &without_key) ||
-        !(events = PySequence_Tuple(events)))
+    PyObject *events, *hash, *without_key;
+    int count;
+    if (!PyArg_ParseTuple(args, "OiOO", &events, &count, &hash, &without_key) ||
+        !(count > 0 || fail("there must be a partition")) || !(events = PySequence_Tuple(events)))
         return NULL;
     PyObject *found = PyList_New(0);
     for (Py_ssize_t n = 0; found && n < PyTuple_GET_SIZE(events); n++) {
-        PyObject *partition = partition_of(PyTuple_GET_ITEM(events, n), count, hash, without_key);
+        PyObject *key = get(PyTuple_GET_ITEM(events, n), key_field);
+        PyObject *partition = key ? partition_of(key, count, hash, without_key) : NULL;
         if (!partition || PyList_Append(found, partition) < 0) Py_CLEAR(found);
+        Py_XDECREF(key);
         Py_XDECREF(partition);
     }
     Py_DECREF(events);
@@ -616,8 +671,7 @@ static inline bool write_field(Output *out, PyObject *event, Field field) {
 }
 
 static bool write_headers(Output *out, PyObject *event) {
-    PyObject *given = get(event, headers_field);
-    PyObject *headers = given ? PySequence_Tuple(given) : NULL;
+    PyObject *headers = headers_of(event);
     bool ok = headers && write_varint(out, PyTuple_GET_SIZE(headers));
     for (Py_ssize_t n = 0; ok && n < PyTuple_GET_SIZE(headers); n++) {
         const char *name;
@@ -626,7 +680,6 @@ static bool write_headers(Output *out, PyObject *event) {
         ok = PyArg_ParseTuple(PyTuple_GET_ITEM(headers, n), "s#O", &name, &size, &value) &&
              write_blob(out, name, size) && write_bytes_or_none(out, value);
     }
-    Py_XDECREF(given);
     Py_XDECREF(headers);
     return ok;
 }
@@ -717,6 +770,7 @@ static PyMethodDef functions[] = {
     {"read_run", read_run, METH_VARARGS, NULL},
     {"encode_batch", encode_batch, METH_VARARGS, NULL},
     {"murmur2", murmur2, METH_O, NULL},
+    {"size_of", size_of, METH_O, NULL},
     {"partitions", partitions, METH_VARARGS, NULL},
     {"by_partition", by_partition, METH_VARARGS, NULL},
     {0},
@@ -744,8 +798,13 @@ PyMODINIT_FUNC PyInit_compiled(void) {
         find_field(&body_field, "body") && find_field(&key_field, "key") &&
         find_field(&timestamp_field, "timestamp") && find_field(&headers_field, "_headers") &&
         (no_headers = PyTuple_New(0)) && (origin_name = PyUnicode_InternFromString("origin")) &&
+        (event_data = (PyTypeObject *)PyObject_GetAttrString(events, "EventData")) &&
         (module = PyModule_Create(&definition)) && PyModule_AddType(module, &RecordsType) < 0)
         Py_CLEAR(module);
+    if (module && event_data->tp_new != new_event) {
+        new_in_python = event_data->tp_new;
+        event_data->tp_new = new_event;
+    }
     Py_XDECREF(events);
     return module;
 }

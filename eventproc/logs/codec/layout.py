@@ -21,9 +21,14 @@ def batches_in(run: bytes) -> Iterator[bytes]:
         yield run[start:at]
 
 
-def uncompressed_batch(header: bytes, records: bytes | memoryview) -> bytes:
-    """A batch with other records. Its CRC is not brought up to date, as nothing checks it again."""
+def timestamp_of(flags: int, first_time: int, max_time: int) -> int:
+    """The timestamp of a batch's first record, given those fields of its header."""
+    return max_time if flags & APPEND_TIME else first_time
+
+
+def with_records(header: bytes | bytearray, records: bytes | memoryview, compression: int = 0) -> bytes:
+    """A batch with other records, which have this compression. Its CRC is not brought up to date."""
     head = bytearray(header[:RECORDS_AT])
     head[LENGTH_AT:EPOCH_AT] = (RECORDS_AT - EPOCH_AT + len(records)).to_bytes(4)
-    head[ATTRIBUTES_AT + 1] &= ~COMPRESSION
+    head[ATTRIBUTES_AT + 1] = head[ATTRIBUTES_AT + 1] & ~COMPRESSION | compression
     return b"".join((head, records))

@@ -19,8 +19,9 @@ try:  # uses the CPU's CRC instruction. Without this extension, aiokafka's looku
 except ImportError:
     _crc32c = calc_crc32c
 
-__all__ = ["Records", "by_partition", "encode_batch", "murmur2", "partitions", "read_run"]
+__all__ = ["Records", "by_partition", "encode_batch", "murmur2", "partitions", "read_run", "size_of"]
 
+_EVENT_BYTES = 64
 _ABORT_KEY = b"\x00\x00"  # follows the version in a control record's key
 #: A header takes two bytes or more, so only a large batch can have a record with this many.
 _MANY_HEADERS, _LARGE_BATCH = 1 << 19, 1 << 20
@@ -96,7 +97,7 @@ def read_run(
                     headers = max(headers, most)
                 kept.append(batch)
                 size, records = size + len(batch), records + count
-                timestamp = max_time if flags & layout.APPEND_TIME else first_time
+                timestamp = layout.timestamp_of(flags, first_time, max_time)
         except Exception:
             if at == last:
                 raise
@@ -111,7 +112,7 @@ def read_run(
 
 def _decompressed(batch: bytes, flags: int, decompress: Callable[[int, bytes], bytes | memoryview]) -> bytes:
     if compression := flags & layout.COMPRESSION:
-        return layout.uncompressed_batch(batch, decompress(compression, batch[layout.RECORDS_AT :]))
+        return layout.with_records(batch, decompress(compression, batch[layout.RECORDS_AT :]))
     return batch
 
 
@@ -139,6 +140,16 @@ def encode_batch(
                 return builder.build(), count
             count += 1
     return builder.build(), count
+
+
+def size_of(events: Sequence[EventData]) -> int:
+    """What the events count for in a budget: their bodies, keys and headers, and 64 bytes each."""
+    size = _EVENT_BYTES * len(events)
+    for event in events:
+        size += len(event.body or b"") + len(event.key or b"")
+        if headers := event._headers:
+            size += sum(len(name) + len(value or b"") for name, value in headers)
+    return size
 
 
 def partitions(

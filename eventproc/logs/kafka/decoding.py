@@ -177,7 +177,7 @@ def _pieces(run: bytes, next_offset: int) -> Iterator[tuple[bytes, int, int]]:
         if not record < at <= len(batch):
             raise ValueError("a record's length is wrong")
         if at - start >= _RUN_BYTES or at == len(batch):
-            part = layout.uncompressed_batch(batch[: layout.COUNT_AT] + count.to_bytes(4), batch[start:at])
+            part = layout.with_records(batch[: layout.COUNT_AT] + count.to_bytes(4), batch[start:at])
             offset_delta, _ = decode_varint(batch, decode_varint(batch, record + 1)[1])
             end = next_offset if at == len(batch) else layout.FRAME.unpack_from(batch)[0] + offset_delta + 1
             yield before + part, count_before + count, end
@@ -195,7 +195,7 @@ def _timestamp_at(run: bytes, offset: int) -> int:
     for batch in layout.batches_in(run):
         base, _, _, flags, last_delta, first_time, max_time, _, _ = layout.HEADER.unpack_from(batch)
         if base + last_delta >= offset:
-            return int(max_time if flags & layout.APPEND_TIME else first_time)
+            return layout.timestamp_of(flags, first_time, max_time)
     return -1
 
 

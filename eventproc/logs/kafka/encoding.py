@@ -108,17 +108,13 @@ class Batch:
         """Any thread may call it. A batch that would not get smaller is left as it is."""
         assert self.codec
         number, encode = _CODECS[self.codec]
-        header = bytearray(self.plain[: layout.RECORDS_AT])
         records = bytes(encode(bytes(memoryview(self.plain)[layout.RECORDS_AT :])))
         if layout.RECORDS_AT + len(records) >= len(self.plain):
             self.data = self.plain
             return
-        length = layout.RECORDS_AT - layout.EPOCH_AT + len(records)
-        header[layout.LENGTH_AT : layout.EPOCH_AT] = length.to_bytes(4)
-        header[layout.ATTRIBUTES_AT + 1] |= number
-        crc = google_crc32c.extend(google_crc32c.value(bytes(header[layout.ATTRIBUTES_AT :])), records)
-        header[layout.CRC_AT : layout.ATTRIBUTES_AT] = crc.to_bytes(4)
-        self.data = bytes(header) + records
+        batch = layout.with_records(self.plain, records, number)
+        checked = batch[layout.ATTRIBUTES_AT :]
+        self.data = b"".join((batch[: layout.CRC_AT], google_crc32c.value(checked).to_bytes(4), checked))
 
 
 def take_batch(
@@ -160,7 +156,7 @@ def max_event_bytes(settings: ConnectionSettings, transactional_id: str | None) 
     return (settings.max_request_bytes or _KAFKA_REQUEST_BYTES) - _REQUEST_FRAME - len(ids.encode())
 
 
-def size_of(event: EventData) -> int:
+def encoded_size(event: EventData) -> int:
     return int(DefaultRecordBatchBuilder.size_of(event.key, event.body, list(event.raw_headers)))
 
 
@@ -171,7 +167,7 @@ def check_sizes(
     if settings.max_request_bytes:
         limit = max_event_bytes(settings, transactional_id)
         for event in events:
-            if (size := size_of(event)) > limit and not is_compressible(event):
+            if (size := encoded_size(event)) > limit and not is_compressible(event):
                 raise RefusedError(
                     f"nothing was sent: an event has {size:,} bytes with its key and headers, and Event "
                     f"Hubs takes {limit:,}; send less, or a reference to the data",

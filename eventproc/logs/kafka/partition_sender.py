@@ -23,6 +23,7 @@ import math
 from collections.abc import Coroutine
 from typing import Protocol
 
+from eventproc.logs.codec import size_of
 from eventproc.logs.kafka import produce
 from eventproc.logs.kafka.broker_sender import BrokerSender
 from eventproc.logs.kafka.cluster import Cluster
@@ -89,7 +90,7 @@ class PartitionSender:
             self._linger_timer = asyncio.get_running_loop().call_later(self._linger, self.hurry)
             self._lingering_bytes = 0
         if self._linger_timer:
-            self._lingering_bytes += sum(len(e.body or b"") + len(e.key or b"") for e in submission.events)
+            self._lingering_bytes += size_of(submission.events)
             if self._lingering_bytes >= BATCH_BYTES:
                 self.hurry()
         elif first:
@@ -185,6 +186,7 @@ class PartitionSender:
             if not queue.window:
                 self._end_pause()
                 self._failures, self._cause = 0, None
+                return
         if self._pause or not self._can_send():
             return
         if not (self._broker and self._in_flight()):  # batches in flight share one connection

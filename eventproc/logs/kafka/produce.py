@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from struct import Struct
 from typing import NamedTuple
 
-from eventproc.logs.kafka.encoding import Batch, size_of
+from eventproc.logs.kafka.encoding import Batch, encoded_size
 from eventproc.logs.kafka.errors import POLICY_VIOLATION, TransientError, error_for
 from eventproc.logs.kafka.protocol import INT16, INT32, ReplyReader, Versions
 from eventproc.logs.writer import TopicPartition
@@ -85,8 +85,8 @@ class Produce:
         _correlation_id = reply.read(INT32)
         for _ in range(*reply.read(INT32)):
             topic = str(reply.take(*reply.read(INT16)), "utf-8")
-            for _ in range(*reply.read(INT32)):
-                partition, code, offset = reply.read(layout)
+            (count,) = reply.read(INT32)
+            for partition, code, offset in layout.iter_unpack(reply.take(max(0, count) * layout.size)):
                 answers[topic, partition] = code, offset
         if answers.keys() != self._batches.keys():
             raise ValueError("it is about other partitions")
@@ -110,7 +110,7 @@ def refusal(code: int, place: TopicPartition, batch: Batch, settings: Connection
         )
     if code in TOO_LARGE or (code in UNSUPPORTED_CODEC and batch.codec):
         return RefusedError(
-            f"Kafka refused to write an event of {size_of(batch.first_event):,} bytes to {where}: "
+            f"Kafka refused to write an event of {encoded_size(batch.first_event):,} bytes to {where}: "
             "send less, or raise its max.message.bytes",
             topic=place[0],
             event=event,

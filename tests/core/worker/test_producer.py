@@ -11,9 +11,9 @@ from eventproc import ConfigurationError, EventData, LogError, SendError, TopicN
 from eventproc.core.worker.pending_send import CALL_BYTES, WithdrawnError
 from eventproc.core.worker.producer import Producer
 from eventproc.logs.base import Log, TopicMetadata
+from eventproc.logs.codec import size_of
 from eventproc.logs.errors import topic_not_found
 from eventproc.model.connection import parse_connection
-from eventproc.model.events import size_of
 from tests.support.helpers import numbered, until
 
 BUDGET = 64 << 10

@@ -7,6 +7,7 @@ import random
 import struct
 
 import pytest
+from aiokafka.codec import zstd_encode
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 from aiokafka.record.util import calc_crc32c
@@ -223,6 +224,14 @@ def test_compressed_data_that_is_cut_short_is_corrupt(compression):
         decode_batches(reader := reader_at(), batches.sealed(whole[:-40]), [])
         assert not reader.take(1)
         raise reader.failure
+
+
+@pytest.mark.parametrize("cut", [0, 5])
+def test_a_zstd_batch_of_several_frames_is_read_whole(cut):
+    header = batches.batch(0, [b""] * 2, compression="zstd")[:61]
+    plain = batches.record(0, value=b"one") + batches.record(1, value=b"two")
+    frames = [zstd_encode(part) for part in (plain[:cut], plain[cut:])]
+    assert [event.body for event in decoded(batches.sealed(b"".join([header, *frames])))] == [b"one", b"two"]
 
 
 def test_headers_count_against_the_budget():

@@ -41,6 +41,6 @@ def _short_of_memory(codec, choose):
     def records(*arguments):
         return SimpleNamespace(take=partial(call, call(codec.Records, *arguments).take))
 
-    names = "read_run", "encode_batch", "partitions", "by_partition"
+    names = "read_run", "encode_batch", "partitions", "by_partition", "size_of"
     functions = {name: partial(call, getattr(codec, name)) for name in names}
     return SimpleNamespace(Records=records, murmur2=codec.murmur2, **functions)

@@ -5,6 +5,7 @@ import sys
 import tracemalloc
 from contextlib import suppress
 
+from eventproc import ConfigurationError, EventData
 from eventproc.model.events import make_event
 from tests.long.fuzz import trials
 
@@ -30,7 +31,13 @@ def use(codec, seed):
     codec.encode_batch(*outgoing)
     trials.place(codec, outgoing)
     with suppress(TypeError, AttributeError):
-        codec.partitions([wrong_event], 0.5, codec.murmur2, str)
+        codec.partitions([wrong_event], 3, codec.murmur2, str)
+    with suppress(TypeError, AttributeError):
+        codec.size_of([wrong_event])
+    key = [reply[0], None, "text", 5][seed % 4]
+    for unnamed, named in ([key], {}), ([], {"key": key}), ([], {"timestamp": key}):
+        with suppress(ConfigurationError):
+            EventData(reply[0], *unnamed, **named)
     with suppress(TypeError, ValueError):
         codec.by_partition(outgoing[0], [1000, []])
     with suppress(TypeError, ValueError, AttributeError, OverflowError):

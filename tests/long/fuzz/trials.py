@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import random
+import zlib
 from contextlib import suppress
 from functools import partial
 
@@ -98,8 +99,9 @@ def outgoing(seed):
 
 def place(codec, arguments):
     events, _, now = arguments[0][0]
-    numbers = codec.partitions(events, now % 1000 + 1, codec.murmur2, lambda key: 300 + (key is None))
-    return numbers, codec.by_partition(events, numbers)
+    hash_of = codec.murmur2 if now % 3 else zlib.crc32
+    numbers = codec.partitions(events, now % 1000 + 1, hash_of, lambda key: 300 if key is None else -7)
+    return numbers, codec.by_partition(events, numbers), codec.size_of(events)
 
 
 def compare(reference, compiled, seed):
