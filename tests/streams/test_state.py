@@ -54,6 +54,27 @@ def test_a_store_acts_as_a_dict_through_commits_rollbacks_and_evictions(seed, mo
             assert rows == sorted(committed.items())
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_short_lived_entries_stay_out_of_the_file_and_a_crash_restores_the_same_state(seed):
+    rng, changelog, live = random.Random(seed), [], []
+    with closing(StateFile()) as file:
+        subject = Store(file.table("t"), CacheBudget(10_000))
+        for number in range(600):
+            # In the middle the state outgrows the write buffer.
+            live.append(key := b"%d" % (number if rng.random() < 0.8 else rng.randrange(number + 1)))
+            subject.put(key, b"%d" % number)
+            while len(live) > (60 if 200 < number < 400 else 10):
+                subject.delete(live.pop(rng.randrange(len(live))))
+            changelog += subject.seal().items()
+            subject.committed({0: len(changelog)})
+            assert len(subject.table.pending) <= 5000 / 150
+            after_crash = file.table("t")
+            written, resumed = after_crash.written(b"", None, 1000), after_crash.progress.offsets.get(0, 0)
+            assert not (written and number <= 200) and (written or number != 400)
+            restored = dict(written) | dict(changelog[resumed:])
+            assert sorted(each for each in restored.items() if each[1]) == list(subject.scan(b"", None))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_a_timer_queue_yields_in_order_beyond_its_page(seed, monkeypatch):
     monkeypatch.setattr(timer_queue, "_PAGE", 4)

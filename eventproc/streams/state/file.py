@@ -253,6 +253,10 @@ class Table:
             return self._file.rows(self._select_from, (bytearray(low), limit))
         return self._file.rows(self._select_range, (bytearray(low), bytearray(high), limit))
 
+    def written_keys(self, low: bytes, high: bytes, limit: int) -> list[bytes]:
+        query = f"SELECT key FROM {self._name} WHERE key >= ? AND key < ? ORDER BY key LIMIT ?"
+        return [key for (key,) in self._file.rows(query, (bytearray(low), bytearray(high), limit))]
+
     def page(
         self, low: bytes, high: bytes | None, limit: int
     ) -> tuple[list[tuple[bytes, bytes]], bytes | None]:
@@ -276,15 +280,26 @@ class Table:
             self.pending.update(changes)
             self.progress.offsets.update(offsets)
 
-    def flush(self) -> None:
+    def flush(self, keep: int = 0) -> None:
+        """Write `pending`, or only its deletions if fewer than `keep` other entries are left.
+
+        So entries that are soon deleted never reach SQLite. The stored progress then stays as it was, and a
+        restore from there repeats those deletions.
+        """
         with self._file.lock:
-            pending = self.pending
-            deleted = sorted([key for key, value in pending.items() if value is None])
-            keys = sorted([key for key, value in pending.items() if value is not None])
+            deleted = sorted([key for key, value in self.pending.items() if value is None])
+            left: dict[bytes, Any] = {key: value for key, value in self.pending.items() if value is not None}
+            delete = f"DELETE FROM {self._name} WHERE key IN ({{}})"
+            if len(left) < keep:
+                with self._file.transaction() as db:
+                    _execute_in_bulk(db, delete, "?", deleted)
+                self.pending = left
+                return
+            keys = sorted(left)
             entries: list[Any] = keys * 2
-            entries[::2], entries[1::2] = keys, map(pending.get, keys)
+            entries[::2], entries[1::2] = keys, map(left.get, keys)
             with self._file.transaction() as db:
-                _execute_in_bulk(db, f"DELETE FROM {self._name} WHERE key IN ({{}})", "?", deleted)
+                _execute_in_bulk(db, delete, "?", deleted)
                 _execute_in_bulk(db, f"INSERT OR REPLACE INTO {self._name} VALUES {{}}", "(?, ?)", entries)
                 self._save_progress(db, self.progress)
             self.pending, self.flushed_at = {}, time.monotonic()

@@ -16,6 +16,8 @@ _ENTRY_OVERHEAD = 150
 _FIRST_PAGE, _MAX_PAGE = 64, 4096
 #: After a crash, at most this many seconds of the changelog have to be restored again.
 _FLUSH_EVERY = 30.0
+#: If writing only its deletions leaves a full write buffer at most this full, its other entries stay in it.
+_KEPT = 0.6
 
 
 @dataclass
@@ -47,14 +49,16 @@ class Store:
 
     def __init__(self, table: Table, budget: CacheBudget) -> None:
         self.table = table
-        #: The bytes of the values put since the last seal.
-        self._dirty_bytes = 0
+        #: The bytes of the values put since the last seal. A step adds what it keeps to put before the next.
+        self.dirty_bytes = 0
         #: Whether one of its timers is firing. A failure then is not the current event's fault.
         self.firing = False
         self._budget = budget
         self._cache: dict[bytes, bytes | None] = {}
         self._dirty: dict[bytes, bytes | None] = {}
         self._sealed: dict[bytes, bytes | None] = {}
+        #: The dirty keys that go to the changelog before the others.
+        self._first: list[bytes] = []
         #: Whether the cache holds every entry, so that a miss need not query the table.
         self._fully_cached = table.is_empty()
         self._entry_bytes = float(_ENTRY_OVERHEAD)
@@ -80,7 +84,12 @@ class Store:
 
     def put(self, key: bytes, value: bytes) -> None:
         self._cache[key] = self._dirty[key] = value
-        self._dirty_bytes += len(value)
+        self.dirty_bytes += len(value)
+
+    def put_first(self, key: bytes, value: bytes) -> None:
+        """Like `put`, but a commit that is stored only in part has this before any ordinary change."""
+        self.put(key, value)
+        self._first.append(key)
 
     def delete(self, key: bytes) -> None:
         self._cache[key] = self._dirty[key] = None
@@ -107,9 +116,9 @@ class Store:
     def scan_keys(self, low: bytes, high: bytes, size: int) -> Iterator[bytes]:
         """Like `scan`, for long and rare reads: it keeps no index, but goes through all unwritten changes."""
         while low < high:
-            written = self.table.written(low, high, size)
-            end = written[-1][0] + b"\0" if len(written) == size else high
-            merged: dict[bytes, bytes | None] = dict(written)
+            written = self.table.written_keys(low, high, size)
+            end = written[-1] + b"\0" if len(written) == size else high
+            merged: dict[bytes, bytes | None] = dict.fromkeys(written, b"")
             for changes in self.table.pending, self._sealed, self._dirty:
                 merged |= {key: value for key, value in changes.items() if low <= key < end}
             yield from sorted([key for key, value in merged.items() if value is not None])
@@ -133,7 +142,7 @@ class Store:
     @property
     def full(self) -> bool:
         """Whether the uncommitted changes exceed the budget, so that the task has to commit."""
-        return self._dirty_bytes + len(self._dirty) * self._entry_bytes > self._budget.each
+        return self.dirty_bytes + len(self._dirty) * self._entry_bytes > self._budget.each
 
     def watch(self, on_change: Callable[[bytes], None]) -> None:
         """Report each key that is put or deleted, until the next seal or rollback."""
@@ -145,10 +154,11 @@ class Store:
         self._dirty[key] = self._cache[key] = self.get(key)
 
     def seal(self) -> Changes:
-        """Begin a commit. Return its changes, in the order in which their keys were first changed."""
+        """Begin a commit. Return its changes, by `put_first` and then by each key's first change."""
         if self._index is not None:
             self._changed_keys()
-        self._sealed, self._dirty, self._dirty_bytes, self._indexed = self._dirty, {}, 0, 0
+        self._sealed = dict.fromkeys(self._first) | self._dirty if self._first else self._dirty
+        self._dirty, self._first, self.dirty_bytes, self._indexed = {}, [], 0, 0
         return self._sealed
 
     def committed(self, offsets: Mapping[int, int]) -> None:
@@ -175,8 +185,8 @@ class Store:
 
     def roll_back(self) -> None:
         self.firing = False
-        self._cache, self._dirty, self._sealed = {}, {}, {}
-        self._fully_cached, self._index, self._dirty_bytes = self.table.is_empty(), None, 0
+        self._cache, self._dirty, self._sealed, self._first = {}, {}, {}, []
+        self._fully_cached, self._index, self.dirty_bytes = self.table.is_empty(), None, 0
 
     def _keep_within_budget(self, changes: Changes) -> None:
         table, limit = self.table, self._budget.each
@@ -186,7 +196,7 @@ class Store:
             self._entry_bytes = max(_ENTRY_OVERHEAD + size / len(changes), self._entry_bytes * 0.99)
         overdue = time.monotonic() > table.flushed_at + _FLUSH_EVERY
         if overdue or len(table.pending) * self._entry_bytes > limit:
-            table.flush()
+            table.flush(keep=0 if overdue else int(_KEPT * limit / self._entry_bytes))
             self._index = None
         if self._is_lent or len(self._cache) * self._entry_bytes > limit:
             self._evict()
