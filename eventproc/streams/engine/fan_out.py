@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from eventproc.model.copies import IMMUTABLE, copy_of
+from eventproc.model.plain_data import Windowed
 from eventproc.streams.planning.graph import Node
 from eventproc.streams.records import Forward
 
@@ -42,4 +43,8 @@ def _with_own_record(forward: Forward) -> Forward:
 
 
 def _with_own_key(forward: Forward) -> Forward:
-    return lambda key, value, at: forward(key if type(key) in IMMUTABLE else copy_of(key), value, at)
+    def process(key: Any, value: Any, timestamp: int) -> None:
+        is_fixed = type(key[0] if type(key) is Windowed else key) in IMMUTABLE
+        forward(key if is_fixed else copy_of(key), value, timestamp)
+
+    return process

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from eventproc.model.events import EventData
-from eventproc.model.serde import Serde
+from eventproc.model.serde import FastPath, Serde
+from eventproc.model.serde_forms import fast_path
 from eventproc.streams.engine.dated_ahead import DatedAhead
 from eventproc.streams.engine.stream_time import TimeSource
 from eventproc.streams.records import END, NEVER, Forward
@@ -32,6 +33,10 @@ class SourceStep:
     #: The highest timestamp of the partition so far, apart from those that were dated ahead.
     stream_time: int = NEVER
     ahead: DatedAhead = field(default_factory=DatedAhead)
+    fast_values: FastPath[Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.fast_values = fast_path(self.value_serde)
 
 
 #: A source, the key, value and timestamp that it has read from an event, and its stream time after that.

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from heapq import heappop, heappush
+from heapq import heappop, heappush, heappushpop
 
 from eventproc.model.events import EventData
 from eventproc.model.serde_forms import fast_path
@@ -192,12 +192,15 @@ class RunningStage:
                         time = _decode_head(source, source.events[at], context)
                     except Exception as error:
                         return Failure(error, source, source.events[at], undecodable=True)
-                heappush(heap, (time - source.lead, not source.is_table, number))
                 if unplaced:
+                    heappush(heap, (time - source.lead, not source.is_table, number))
                     continue
-            if not heap:
+                number = heappushpop(heap, (time - source.lead, not source.is_table, number))[2]
+            elif heap:
+                number = heappop(heap)[2]
+            else:
                 break
-            source = inputs[number := heappop(heap)[2]]
+            source = inputs[number]
             if (at := done[source]) == len(source.events):
                 source.reach_bound()
                 if source.expects_more and not source.feedback:
@@ -318,9 +321,17 @@ def _decode_head(source: StageInput, event: EventData, context: StepContext) -> 
 
 def _decoded(step: SourceStep, source: StageInput, event: EventData, context: StepContext) -> Decoded:
     key = None if event.key is None else step.key_serde.deserialize(event.key)
-    value = None if event.body is None else step.value_serde.deserialize(event.body)
-    found = LOG_TIME if step.timestamp_of is None else step.timestamp_of(key, value)
-    timestamp, stream_time = event.timestamp if found is LOG_TIME else as_timestamp(found), step.stream_time
+    body, stream_time = event.body, step.stream_time
+    try:
+        value = None if body is None else step.fast_values.read(body)
+    except step.fast_values.fallback_errors:
+        value = step.value_serde.deserialize(body or b"")
+    if step.timestamp_of is None:
+        timestamp = event.timestamp
+    elif type(found := step.timestamp_of(key, value)) is int and 0 <= found <= MAX_TIMESTAMP:
+        timestamp = found
+    else:
+        timestamp = event.timestamp if found is LOG_TIME else as_timestamp(found)
     if timestamp < 0:
         timestamp = _missing_timestamp(max(stream_time, source.order), context)
     elif timestamp > stream_time:
