@@ -15,7 +15,8 @@ from eventproc.streams.operators.time_windows import WindowAggregation, closing_
 from eventproc.streams.operators.window_rows import CLOSING, EXPIRING, ROW_HEADER
 from eventproc.streams.records import Forward
 from eventproc.streams.state.recent_rows import RecentRows, Row
-from eventproc.streams.state.timer_queue import TIME_BYTES, items_from, time_bytes
+from eventproc.streams.state.timer_groups import members_from
+from eventproc.streams.state.timer_queue import TIME_BYTES, time_bytes
 
 _unpack_head = ROW_HEADER.unpack_from
 #: By start: a window's row key, or None if it is new, and the row that it starts from, if any.
@@ -34,7 +35,7 @@ def sliding(spec: WindowAggregation, step: Step, forward: Forward) -> Forward:
         min_retention=size + 1,
     )
     since = clock.stored_until + 1
-    later = chain(*(items_from(store, queue, since + size + 1) for queue in (CLOSING, EXPIRING)))
+    later = chain(*(members_from(store, queue, since + size + 1) for queue in (CLOSING, EXPIRING)))
     recent: RecentRows = RecentRows(store, TIME_BYTES, since, later)
     step.context.before_commit.append(recent.trim)
     report, add, read, final = reporter(spec.late, step), spec.add, spec.codec.read_row, spec.final

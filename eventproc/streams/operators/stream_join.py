@@ -22,7 +22,8 @@ from eventproc.streams.planning.sharing import needs_copies
 from eventproc.streams.records import Forward
 from eventproc.streams.state.recent_rows import RecentRows
 from eventproc.streams.state.store import Store
-from eventproc.streams.state.timer_queue import TIME_BIAS, items_from, time_at, time_bytes
+from eventproc.streams.state.timer_groups import members_from
+from eventproc.streams.state.timer_queue import TIME_BIAS, time_at, time_bytes
 from eventproc.streams.windows import WindowTimeouts
 
 _UNMATCHED, _EMITTED = b"?", b"."
@@ -84,7 +85,7 @@ class StreamJoin:
         self._clocks = [WindowClock(step, store, timeouts, parent=n) for n, store in enumerate(stores)]
         self._rows = [_recent_rows(*each) for each in zip(stores, self._clocks, strict=True)]
         self._expire = [
-            self._clocks[n].new_queue(
+            self._clocks[n].new_expiry_queue(
                 EXPIRING,
                 partial(self._delete, n) if sides[n].keeps_unmatched else rows.expire,
                 self._retention[n],
@@ -157,4 +158,4 @@ class StreamJoin:
 
 def _recent_rows(store: Store, clock: WindowClock) -> RecentRows:
     since = clock.stored_until + 1
-    return RecentRows(store, _SUFFIX_BYTES, since, items_from(store, EXPIRING, since))
+    return RecentRows(store, _SUFFIX_BYTES, since, members_from(store, EXPIRING, since))

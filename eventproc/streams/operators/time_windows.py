@@ -121,6 +121,8 @@ def closing_clock(
     if spec.final or spec.timeouts.idle_timeout is not None:
         close_at = clock.new_queue(CLOSING, close)
     else:  # closing would only set a second timer, so the first waits out the retention instead
-        close_at = clock.new_queue(CLOSING, delete, retention)
+        # Other kinds of window are readable for exactly their retention.
+        new_queue = clock.new_expiry_queue if shape.kind == "sliding" else clock.new_queue
+        close_at = new_queue(CLOSING, delete, retention)
     expire = clock.new_queue(EXPIRING, delete, retention)
     return clock, close_at

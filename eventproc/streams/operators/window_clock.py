@@ -8,6 +8,7 @@ from typing import NamedTuple
 from eventproc.streams.engine.step import Step
 from eventproc.streams.records import END, NEVER
 from eventproc.streams.state.store import Store
+from eventproc.streams.state.timer_groups import GROUP, TimerGroups, members
 from eventproc.streams.state.timer_queue import TimerQueue
 from eventproc.streams.windows import MAX_WINDOWS_PER_RECORD, WindowTimeouts
 
@@ -17,6 +18,8 @@ TimerAction = Callable[[int, bytes], None]
 _TIMES = struct.Struct(">qq")
 #: The most timers of a queue that one record or tick fires. No record adds more, so a backlog never grows.
 _MAX_AT_ONCE = MAX_WINDOWS_PER_RECORD
+#: A row may be deleted late by this share of the time for which it has to be kept.
+_EXPIRY_SLACK = 1 / 16
 
 
 class Hold(NamedTuple):
@@ -46,6 +49,7 @@ class WindowClock:
     __slots__ = (
         "_context",
         "_grace",
+        "_groups",
         "_hold",
         "_idle_timeout",
         "_input",
@@ -96,6 +100,7 @@ class WindowClock:
         self._grace, self._idle_timeout = timeouts.grace, timeouts.idle_timeout
         self._context, self._store, self._key = step.context, store, key
         self._queues: list[tuple[TimerQueue, int, TimerAction]] = []
+        self._groups: list[TimerGroups] = []
         #: No timer is due before the watermark reaches this.
         self._next_due = -math.inf
         self._hold, self._output = hold, step.output_time
@@ -116,6 +121,18 @@ class WindowClock:
 
         return add
 
+    def new_expiry_queue(self, prefix: bytes, delete: TimerAction, delay: int) -> TimerAction:
+        """Like `new_queue`, but cheaper, for deleting rows on which no result depends by then.
+
+        A timer may fire a little late, and `delete` is then given that later time.
+        """
+        add = self.new_queue(prefix, delete, delay)
+        if self._idle_timeout is not None:  # then a timer's time decides which records are late
+            return add
+        groups = TimerGroups(self._store, prefix, add, int((delay + self._grace) * _EXPIRY_SLACK))
+        self._groups.append(groups)
+        return groups.add
+
     @property
     def next_close(self) -> float:
         """All of the first queue's timers before this time have fired."""
@@ -135,6 +152,7 @@ class WindowClock:
         return watermark
 
     def _tick(self, now: int, idle: int) -> float:
+        self._store_groups()  # some may be due, and no other tick need follow
         before = self.watermark
         self.stream_time = self._input.advance()
         until = self.watermark = max(self.watermark, self.stream_time - self._grace)
@@ -159,16 +177,23 @@ class WindowClock:
         for number, (queue, delay, action) in enumerate(self._queues):
             if queue.next_due + delay > until:
                 continue
-            for done, (time, item) in enumerate(queue.peek_due(until - delay), 1):
+            done = 0
+            for time, item in queue.peek_due(until - delay):
                 # Idleness moves the watermark only as far as a timer needs. So most ticks leave nothing to
                 # commit, and the fewest records become late.
                 if time + delay > self.watermark:
                     self.watermark = time + delay
                 if self._hold and not number:  # so that results are ordered by their windows
                     self._advance_output(self._hold)
-                action(time, item)
+                if item.startswith(GROUP):
+                    for member in members(self._store, queue.prefix, time, item):
+                        action(time, member)
+                        done += 1
+                else:
+                    action(time, item)
+                    done += 1
                 queue.remove(time, item)
-                if done == _MAX_AT_ONCE:
+                if done >= _MAX_AT_ONCE:
                     self._context.behind, self._store.firing = True, False
                     break
         next_due = math.inf
@@ -190,7 +215,12 @@ class WindowClock:
     def _before_next_close(self) -> int:
         return int(max(NEVER, min(self._queues[0][0].next_due - 1, END)))
 
+    def _store_groups(self) -> None:
+        for groups in self._groups:
+            groups.store_new()
+
     def _save(self) -> None:
+        self._store_groups()
         if (times := (max(self.stream_time, self._last_time), self.watermark)) != self._saved:
             self._saved = times
             self._store.put(self._key, _TIMES.pack(*times))

@@ -16,6 +16,8 @@ from eventproc.streams.state.timer_queue import TIME_BIAS, time_at, time_bytes
 _ROW_OVERHEAD, _KEY_OVERHEAD = 130, 170
 #: A trim leaves this much of the budget in use, so that the next is some way off.
 _KEPT = 0.75
+#: A key's expired rows stay until they are this share of its rows, as forgetting them moves all the others.
+_EXPIRED_SHARE = 1 / 16
 #: About how many rows a trim looks at, to choose the time from which to keep them.
 _SAMPLE = 100
 #: `time_at` and `time_bytes` without the bias, which saves a call for each row.
@@ -37,9 +39,9 @@ class RecentRows:
         #: Memory has all the rows from this time on. Earlier ones may be missing or out of date.
         self._since = since
         self._rows: dict[bytes, bytes] = {}
-        #: By prefix, the sorted keys of `_rows`.
-        self._keys: dict[bytes, list[bytes]] = {}
-        self._bytes = self._expired = 0
+        #: By prefix, the sorted keys of `_rows`. A lone one has no list, for the garbage collector's sake.
+        self._keys: dict[bytes, list[bytes] | bytes] = {}
+        self._bytes = 0
         for row_key in later:
             time = time_at(row_key, self._time_at)
             if time >= self._since and row_key not in self._rows and (row := store.get(row_key)) is not None:
@@ -55,18 +57,24 @@ class RecentRows:
         """Return a key's rows from the time `low` and before `high`, in order."""
         if low < self._since:
             return self._scan(prefix, low, high)
+        if (keys := self._keys.get(prefix)) is None:
+            return ()
         found, at = [], self._time_at
-        if keys := self._keys.get(prefix):
-            for index in range(bisect_left(keys, prefix + _pack(low + TIME_BIAS)), len(keys)):
-                if (time := _unpack_from(row_key := keys[index], at)[0] - TIME_BIAS) >= high:
-                    break
-                found.append((time, row_key, self._rows[row_key]))
+        if not isinstance(keys, list):
+            time = _unpack_from(keys, at)[0] - TIME_BIAS
+            return ((time, keys, self._rows[keys]),) if low <= time < high else ()
+        for index in range(bisect_left(keys, prefix + _pack(low + TIME_BIAS)), len(keys)):
+            if (time := _unpack_from(row_key := keys[index], at)[0] - TIME_BIAS) >= high:
+                break
+            found.append((time, row_key, self._rows[row_key]))
         return found
 
     def skip_to_last(self, prefix: bytes, low: int, high: int) -> int:
         """Return a time from `low` on, such that `between` finds the last row before `high` from there."""
-        if (keys := self._keys.get(prefix)) and (after := bisect_left(keys, prefix + time_bytes(high))):
-            time = time_at(keys[after - 1], self._time_at)
+        found = self._keys.get(prefix, [])
+        keys = found if isinstance(found, list) else [found]
+        if keys and (after := bisect_left(keys, prefix + _pack(high + TIME_BIAS))):
+            time: int = _unpack_from(keys[after - 1], self._time_at)[0] - TIME_BIAS
             if time > low and time >= self._since:
                 return time
         return low
@@ -84,23 +92,28 @@ class RecentRows:
             self._bytes += len(row) - len(former)
 
     def expire(self, time: int, row_key: bytes) -> None:
-        """Delete a row. Rows expire oldest first, so memory no longer answers for its time."""
+        """Delete a row of this time or earlier. Rows expire oldest first, so memory now starts after it."""
         self._store.delete(row_key)
-        if row_key in self._rows:
-            self._expired += 1
+        if (row := self._rows.get(row_key)) is not None:
             if time >= self._since:
                 self._since = time + 1
+            if isinstance(self._keys[prefix := row_key[: self._time_at]], list):
+                self._forget(prefix, _EXPIRED_SHARE)
+            else:
+                del self._rows[row_key], self._keys[prefix]
+                self._bytes -= _ROW_OVERHEAD + _KEY_OVERHEAD + len(prefix) + len(row_key) + len(row)
 
     def trim(self) -> None:
-        """Forget the oldest rows if they exceed the budget or have expired. Call it at each commit."""
-        if self._expired * 2 > len(self._rows):
-            self._forget_old()
+        """Forget the oldest rows if they exceed the budget. Call it at each commit."""
         while self._rows and self._bytes > self._budget.each:
             sample = islice(self._rows, 0, None, len(self._rows) // _SAMPLE + 1)
             times = sorted(time_at(row_key, self._time_at) for row_key in sample)
             kept = int(len(times) * _KEPT * self._budget.each / self._bytes)
             self._since = max(self._since, times[-kept - 1] + 1)
-            self._forget_old()
+            since, at = time_bytes(self._since), self._time_at
+            oldest = (keys[0] if isinstance(keys, list) else keys for keys in self._keys.values())
+            for prefix in [row_key[:at] for row_key in oldest if row_key[at:] < since]:
+                self._forget(prefix)
 
     def _scan(self, prefix: bytes, low: int, high: int) -> Iterator[Row]:
         for row_key, row in self._store.scan(prefix + time_bytes(low), prefix + time_bytes(high)):
@@ -109,23 +122,25 @@ class RecentRows:
     def _remember(self, prefix: bytes, row_key: bytes, row: bytes) -> None:
         if row_key in self._rows:  # after a crash, a record may be processed again under the same serial
             self._bytes -= _ROW_OVERHEAD + len(row_key) + len(self._rows[row_key])
-        elif (keys := self._keys.get(prefix)) is None:
-            self._keys[prefix] = [row_key]
+        elif (keys := self._keys.setdefault(prefix, row_key)) is row_key:
             self._bytes += _KEY_OVERHEAD + len(prefix)
-        else:
+        elif isinstance(keys, list):
             insort(keys, row_key)
+        else:
+            self._keys[prefix] = [keys, row_key] if keys < row_key else [row_key, keys]
         self._rows[row_key] = row
         self._bytes += _ROW_OVERHEAD + len(row_key) + len(row)
 
-    def _forget_old(self) -> None:
-        since, at, old = time_bytes(self._since), self._time_at, list[bytes]()
-        for prefix in [prefix for prefix, keys in self._keys.items() if keys[0][at:] < since]:
-            keys = self._keys[prefix]
-            count = bisect_left(keys, prefix + since)
-            old += keys[:count]
+    def _forget(self, prefix: bytes, least_share: float = 0) -> None:
+        """Forget a key's rows from before `_since`, if they are at least that share of its rows."""
+        keys = self._keys[prefix]
+        if not isinstance(keys, list):
+            keys = [keys]
+        count = bisect_left(keys, prefix + _pack(self._since + TIME_BIAS))
+        if count >= least_share * len(keys):
+            for row_key in keys[:count]:
+                self._bytes -= _ROW_OVERHEAD + len(row_key) + len(self._rows.pop(row_key))
             del keys[:count]
             if not keys:
                 del self._keys[prefix]
                 self._bytes -= _KEY_OVERHEAD + len(prefix)
-        self._bytes -= _ROW_OVERHEAD * len(old) + sum(map(len, old)) + sum(map(len, map(self._rows.pop, old)))
-        self._expired = 0

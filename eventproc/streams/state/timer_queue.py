@@ -28,10 +28,14 @@ def time_at(data: bytes, at: int = 0) -> int:
     return ms
 
 
-def items_from(store: Store, prefix: bytes, due: int) -> Iterator[bytes]:
-    """Yield the items of a queue's timers from the time `due` on."""
+def timer_key(prefix: bytes, due: int, item: bytes) -> bytes:
+    return _HEAD.pack(prefix, due + TIME_BIAS) + item
+
+
+def timers_from(store: Store, prefix: bytes, due: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the times and items of a queue's timers from the time `due` on."""
     keys = store.scan_keys(prefix + time_bytes(due), bytes([prefix[0] + 1]), _PAGE)
-    return (key[_HEAD.size :] for key in keys)
+    return ((time_at(key, 1), key[_HEAD.size :]) for key in keys)
 
 
 class TimerQueue:
@@ -45,7 +49,7 @@ class TimerQueue:
         #: No timer is due before this.
         self.next_due: float = -math.inf
         self._store = store
-        self._prefix = prefix
+        self.prefix = prefix
         self._end = bytes([prefix[0] + 1])
         #: From the index `_next` on, the sorted keys below `_loaded_until`. Those before it have fired.
         self._keys: list[bytes] = []
@@ -53,7 +57,7 @@ class TimerQueue:
         self._loaded_until = prefix
 
     def add(self, due: int, item: bytes) -> None:
-        self._store.put(key := _HEAD.pack(self._prefix, due + TIME_BIAS) + item, b"")
+        self._store.put(key := _HEAD.pack(self.prefix, due + TIME_BIAS) + item, b"")
         if due < self.next_due:
             self.next_due = due
         if key < self._loaded_until:
@@ -69,7 +73,7 @@ class TimerQueue:
                     del keys[_PAGE:]
 
     def remove(self, due: int, item: bytes) -> None:
-        self._store.delete(key := _HEAD.pack(self._prefix, due + TIME_BIAS) + item)
+        self._store.delete(key := _HEAD.pack(self.prefix, due + TIME_BIAS) + item)
         keys = self._keys
         if keys and keys[self._next] <= key <= keys[-1]:
             if keys[at := bisect_left(keys, key, self._next)] == key:
