@@ -131,7 +131,8 @@ class Producer:
         return self._senders[key]
 
     def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work, name="eventproc-produce"))
+        """Not by the loop's task factory: an eager task would write its request ahead of its maker's."""
+        self._tasks.add(task := asyncio.Task(work, name="eventproc-produce"))
         task.add_done_callback(self._tasks.discard)
         return task
 

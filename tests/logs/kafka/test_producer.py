@@ -83,6 +83,16 @@ async def test_five_requests_are_in_flight_and_the_rest_wait_in_one_batch(proxy,
     assert [batch.count for (batch,) in produced(proxy)] == [1] * 5 + [3]
 
 
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
+async def test_requests_leave_in_order_on_a_loop_that_starts_tasks_eagerly(proxy, log, topic):
+    (loop := asyncio.get_running_loop()).set_task_factory(asyncio.eager_task_factory)
+    try:
+        assert await submit(log, topic, 0, [EventData(bytes(200_000))] * 3) == ([1, 2, 3], None)
+    finally:
+        loop.set_task_factory(None)
+    assert [batch.sequence for (batch,) in produced(proxy)] == [1, 2, 3]
+
+
 async def test_a_batch_lingers_until_it_is_hurried_full_or_due(proxy, log, topic):
     async with opened(proxy.url, linger=3600) as patient:
         outcomes = []
