@@ -163,6 +163,7 @@ class Service(ABC, Generic[_R]):
         timeout = _checked_start(manager, error_handler, stop_timeout)
         if self._run and not self._run.outcome.done():
             raise ConfigurationError("this processor is already running; await stop() first, or make another")
+        _refuse_eager_tasks()
         if self._run is None:
             forks.in_child(self._after_fork)
         self._run = self._new_run(manager, error_handler, timeout)
@@ -252,6 +253,20 @@ def _refuse_running_loop(call: str) -> None:
 def settings_of(service: Service[Any]) -> WorkerSettings:
     """This and `run_of` are functions, so that the public subclasses gain no public names."""
     return service._settings  # noqa: SLF001
+
+
+def _refuse_eager_tasks() -> None:
+    """A worker relies on each task beginning only after the code that made it has yielded."""
+
+    async def nothing() -> None:
+        pass
+
+    loop = asyncio.get_running_loop()
+    if loop.get_task_factory() and loop.create_task(nothing()).done():
+        raise ConfigurationError(
+            "a worker cannot run on an event loop that starts tasks eagerly: remove its eager_task_factory, "
+            "or use start_in_thread(), which makes a loop of its own"
+        )
 
 
 def run_on(service: Service[Any], host: WorkerHost) -> None:

@@ -144,6 +144,23 @@ async def test_stop_twice_at_once_or_before_start_leaves_nothing(client, manager
     assert not manager.list(Keys(client._topic, "g").members)
 
 
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
+@on_logs("memory")
+async def test_a_loop_with_eager_tasks_is_refused_but_other_task_factories_work(client, manager):
+    await client.create_topic()
+    processor, loop = EventProcessor(client, "g", recorder()), asyncio.get_running_loop()
+    try:
+        loop.set_task_factory(asyncio.eager_task_factory)
+        with pytest.raises(ConfigurationError, match="start_in_thread"):
+            await processor.start(manager)
+        processor.start_in_thread(manager).stop()
+        loop.set_task_factory(lambda loop, work, **options: asyncio.Task(work, loop=loop, **options))
+        await processor.start(manager)
+        await processor.stop()
+    finally:
+        loop.set_task_factory(None)
+
+
 @on_logs("memory", "kafka")
 @pytest.mark.parametrize("how", ["stop", "cancel"])
 async def test_stop_at_any_moment_of_start_up_leaves_nothing(client, manager, nothing_left, how):
