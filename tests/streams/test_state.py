@@ -22,13 +22,17 @@ def test_a_store_acts_as_a_dict_through_commits_rollbacks_and_evictions(seed, mo
 
     with closing(StateFile()) as file:
         subject = Store(file.table("t"), CacheBudget(rng.choice([1, 4000, 1 << 20])))
-        for _ in range(1500):
+        put, delete = subject.put, subject.delete
+        for step in range(1500):
+            if seed % 4 == 3 and step == 300:
+                subject.lend_cache()
+                put, delete = subject.set_uncached, lambda at: subject.set_uncached(at, None)
             match rng.choices(["put", "delete", "get", "scan", "commit", "undo"], [8, 4, 8, 3, 2, 0.2])[0]:
                 case "put":
-                    subject.put(at := key(), value := rng.randbytes(rng.randrange(3)))
+                    put(at := key(), value := rng.randbytes(rng.randrange(3)))
                     now[at] = value
                 case "delete":
-                    subject.delete(at := key())
+                    delete(at := key())
                     now.pop(at, None)
                 case "get":
                     at = key()

@@ -16,7 +16,7 @@ from eventproc.streams.dsl.table import GlobalKTable, KTable, past_of
 from eventproc.streams.operators import table_join
 from eventproc.streams.operators.late import LateChannel
 from eventproc.streams.operators.stateless import Function
-from eventproc.streams.operators.stream_join import JoinSide, stream_join, tag_side
+from eventproc.streams.operators.stream_join import JoinSide, StreamJoin, tag_side
 from eventproc.streams.planning.graph import LookUp, Operator, StoreSpec, check_functions, optional_name
 from eventproc.streams.windows import JoinWindow
 
@@ -111,7 +111,7 @@ def join_streams(
         holds_back=kind != "join",
         grace=window._timeouts.grace,
         shares="key",
-        make=partial(stream_join, (left_side, right_side), keys, window._timeouts, joiner),
+        make=partial(StreamJoin, (left_side, right_side), keys, window._timeouts, joiner),
     )
     return replace(left.at(step), key_serde=left.key_serde or right.key_serde).new_values()
 

@@ -33,10 +33,11 @@ class SourceStep:
     #: The highest timestamp of the partition so far, apart from those that were dated ahead.
     stream_time: int = NEVER
     ahead: DatedAhead = field(default_factory=DatedAhead)
+    has_raw_keys: bool = field(init=False)
     fast_values: FastPath[Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.fast_values = fast_path(self.value_serde)
+        self.has_raw_keys, self.fast_values = fast_path(self.key_serde).raw, fast_path(self.value_serde)
 
 
 #: A source, the key, value and timestamp that it has read from an event, and its stream time after that.

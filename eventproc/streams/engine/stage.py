@@ -320,7 +320,7 @@ def _decode_head(source: StageInput, event: EventData, context: StepContext) -> 
 
 
 def _decoded(step: SourceStep, source: StageInput, event: EventData, context: StepContext) -> Decoded:
-    key = None if event.key is None else step.key_serde.deserialize(event.key)
+    key = event.key if step.has_raw_keys or event.key is None else step.key_serde.deserialize(event.key)
     body, stream_time = event.body, step.stream_time
     try:
         value = None if body is None else step.fast_values.read(body)

@@ -29,7 +29,7 @@ from eventproc.streams.windows import WindowTimeouts
 _UNMATCHED, _EMITTED = b"?", b"."
 #: A row's key ends with the timestamp and the serial.
 _SUFFIX = struct.Struct(">QQ")
-_SUFFIX_BYTES = _SUFFIX.size
+_SUFFIX_BYTES, _pack_suffix = _SUFFIX.size, _SUFFIX.pack
 #: Each store holds its side's clock. The left one also holds the clock of both sides, and the last serial.
 _SHARED_CLOCK, _SERIAL = b"\1", b"\2"
 
@@ -47,12 +47,9 @@ class JoinSide:
 
 def tag_side(side: int, _: Step, forward: Forward) -> Forward:
     """Tag each value with its side, so that the join can tell its inputs apart even in a self-join."""
+    if isinstance(forward, StreamJoin):  # nothing is in between, so it needs no tag
+        return forward.inputs[side]
     return lambda key, value, timestamp: forward(key, (side, value), timestamp)
-
-
-def stream_join(*arguments: Any) -> Forward:
-    """Python calls a method faster than an object's `__call__`."""
-    return StreamJoin(*arguments).process
 
 
 class StreamJoin:
@@ -95,46 +92,60 @@ class StreamJoin:
         step.context.before_commit += [rows.trim for rows in self._rows]
         self._serial = self._saved = time_at(stores[0].get(_SERIAL) or time_bytes(0))
         step.context.before_commit.append(self._save)
+        self.inputs = self._input(0), self._input(1)
 
-    def process(self, key: Any, tagged: tuple[int, Any], timestamp: int) -> None:
-        side, value = tagged
-        own, other = self._sides[side], self._sides[1 - side]
-        if value is None:
-            return self._step.skip("null value")
-        if key is None:
-            if own.keeps_unmatched:
-                return self._emit(side, None, value, None, timestamp)
-            return self._step.skip("null key")
-        is_open = timestamp + own.after >= self._clock.advance(timestamp)
-        is_kept = timestamp + self._retention[side] > self._clocks[side].advance(timestamp)
-        prefix, data = self._prefix_of(key), self._encoders[side](value)
-        first = timestamp - other.after
-        oldest_kept = self._clocks[1 - side].watermark - self._retention[1 - side] + 1
-        if not (is_open and is_kept) or first < oldest_kept:
-            self._reporters[side]("late", key, value, timestamp)
+    def __call__(self, key: Any, tagged: tuple[int, Any], timestamp: int) -> None:
+        self.inputs[tagged[0]](key, tagged[1], timestamp)
 
-        other_rows, unmatched, own_value = self._rows[1 - side], own.keeps_unmatched, None
-        low = first if first > oldest_kept else oldest_kept
-        for time, row_key, row in other_rows.between(prefix, low, timestamp + own.after + 1):
-            unmatched, own_value = False, own_value or self._copier(value)
-            if row[:1] == _UNMATCHED:
-                other_rows.replace(row_key, _EMITTED + row[1:])
-            match = self._decoders[1 - side](row[1:])
-            self._emit(side, key, own_value(), match, time if time > timestamp else timestamp)
-        if unmatched and not (is_open and is_kept):
-            unmatched = False
-            self._emit(side, key, value, None, timestamp)
-        if is_kept:
-            self._serial += 1
-            row_key = prefix + _SUFFIX.pack(timestamp + TIME_BIAS, self._serial + TIME_BIAS)
-            self._expire[side](timestamp, row_key)
-            if unmatched:
-                self._close_at(timestamp + own.after + 1, bytes([side]) + row_key)
-            self._rows[side].add(prefix, timestamp, row_key, (_UNMATCHED if unmatched else _EMITTED) + data)
-        return None
+    def _input(self, side: int) -> Forward:
+        """Return the function for one side's records. It has at hand all that depends on the side."""
+        after, before = self._sides[side].after, self._sides[1 - side].after
+        keeps_unmatched = self._sides[side].keeps_unmatched
+        rows, other_rows = self._rows[side], self._rows[1 - side]
+        clock, own_clock, other_clock = self._clock, self._clocks[side], self._clocks[1 - side]
+        retention, other_retention = self._retention[side], self._retention[1 - side]
+        prefix_of, encode, decode = self._prefix_of, self._encoders[side], self._decoders[1 - side]
+        expire, copier, joiner, forward = self._expire[side], self._copier, self._joiner, self._forward
 
-    def _emit(self, side: int, key: Any, value: Any, match: Any, timestamp: int) -> None:
-        self._forward(key, self._joiner(match, value) if side else self._joiner(value, match), timestamp)
+        def process(key: Any, value: Any, timestamp: int) -> None:
+            if value is None:
+                return self._step.skip("null value")
+            if key is None:
+                if keeps_unmatched:
+                    return self._emit_alone(side, None, value, timestamp)
+                return self._step.skip("null key")
+            is_open = timestamp + after >= clock.advance(timestamp)
+            is_kept = timestamp + retention > own_clock.advance(timestamp)
+            prefix, data = prefix_of(key), encode(value)
+            first, oldest_kept = timestamp - before, other_clock.watermark - other_retention + 1
+            if not (is_open and is_kept) or first < oldest_kept:
+                self._reporters[side]("late", key, value, timestamp)
+
+            unmatched, own_value = keeps_unmatched, None
+            low = first if first > oldest_kept else oldest_kept
+            for time, row_key, row in other_rows.between(prefix, low, timestamp + after + 1):
+                unmatched, own_value = False, own_value or copier(value)
+                if row[:1] == _UNMATCHED:
+                    other_rows.replace(row_key, _EMITTED + row[1:])
+                match = decode(row[1:])
+                result = joiner(match, own_value()) if side else joiner(own_value(), match)
+                forward(key, result, time if time > timestamp else timestamp)
+            if unmatched and not (is_open and is_kept):
+                unmatched = False
+                self._emit_alone(side, key, value, timestamp)
+            if is_kept:
+                self._serial += 1
+                row_key = prefix + _pack_suffix(timestamp + TIME_BIAS, self._serial + TIME_BIAS)
+                expire(timestamp, row_key)
+                if unmatched:
+                    self._close_at(timestamp + after + 1, bytes([side]) + row_key)
+                rows.add(prefix, timestamp, row_key, (_UNMATCHED if unmatched else _EMITTED) + data)
+            return None
+
+        return process
+
+    def _emit_alone(self, side: int, key: Any, value: Any, timestamp: int) -> None:
+        self._forward(key, self._joiner(None, value) if side else self._joiner(value, None), timestamp)
 
     def _emit_unmatched(self, side: int, row_key: bytes) -> None:
         """Emit a record with None, unless it has had a result already."""
@@ -142,7 +153,7 @@ class StreamJoin:
         if row is not None and row[:1] == _UNMATCHED:
             self._rows[side].replace(row_key, _EMITTED + row[1:])
             key, value = self._decode_key(record_key_of(row_key)), self._decoders[side](row[1:])
-            self._emit(side, key, value, None, time_at(row_key, -_SUFFIX_BYTES))
+            self._emit_alone(side, key, value, time_at(row_key, -_SUFFIX_BYTES))
 
     def _delete(self, side: int, timestamp: int, row_key: bytes) -> None:
         # Its closing timer may be lagging, since that follows the clock of both sides.

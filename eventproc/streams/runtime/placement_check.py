@@ -93,12 +93,13 @@ class PlacementCheck:
         if watched is None or not (watched.names or watched.group.by_key):
             return
         group, seen = watched.group, watched.seen.get
-        if set(map(seen, map(_KEY_OF, events))) == {partition}:  # the usual case, with no loop in Python
+        seen_in = set(map(seen, map(_KEY_OF, events)))
+        if seen_in == {partition}:  # the usual case, with no loop in Python
             return
         new = [key for key in set(map(_KEY_OF, events)) if seen(key) != partition and key is not None]
         if not new:
             return
-        is_split, respell = any(seen(key) is not None for key in new), group.respell[topic]
+        is_split, respell = bool(seen_in - {partition, None}), group.respell[topic]
         keys = {(key, partition) for key in (map(respell, new) if respell else new) if key is not None}
         if fitting(self._named(watched.names), keys, group.count) != watched.names:
             async with self._lock:

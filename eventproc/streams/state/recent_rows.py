@@ -81,19 +81,19 @@ class RecentRows:
 
     def add(self, prefix: bytes, time: int, row_key: bytes, row: bytes) -> None:
         """Store a new row."""
-        self._store.put(row_key, row)
+        self._store.set_uncached(row_key, row)
         if time >= self._since:
             self._remember(prefix, row_key, row)
 
     def replace(self, row_key: bytes, row: bytes) -> None:
-        self._store.put(row_key, row)
+        self._store.set_uncached(row_key, row)
         if (former := self._rows.get(row_key)) is not None:
             self._rows[row_key] = row
             self._bytes += len(row) - len(former)
 
     def expire(self, time: int, row_key: bytes) -> None:
         """Delete a row of this time or earlier. Rows expire oldest first, so memory now starts after it."""
-        self._store.delete(row_key)
+        self._store.set_uncached(row_key, None)
         if (row := self._rows.get(row_key)) is not None:
             if time >= self._since:
                 self._since = time + 1

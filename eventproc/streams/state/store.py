@@ -73,6 +73,11 @@ class Store:
     def get(self, key: bytes) -> bytes | None:
         value = self._cache.get(key, _MISS)
         if value is _MISS:
+            if self._is_lent:
+                for changes in self._dirty, self._sealed, self.table.pending:
+                    if key in changes:
+                        return changes[key]
+                return self.table.get(key)
             if self._fully_cached:
                 return None
             value = self.table.get(key)
@@ -90,6 +95,12 @@ class Store:
         """Like `put`, but a commit that is stored only in part has this before any ordinary change."""
         self.put(key, value)
         self._first.append(key)
+
+    def set_uncached(self, key: bytes, value: bytes | None) -> None:
+        """After `lend_cache`, a faster `put` or `delete`, for keys that are changed in no other way."""
+        self._dirty[key] = value
+        if value:
+            self.dirty_bytes += len(value)
 
     def delete(self, key: bytes) -> None:
         self._cache[key] = self._dirty[key] = None
@@ -126,7 +137,7 @@ class Store:
 
     def lend_cache(self) -> CacheBudget:
         """Stop caching committed entries, for a step that has its own cache. That may use `each` bytes."""
-        self._is_lent = True
+        self._is_lent, self._cache = True, {}
         return self._budget
 
     def first(self, low: bytes, high: bytes | None) -> bytes | None:
@@ -198,7 +209,9 @@ class Store:
         if overdue or len(table.pending) * self._entry_bytes > limit:
             table.flush(keep=0 if overdue else int(_KEPT * limit / self._entry_bytes))
             self._index = None
-        if self._is_lent or len(self._cache) * self._entry_bytes > limit:
+        if self._is_lent:
+            self._cache = {}
+        elif len(self._cache) * self._entry_bytes > limit:
             self._evict()
 
     def _evict(self) -> None:

@@ -59,14 +59,9 @@ BUGS = [
     ("sliding reduce", sliding_windows._affected_windows, "affected[time + 1] = None, last", "pass"),
     ("session reduce", SESSIONS._near, "end >= time", "end > time"),
     ("session count", SESSIONS.__call__, "(each.start, each.end) != (start, end)", "each.end != end"),
-    ("stream-stream join", JOIN.process, "own.after + 1):", "own.after):"),
-    (
-        "stream-stream left",
-        JOIN.process,
-        "_close_at(timestamp + own.after + 1",
-        "_close_at(timestamp + own.after",
-    ),
-    ("stream-stream outer", JOIN.process, "other_rows.replace(row_key, _EMITTED + row[1:])", "pass"),
+    ("stream-stream join", JOIN._input, "after + 1):", "after):"),
+    ("stream-stream left", JOIN._input, "_close_at(timestamp + after + 1", "_close_at(timestamp + after"),
+    ("stream-stream outer", JOIN._input, "other_rows.replace(row_key, _EMITTED + row[1:])", "pass"),
     (
         "stream-stream outer",
         JOIN._emit_unmatched,
