@@ -187,6 +187,16 @@ def test_one_record_deletes_a_limited_number_of_rows(monkeypatch):
     assert 10 <= sum(key[:1] == b"w" and value is None for key, value in task.changelogs()[0][before:]) < 15
 
 
+@pytest.mark.parametrize("kind", ["left_join", "outer_join"])
+@pytest.mark.parametrize("per_commit", [1, 7, 60])
+def test_unmatched_records_stay_in_order_when_too_many_close_at_once(monkeypatch, kind, per_commit):
+    monkeypatch.setattr(window_clock, "_MAX_AT_ONCE", 4)
+    task, records = Task(kind), [("a", "k", f"{number},", number * 7 % 20) for number in range(60)]
+    for first in range(0, len(records), per_commit):
+        assert not task.commit(records[first : first + per_commit])
+    assert task.expire_all() == expected(kind, [*records, ("a", "--", "", 1000)])
+
+
 @every_kind
 def test_a_new_idle_timeout_expires_the_rows_of_stored_groups(kind):
     former, task = Task(kind), Task(kind, idle_timeout=1)

@@ -79,7 +79,8 @@ class StreamJoin:
         # As in Kafka Streams, a side's records expire by that side's own watermark, a whole window after
         # their timestamp. But they never expire while a match can still arrive on time.
         self._retention = [max(sides[0].after + sides[1].after, each.after + 1) for each in sides]
-        self._clocks = [WindowClock(step, store, timeouts, parent=n) for n, store in enumerate(stores)]
+        # Expiry waits for closing. Otherwise it would emit unmatched records, in the order of their groups.
+        self._clocks = [WindowClock(step, stores[n], timeouts, parent=n, after=self._clock) for n in (0, 1)]
         self._rows = [_recent_rows(*each) for each in zip(stores, self._clocks, strict=True)]
         self._expire = [
             self._clocks[n].new_expiry_queue(

@@ -47,6 +47,7 @@ class WindowClock:
     """
 
     __slots__ = (
+        "_after",
         "_context",
         "_grace",
         "_groups",
@@ -76,8 +77,12 @@ class WindowClock:
         *,
         hold: Hold | None = None,
         parent: int | None = None,
+        after: "WindowClock | None" = None,
     ) -> None:
-        """With a `hold`, the first queue closes the windows. With a `parent`, only its records count."""
+        """With a `hold`, the first queue closes the windows. With a `parent`, only its records count.
+
+        No timer fires while the clock `after` has put off closing a window.
+        """
         found = store.get(key)
         self._saved: tuple[int, int] = (NEVER, NEVER) if found is None else _TIMES.unpack(found)
         self.stored_time, self.watermark = self._saved
@@ -98,7 +103,7 @@ class WindowClock:
             self._input.restore(NEVER, min(self._last_time, self.watermark + timeouts.grace))
         self.stream_time = self._input.time
         self._grace, self._idle_timeout = timeouts.grace, timeouts.idle_timeout
-        self._context, self._store, self._key = step.context, store, key
+        self._context, self._store, self._key, self._after = step.context, store, key, after
         self._queues: list[tuple[TimerQueue, int, TimerAction]] = []
         self._groups: list[TimerGroups] = []
         #: No timer is due before the watermark reaches this.
@@ -174,6 +179,8 @@ class WindowClock:
         return now if follows_clock or self.watermark != before or self._next_due <= until else math.inf
 
     def _fire(self, until: int) -> None:
+        if self._after and self._after.next_close <= self._after.watermark:
+            return
         for number, (queue, delay, action) in enumerate(self._queues):
             if queue.next_due + delay > until:
                 continue
