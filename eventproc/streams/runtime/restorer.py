@@ -86,6 +86,7 @@ class Restorer:
             and all(
                 n in ranges and ranges[n].start <= at <= ranges[n].stop for n, at in progress.offsets.items()
             )
+            and all(n in ranges and at <= ranges[n].stop for n, at in progress.deleted_until.items())
         ):
             await run.thread.run(self._store.reset, identity)
         offsets = self._store.table.progress.offsets

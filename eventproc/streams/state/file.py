@@ -53,6 +53,8 @@ class TableProgress(msgspec.Struct):
     offsets: dict[int, int] = {}
     #: When the table was last known to be up to date, in epoch seconds.
     current_at: float = 0.0
+    #: By partition, the offset up to which deletions may be written, ahead of the other changes.
+    deleted_until: dict[int, int] = {}
 
 
 class StateFile:
@@ -283,7 +285,7 @@ class Table:
     def flush(self, keep: int = 0) -> None:
         """Write `pending`, or only its deletions if fewer than `keep` other entries are left.
 
-        So entries that are soon deleted never reach SQLite. The stored progress then stays as it was, and a
+        So entries that are soon deleted never reach SQLite. The stored offsets then stay as they were, and a
         restore from there repeats those deletions.
         """
         with self._file.lock:
@@ -293,6 +295,7 @@ class Table:
             if len(left) < keep:
                 with self._file.transaction() as db:
                     _execute_in_bulk(db, delete, "?", deleted)
+                    self._save_deleted_until(db)
                 self.pending = left
                 return
             keys = sorted(left)
@@ -313,6 +316,14 @@ class Table:
                 self._save_progress(db, progress)
             # Not sooner: after a failed commit, the next flush would label the old entries as restored.
             self.pending, self.progress = {}, progress
+
+    def _save_deleted_until(self, db: sqlite3.Connection) -> None:
+        """A log that has lost its tail may end before that, and a restore would then not undo them."""
+        until = self.progress.deleted_until
+        until |= {n: at for n, at in self.progress.offsets.items() if at > until.get(n, 0)}
+        (text,) = db.execute("SELECT progress FROM stores WHERE id = ?", (self.number,)).fetchone()
+        stored = msgspec.json.decode(text, type=TableProgress)
+        self._save_progress(db, msgspec.structs.replace(stored, deleted_until=until))
 
     def _save_progress(self, db: sqlite3.Connection, progress: TableProgress) -> None:
         text = msgspec.json.encode(progress).decode()

@@ -8,6 +8,7 @@ import pytest
 
 from eventproc.streams import StateUnavailableError
 from eventproc.streams.runtime import restorer
+from eventproc.streams.state.file import StateFile
 from eventproc.streams.state.store import Store
 from tests.support.helpers import SHORT_LEASE, until
 from tests.support.streams import at_rest, restored
@@ -45,6 +46,25 @@ async def test_local_state_is_reused_only_if_it_is_valid(bench, manager, tmp_pat
             await bench.counted_once("a b a " * times)
             assert bool(restored(app)) == (times == 2 and how != "untouched")
         spoil(tmp_path, how)
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+async def test_a_copy_keeps_no_deletion_that_the_log_has_lost(bench, manager, tmp_path, is_lost):
+    """As after a power cut, in which a broker loses its last commits, with their positions."""
+    await bench.create(1)
+    app = bench.app(bench.word_count(), exactly_once=True, state_dir=tmp_path)
+    await bench.send("a b")
+    async with app.running(manager):
+        await bench.counted_once("a b")
+    with closing(StateFile(next(tmp_path.glob("*/task-*.sqlite3")).parent, "task-0")) as file:
+        table = file.table("counts")
+        table.apply({b"a" if is_lost else b"c": None}, {0: table.progress.offsets[0] + is_lost})
+        table.flush(keep=1)
+        table.flush = lambda: None  # a crash
+    await bench.send("a b")
+    async with app.running(manager):
+        await bench.counted_once("a b a b")
+        assert bool(restored(app)) == is_lost
 
 
 async def test_a_copy_is_not_called_current_after_its_lease(bench, manager, tmp_path):
