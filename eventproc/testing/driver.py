@@ -1,6 +1,7 @@
 """Runs a topology in the calling thread, with no broker and no sleeping."""
 
 import math
+import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -98,6 +99,9 @@ class TopologyTestDriver:
         self._output: defaultdict[str, list[EventData]] = defaultdict(list)
         self._calls = BlockingCalls()
         self._file = StateFile()
+        # `__del__` could run after their own finalizers, which warn that they were left open.
+        for resource in self._calls, self._file:
+            weakref.finalize(self, resource.close)
         self._globals = {spec: self._new_store(spec, 0) for spec in plan.globals}
         self._stores = [
             {
@@ -196,11 +200,6 @@ class TopologyTestDriver:
         """Recreate every step, as after a rebalance. Only the contents of the stores are kept."""
         self._schedules: list[dict[object, int]] = [{} for _ in self._stores]
         self._engines = [self._new_engine(number) for number in range(len(self._stores))]
-
-    def __del__(self) -> None:
-        if file := getattr(self, "_file", None):
-            file.close()
-            self._calls.close()
 
     def _tables_of(self, spec: StoreSpec) -> tuple[int, dict[int, Table]]:
         owners = [self._globals] if spec in self._globals else self._stores

@@ -196,8 +196,9 @@ async def test_the_next_process_finishes_a_deletion_that_was_cut_short(url, disk
         await until(lambda: disk() < MIB / 2)
 
 
-def test_a_rowid_that_was_used_anew_is_not_deleted():
+def test_a_rowid_that_was_used_anew_is_not_deleted(request):
     db = Database("log", None, 30)
+    request.addfinalizer(db.close)
     for topic in "gone", "kept":
         db.create_topic(topic, 1, compacted=False)
     db.write({"gone": {0: [EventData("a")]}})
